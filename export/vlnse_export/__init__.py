@@ -1,0 +1,1 @@
+"""Turns the members of an ensemble into a verified ONNX bundle."""

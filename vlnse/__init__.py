@@ -1,0 +1,1 @@
+"""Snapshot ensembles for vision-and-language navigation."""

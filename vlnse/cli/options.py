@@ -1,0 +1,19 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+Data = Annotated[Path, Option("--data", help="Folder with R2R_<split>.json and connectivity/.")]
+Features = Annotated[Path, Option("--features", help="View features, as TSV or HDF5.")]
+SplitName = Annotated[str, Option("--split", help="A split's name, such as val_unseen, or a file's path.")]
+Language = Annotated[
+    str | None, Option("--language", help="For RxR: keep instructions in this language, such as en or en-IN.")
+]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"], Option("--device", help="auto takes CUDA where that works.")
+]
+AsJson = Annotated[
+    bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")
+]

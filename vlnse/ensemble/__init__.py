@@ -1,0 +1,1 @@
+"""Several members that vote: the engine, its runtimes, and evaluation."""

@@ -1,0 +1,18 @@
+"""How members' scores become one decision."""
+
+import numpy as np
+
+from vlnse.arrays import Floats
+from vlnse.ensemble.spec import Vote
+
+
+def softmax(scores: Floats) -> Floats:
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    probabilities: Floats = weights / weights.sum(-1, keepdims=True)
+    return probabilities
+
+
+def vote(member_scores: Floats, rule: Vote) -> Floats:
+    """(M, ..., C + 1) to (..., C + 1), whose argmax is the move. Padding must be -inf."""
+    scores: Floats = member_scores.sum(0) if rule == "sum" else softmax(member_scores).mean(0)
+    return scores

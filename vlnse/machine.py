@@ -1,0 +1,15 @@
+"""What this process may use of the machine."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def usable_cores() -> int:
+    """Cores after affinity and a container's quota: more threads than that only get throttled."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))

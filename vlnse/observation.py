@@ -1,0 +1,107 @@
+"""What an agent sees, and the one layout in which batches reach a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from vlnse.arrays import Doubles, Floats, Ints
+
+# A panorama's view 12 * row + column; rows look down, level and up, and columns turn clockwise from +y.
+VIEWS = 36
+VIEW_HEADINGS: Doubles = np.tile(np.arange(12) * np.pi / 6, 3)
+VIEW_ELEVATIONS: Doubles = np.repeat(np.arange(-1, 2) * np.pi / 6, 12)
+
+A = TypeVar("A")  # a numpy array, or a torch tensor inside a model
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    heading: float  # the agent's own, in the map's frame
+    elevation: float
+    features: Floats  # (C, D), the view towards each candidate; STOP is not among them
+    headings: Doubles  # (C,), relative to the agent's, clockwise
+    elevations: Doubles  # (C,), from the horizon
+    panorama: Floats | None = None  # (36, D), in the map's frame
+
+
+class Packing(NamedTuple, Generic[A]):
+    """Maps between N packed rows, which linear layers see, and the (B, W) grid that attention needs."""
+
+    slots: A  # (B, W) int: the row in each cell; 0 in the padding
+    mask: A  # (B, W) bool: False in the padding
+    cells: A  # (N,) int: each row's place in the flattened grid
+
+
+class TextBatch(NamedTuple, Generic[A]):
+    tokens: A  # (N,) int
+    slots: A  # a Packing of the tokens, with W = L
+    mask: A
+    cells: A
+
+    @property
+    def packing(self) -> Packing[A]:
+        return Packing(self.slots, self.mask, self.cells)
+
+
+class ObservationBatch(NamedTuple, Generic[A]):
+    """An angle is [sin heading, cos heading, sin elevation, cos elevation]."""
+
+    pose: A  # (B, 4), the agent's own angle
+    features: A  # (N, D): each episode's candidates, then its STOP row of zeros
+    angles: A  # (N, 4), zeros for STOP
+    slots: A  # a Packing of those rows, with W = C + 1
+    mask: A
+    cells: A
+    panorama: A  # (B, 36, D), or (B, 0, D) where no member reads it
+    panorama_angles: A  # (B, 36, 4) or (B, 0, 4)
+
+    @property
+    def packing(self) -> Packing[A]:
+        return Packing(self.slots, self.mask, self.cells)
+
+
+def packing_of(lengths: Sequence[int]) -> Packing[np.ndarray]:
+    counts = np.asarray(lengths)
+    mask = np.arange(counts.max()) < counts[:, None]
+    cells = np.flatnonzero(mask)
+    slots = np.zeros(mask.shape, np.int64)
+    slots.flat[cells] = np.arange(len(cells))
+    return Packing(slots, mask, cells)
+
+
+def pack_text(instructions: Sequence[Ints]) -> TextBatch[np.ndarray]:
+    return TextBatch(np.concatenate(instructions), *packing_of([len(tokens) for tokens in instructions]))
+
+
+def pack_observations(observations: Sequence[Observation], panoramas: bool) -> ObservationBatch[np.ndarray]:
+    counts = [len(seen.features) + 1 for seen in observations]
+    width = observations[0].features.shape[1]
+    stop = np.zeros((1, width), np.float32)
+    features = np.concatenate([rows for seen in observations for rows in (seen.features, stop)])
+
+    is_move = np.ones(len(features), bool)
+    is_move[np.cumsum(counts) - 1] = False
+    angles = np.zeros((len(features), 4), np.float32)
+    angles[is_move] = _angles(
+        np.concatenate([seen.headings for seen in observations]),
+        np.concatenate([seen.elevations for seen in observations]),
+    )
+
+    heading, elevation = np.array([(seen.heading, seen.elevation) for seen in observations]).T
+    if panoramas:
+        panorama = np.stack([seen.panorama for seen in observations])  # type: ignore[misc]
+        around = _angles(VIEW_HEADINGS - heading[:, None], VIEW_ELEVATIONS)
+    else:
+        panorama, around = (np.zeros((len(counts), 0, size), np.float32) for size in (width, 4))
+    return ObservationBatch(
+        _angles(heading, elevation), features, angles, *packing_of(counts), panorama, around
+    )
+
+
+def _angles(heading: Doubles, elevation: Doubles) -> Floats:
+    angles = np.empty((*heading.shape, 4), np.float32)
+    angles[..., 0], angles[..., 1] = np.sin(heading), np.cos(heading)
+    angles[..., 2], angles[..., 3] = np.sin(elevation), np.cos(elevation)
+    return angles
