@@ -1,0 +1,1 @@
+"""Buildings, episodes, view features, the simulator and the metrics."""

@@ -1,0 +1,141 @@
+"""Turns the entries of every known annotation format into episodes."""
+
+import ast
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from sys import intern
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from vlnse.errors import InputError
+from vlnse.files import parse
+from vlnse.world.episodes import Episode
+from vlnse.world.json_stream import json_entries
+
+ALL_LANGUAGES = "all"
+
+
+class _Entry(BaseModel):
+    """The fields that we use of all the formats. Others are ignored."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    scan: str
+    path: Annotated[list[str], Field(min_length=1)]
+    heading: FiniteFloat
+    path_id: str | None = None
+    instr_id: str | None = None
+    instruction_id: str | None = None  # RxR
+    language: str | None = None  # RxR
+    instructions: list[str] | None = Field(None, validation_alias=AliasChoices("instructions", "instruction"))
+    instr_encodings: list[list[NonNegativeInt]] = []  # for each instruction
+    instr_enc: list[NonNegativeInt] | None = Field(  # for the only one
+        None, validation_alias=AliasChoices("instr_enc", "instr_encoding")
+    )
+    new_instructions: list[list[tuple[str, ...]]] = []  # FGR2R
+    chunk_view: list[list[tuple[int, int]]] = []  # FGR2R
+
+    @field_validator("heading")
+    @classmethod
+    def _in_radians(cls, heading: float) -> float:
+        if abs(heading) > 4 * math.pi:
+            raise ValueError(f"{heading} is probably in degrees. Give it in radians.")
+        return heading
+
+    @field_validator("instructions", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("new_instructions", mode="before")
+    @classmethod
+    def _from_literal(cls, value: Any) -> Any:
+        try:
+            return ast.literal_eval(value) if isinstance(value, str) else value
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            raise ValueError("must hold a Python list of each instruction's lists of words") from None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.path_id is None and self.instr_id is None and self.instruction_id is None:
+            raise ValueError("needs a path_id or an instr_id")
+        if self.instructions is None and not self.instr_encodings and self.instr_enc is None:
+            raise ValueError("needs `instructions` or `instruction`")
+        return self
+
+
+def read_episodes(path: Path, language: str | None = None) -> Iterator[Episode]:
+    """Stream a file's episodes. `language` is a tag such as "en" or "en-IN"; untagged entries always pass."""
+    wanted = (language or ALL_LANGUAGES).lower().replace("_", "-")
+    tags: set[str] = set()
+    kept = 0
+    token_pool: dict[int, int] = {}
+    for number, value in enumerate(json_entries(path), 1):
+        entry = _validate(value, path, number)
+        if entry.language:
+            tags.add(entry.language)
+            if wanted != ALL_LANGUAGES and not f"{entry.language.lower()}-".startswith(f"{wanted}-"):
+                continue
+        kept += 1
+        yield from _episodes(entry, token_pool)
+
+    choices = f"Choose with --language: {', '.join(sorted(tags))}, or {ALL_LANGUAGES}."
+    if tags and not kept:
+        raise InputError(f"{path} has no instructions in {language!r}. {choices}")
+    # A member reads one language, and would quietly fail on the others.
+    if language is None and len({tag.lower().partition("-")[0] for tag in tags}) > 1:
+        raise InputError(f"{path} mixes languages. {choices}")
+
+
+def _validate(value: Any, path: Path, number: int) -> _Entry:
+    try:
+        return _Entry.model_validate(value)
+    except ValidationError:
+        if not isinstance(value, dict) or "trajectory" in value:
+            raise InputError(
+                f"{path} does not hold annotations: entry {number} is not an object with a scan, a path, "
+                "a heading and instructions. Check --split."
+            ) from None
+        return parse(_Entry, value, f"{path}, entry {number}")  # too slow for every entry; words the error
+
+
+def _episodes(entry: _Entry, token_pool: dict[int, int]) -> Iterator[Episode]:
+    # A million augmented episodes repeat a few thousand names and token ids, so each is stored once.
+    scan, path = intern(entry.scan), tuple(map(intern, entry.path))
+    texts = entry.instructions or []
+    encodings = entry.instr_encodings or ([] if entry.instr_enc is None else [entry.instr_enc])
+    count = len(texts) or len(encodings)
+    for number in range(count):
+        text = texts[number] if texts and texts[number].strip() else ""
+        tokens = None
+        if not text and number < len(encodings):
+            ids = encodings[number]
+            while ids and ids[-1] == 0:
+                ids.pop()
+            tokens = tuple(map(token_pool.setdefault, ids, ids)) or None
+        words, views = None, None
+        if number < min(len(entry.new_instructions), len(entry.chunk_view)):
+            words, views = tuple(entry.new_instructions[number]), tuple(entry.chunk_view[number])
+        yield Episode(*_ids(entry, number, count), scan, path, entry.heading, text, words, views, tokens)
+
+
+def _ids(entry: _Entry, number: int, count: int) -> tuple[str, str]:
+    """The ids of an entry's instruction and of its path."""
+    if entry.instr_id is not None:
+        path_id = entry.path_id or entry.instr_id.rpartition("_")[0] or entry.instr_id
+        return entry.instr_id if count == 1 else f"{entry.instr_id}_{number}", path_id
+    if entry.path_id is None:  # RxR's test splits
+        return str(entry.instruction_id), str(entry.instruction_id)
+    return f"{entry.path_id}_{entry.instruction_id or number}", entry.path_id

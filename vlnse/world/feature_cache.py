@@ -1,0 +1,156 @@
+"""Converts a feature file, once, into plain float32 that every process maps into memory."""
+
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from vlnse.arrays import Floats
+from vlnse.errors import InputError
+from vlnse.files import Record, atomic, parse, read_json, write_json
+from vlnse.observation import VIEWS
+from vlnse.terminal import note, progress
+from vlnse.world.feature_files import read_rows
+
+_VERSION = 1
+_PROBE_SIZE = 8
+_QUIET_BYTES = 50 << 20  # a smaller file converts too soon for a progress bar to help
+_CLOCK_TICK = 0.02  # seconds; file times advance in steps of up to half of this
+
+
+class Index(Record):
+    version: int = _VERSION
+    keys: list[str]  # <scan>_<viewpoint> of each row
+    digest: str
+    probes: dict[str, list[float]]
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("VLNSE_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vlnse"
+
+
+def cached_features(source: Path, width: int) -> tuple[Index, Floats]:
+    """The first `width` features of every view in `source`, as a read-only (viewpoints, 36, width) map."""
+    home = cache_folder() / "features" / hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:24]
+    stamp = _stamp(source)
+    entry = home / f"{stamp}-{width}"
+    if opened := _open(entry, width):
+        return opened
+    try:
+        with _locked(home, source):
+            while not (opened := _open(entry, width)):
+                # What is left of an older file, or of a conversion that was killed, has no further use.
+                for old in home.iterdir():
+                    if old.is_dir() and (old == entry or not old.name.startswith(f"{stamp}-")):
+                        shutil.rmtree(old, ignore_errors=True)
+                with atomic(entry) as draft:
+                    _convert(source, width, draft)
+                    if _stamp(source) != stamp:
+                        raise InputError(
+                            f"{source} changed while it was read. Try again once it is complete."
+                        )
+            return opened
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR):
+            raise
+        raise InputError(
+            f"Cannot write the converted features to {cache_folder()}: {error.strerror}. "
+            "Set VLNSE_CACHE to a writable folder with room for them."
+        ) from None
+
+
+def _stamp(source: Path) -> str:
+    """Changes with every write to the file: unlike the modification time, no tool can set ctime back."""
+    # A second write within the same tick of the clock would leave the same times, so let that tick pass.
+    age = time.time() - source.stat().st_ctime
+    time.sleep(min(max(_CLOCK_TICK - age, 0), _CLOCK_TICK))
+    status = source.stat()
+    return f"v{_VERSION}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+@contextmanager
+def _locked(home: Path, source: Path) -> Iterator[None]:
+    """One process converts while the others wait. The system frees the lock if its holder dies."""
+    home.mkdir(parents=True, exist_ok=True)
+    with (home / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            note(f"Waiting for another process to convert {source}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _open(entry: Path, width: int) -> tuple[Index, Floats] | None:
+    """None where the entry is absent or damaged."""
+    try:
+        index = parse(Index, read_json(entry / "index.json"), entry)
+        views = np.memmap(entry / "views.f32", "<f4", "r", shape=(len(index.keys), VIEWS, width))
+    except (FileNotFoundError, NotADirectoryError, ValueError, InputError):
+        return None
+    return index, np.asarray(views)  # a plain array is several times quicker to index
+
+
+def _convert(source: Path, width: int, folder: Path) -> None:
+    folder.mkdir()
+    digests: dict[str, bytes] = {}
+    probed: dict[str, tuple[str, list[float]]] = {}  # by scan: its first key in sorted order, and the probe
+    file_width = None
+    with (folder / "views.f32").open("wb") as out, _progress(source) as show:
+        for key, full, done in read_rows(source):
+            file_width = file_width or full.shape[1]
+            if full.shape[1] != file_width:
+                raise InputError(
+                    f"{source}: {key} has {full.shape[1]} features a view, and those before it {file_width}. "
+                    "The file is cut off there, or mixes two kinds. Download or compute it again."
+                )
+            views = np.ascontiguousarray(full[:, :width])
+            if not np.isfinite(views).all():
+                raise InputError(f"{source}: the features of {key} hold NaN or infinity. Compute them again.")
+            digest = hashlib.sha256(views.data).digest()
+            if key not in digests:
+                out.write(views.data)
+            if digests.setdefault(key, digest) != digest:
+                raise InputError(f"{source} has two different sets of features for {key}. Keep only one.")
+            scan = key.rpartition("_")[0]
+            if scan not in probed or key < probed[scan][0]:
+                probed[scan] = key, _probe(views)
+            show(done)
+    # Sorted, so that neither the format nor the order of the rows changes it.
+    content = hashlib.sha256(b"".join(key.encode() + b"\0" + digests[key] for key in sorted(digests)))
+    index = Index(keys=list(digests), digest=content.hexdigest(), probes=dict(sorted(probed.values())))
+    write_json(folder / "index.json", index.model_dump(), indent=None)
+
+
+def _probe(views: Floats) -> list[float]:
+    """Sums under fixed random signs, which keep the relative distance between two panoramas.
+
+    Snapshots store these numbers, so the recipe must never change.
+    """
+    noise = hashlib.shake_128(b"vlnse probe").digest(_PROBE_SIZE * views.size // 8)
+    signs = np.unpackbits(np.frombuffer(noise, np.uint8)).reshape(_PROBE_SIZE, -1) * 2.0 - 1.0
+    return [float(f"{value:.6g}") for value in np.einsum("pn,n->p", signs, views.ravel().astype(np.float64))]
+
+
+@contextmanager
+def _progress(source: Path) -> Iterator[Callable[[float], None]]:
+    size = source.stat().st_size
+    megabytes, shown = size // 10**6, 0
+    label = f"Converting {source.name}, once (MB)"
+    with progress(label, megabytes) if size > _QUIET_BYTES else nullcontext(lambda _: None) as advance:
+
+        def show(done: float) -> None:
+            nonlocal shown
+            advance(int(done * megabytes) - shown)
+            shown = int(done * megabytes)
+
+        yield show

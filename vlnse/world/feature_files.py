@@ -1,0 +1,124 @@
+"""The formats in which view features are published: TSV and HDF5. Both are read a viewpoint at a time."""
+
+import base64
+import binascii
+import codecs
+import json
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vlnse.arrays import Floats
+from vlnse.errors import InputError
+from vlnse.files import atomic, parse
+from vlnse.observation import VIEWS
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b")
+_LONGEST_LINE = 64 << 20  # bytes; over 300,000 features a view
+_COLUMNS = ("scanId", "viewpointId", "image_w", "image_h", "vfov", "features")
+
+
+class Row(NamedTuple):
+    key: str  # <scan>_<viewpoint>
+    views: Floats  # (36, D)
+    done: float  # the share of the file that has been read
+
+
+class Header(NamedTuple):
+    width: int
+    name: str | None = None
+    encoder: dict[str, Any] | None = None
+
+
+def read_header(path: Path) -> Header:
+    with closing(read_rows(path)) as rows:
+        if (first := next(rows, None)) is None:
+            raise InputError(f"{path} holds no view features. Download or compute it again.")
+    width = first.views.shape[1]
+    if not _is_hdf5(path):
+        return Header(width)
+    with _open_hdf5(path) as file:
+        name, encoder = file.attrs.get("name"), file.attrs.get("encoder")
+    try:
+        encoder = None if encoder is None else json.loads(encoder)
+    except (TypeError, ValueError):
+        encoder = None  # another program's attribute of that name
+    return parse(Header, (width, name, encoder if isinstance(encoder, dict) else None), path)
+
+
+def read_rows(path: Path) -> Generator[Row, None, None]:
+    return _hdf5_rows(path) if _is_hdf5(path) else _tsv_rows(path)
+
+
+def write_tsv(path: Path, panoramas: Iterable[tuple[str, str, Floats]]) -> None:
+    """Write (scan, viewpoint, (36, D) features) as the published files have them."""
+    with atomic(path) as draft, draft.open("wb") as file:
+        for scan, viewpoint, views in panoramas:
+            encoded = base64.b64encode(np.asarray(views, "<f4").tobytes())
+            file.write(f"{scan}\t{viewpoint}\t640\t480\t60\t".encode() + encoded + b"\n")
+
+
+def _is_hdf5(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(len(_HDF5_SIGNATURE))
+    if start.startswith(_ARCHIVE_SIGNATURES):
+        raise InputError(f"{path} is an archive. Unpack it, and give the TSV or HDF5 file inside.")
+    return start == _HDF5_SIGNATURE
+
+
+def _tsv_rows(path: Path) -> Generator[Row, None, None]:
+    size = path.stat().st_size
+    with path.open("rb", buffering=1 << 20) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+            fields = [field.strip(b' "\r\n') for field in line.removeprefix(codecs.BOM_UTF8).split(b"\t")]
+            if not any(fields) or fields[len(_COLUMNS) - 1 : len(_COLUMNS)] in ([b"features"], [b"feature"]):
+                continue
+            try:
+                scan, viewpoint, _, _, _, encoded, *_ = fields
+                views = np.frombuffer(binascii.a2b_base64(encoded, strict_mode=True), "<f4")
+                row = Row(
+                    f"{scan.decode()}_{viewpoint.decode()}", views.reshape(VIEWS, -1), file.tell() / size
+                )
+            except ValueError:
+                row = None
+            if row is None or row.views.size == 0:
+                if number > 1 and file.tell() == size and not line.endswith(b"\n"):
+                    raise InputError(f"{path} is cut off in line {number}. Download or copy it again.")
+                raise InputError(
+                    f"{path}, line {number}: expected the tab-separated fields {', '.join(_COLUMNS)}, the "
+                    f"last being base64 of {VIEWS} rows of float32. The file is cut off, or is not view "
+                    "features in TSV or HDF5."
+                )
+            yield row
+
+
+def _open_hdf5(path: Path) -> Any:
+    import h5py
+
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        raise InputError(f"{path} is cut off or damaged: {error}. Download or copy it again.") from None
+
+
+def _hdf5_rows(path: Path) -> Generator[Row, None, None]:
+    with _open_hdf5(path) as file:
+        count = len(file)
+        for number, key in enumerate(file, 1):
+            try:
+                dataset = file[key]
+                shape = getattr(dataset, "shape", None) or ()
+                if len(shape) != 2 or shape[0] != VIEWS or not shape[1] or dataset.dtype.kind not in "fiu":
+                    raise InputError(
+                        f"{path}: {key} is not a dataset of ({VIEWS}, width) numbers. The file needs one "
+                        "for each <scan>_<viewpoint>, at its top level."
+                    )
+                with np.errstate(over="ignore"):  # gives infinity, which conversion refuses
+                    views = dataset[...].astype("<f4", copy=False)
+            except (OSError, KeyError) as error:
+                raise InputError(f"{path} is damaged at {key}: {error}. Download or copy it again.") from None
+            yield Row(key, views, number / count)

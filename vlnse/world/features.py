@@ -1,0 +1,83 @@
+"""View features: 36 vectors for each viewpoint."""
+
+from pathlib import Path
+
+from vlnse.arrays import Floats
+from vlnse.errors import InputError
+from vlnse.feature_identity import FeatureIdentity
+from vlnse.terminal import note
+from vlnse.world.feature_cache import Index, cached_features
+from vlnse.world.feature_files import read_header, write_tsv
+from vlnse.world.splits import Split
+
+__all__ = ["ViewFeatures", "open_features", "write_tsv"]
+
+LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
+_VIT_WIDTH = 768
+_PUBLISHED_NAMES = {"resnet-152-places365": "places365", "resnet-152-imagenet": "imagenet"}
+
+
+class ViewFeatures:
+    def __init__(self, path: Path, index: Index, views: Floats, identity: FeatureIdentity) -> None:
+        self.path = path
+        self.identity = identity
+        self.width = identity.width
+        self.digest = index.digest  # of the content, whatever the file's format
+        self._rows = {key: row for row, key in enumerate(index.keys)}
+        self._views = views  # (viewpoints, 36, D)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def panorama(self, scan: str, viewpoint: str) -> Floats:
+        """(36, D), read-only."""
+        try:
+            views: Floats = self._views[self._rows[f"{scan}_{viewpoint}"]]
+        except KeyError:
+            raise InputError(f"{self.path} has no features for viewpoint {viewpoint} of {scan}.") from None
+        return views
+
+    def require(self, split: Split) -> None:
+        """Refuse now, not an hour into a run, if an agent could reach a viewpoint without features."""
+        needed = [(scan, viewpoint) for scan in split.scans for viewpoint in split.graphs[scan].viewpoints]
+        if missing := [pair for pair in needed if "_".join(pair) not in self._rows]:
+            scan, viewpoint = missing[0]
+            raise InputError(
+                f"{self.path} has no features for {len(missing):,} of the {len(needed):,} viewpoints of "
+                f"split {split.name}, such as {viewpoint} in building {scan}. It is cut off, or was made "
+                "for other buildings: download it again, or compute them with `vlnse features`."
+            )
+
+
+def open_features(
+    path: Path, *, name: str | None = None, width: int | None = None, drop_logits: bool = False
+) -> ViewFeatures:
+    """Open a TSV or HDF5 file. `width` is what the members need, and `name` declares the origin."""
+    header = read_header(path)
+    kept = _kept_width(path, header.width, width, drop_logits)
+    index, views = cached_features(path, kept)
+    identity = FeatureIdentity(
+        width=kept,
+        name=name or header.name or _PUBLISHED_NAMES.get(path.stem.casefold()),
+        probes=index.probes,
+        encoder=header.encoder,
+    )
+    return ViewFeatures(path, index, views, identity)
+
+
+def _kept_width(path: Path, stored: int, needed: int | None, drop_logits: bool) -> int:
+    if drop_logits and stored <= LOGITS:
+        raise InputError(
+            f"{path} has {stored} values a view, too few to end in {LOGITS:,} logits. Leave out --drop-logits."
+        )
+    kept = stored - LOGITS if drop_logits or needed == stored - LOGITS else stored
+    if needed is not None and kept != needed:
+        raise InputError(
+            f"{path} has features that are {kept} wide, but the members need {needed}. "
+            "Give the features that they were trained on."
+        )
+    if kept < stored:
+        note(f"{path.name}: using each view's first {kept} values, without the {LOGITS:,} logits after them.")
+    elif needed is None and stored == _VIT_WIDTH + LOGITS:
+        note(f"{path.name}: using all {stored} values. If the last {LOGITS:,} are logits, add --drop-logits.")
+    return kept

@@ -1,0 +1,142 @@
+"""A split: episodes that have been checked against the graphs of their buildings."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import groupby, pairwise
+from operator import attrgetter
+from pathlib import Path
+
+from vlnse.errors import InputError
+from vlnse.terminal import note
+from vlnse.world.annotations import read_episodes
+from vlnse.world.episodes import Episode
+from vlnse.world.graph import Graph, load_graph
+from vlnse.world.layout import find_split
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split:
+    name: str
+    episodes: list[Episode]
+    graphs: Mapping[str, Graph]  # by scan
+    has_goals: bool  # False for a test split, whose paths hold only the start
+
+    @cached_property
+    def scans(self) -> list[str]:
+        return sorted({episode.scan for episode in self.episodes})
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the episodes, in order, and their graphs; not of how or where their files were saved."""
+        digest = hashlib.sha256("".join(self.graphs[scan].digest for scan in self.scans).encode())
+        content = attrgetter(*(field.name for field in fields(Episode)))
+        for episode in self.episodes:
+            digest.update(json.dumps(content(episode)).encode())
+        return digest.hexdigest()
+
+    def subset(self, episodes: Iterable[Episode]) -> "Split":
+        chosen = list(episodes)
+        return replace(self, episodes=chosen, graphs={e.scan: self.graphs[e.scan] for e in chosen})
+
+    def require_goals(self) -> None:
+        if not self.has_goals:
+            raise InputError(
+                f"Split {self.name} has no goals: its paths hold only their start, so any metric would be "
+                "meaningless. Submit its trajectories to the leaderboard, and use a split such as val_unseen."
+            )
+
+
+def load_split(data: Path, split: str, language: str | None = None, fill_paths: bool = False) -> Split:
+    """Load a split by name or path; a suffix ":a" or ":b" takes one of its `halves`.
+
+    `fill_paths` is for augmented data, which is trained on and never scored: gaps in its paths are
+    filled in, its ids may repeat, and episodes without an instruction are left out.
+    """
+    if split.endswith((":a", ":b")):
+        return halves(load_split(data, split[:-2], language, fill_paths))[split.endswith(":b")]
+    name, file = find_split(data, split)
+    graphs: dict[str, Graph] = {}
+    episodes: list[Episode] = []
+    blank = without_goal = 0
+    for episode in read_episodes(file, language):
+        if not episode.instruction and not episode.token_ids:
+            if not fill_paths:
+                raise InputError(f"{file}: episode {episode.id} has a blank instruction. Write or remove it.")
+            blank += 1
+            continue
+        if episode.scan not in graphs:
+            graphs[episode.scan] = load_graph(data, episode.scan)
+        without_goal += len(episode.path) == 1
+        episodes.append(_on_graph(episode, graphs[episode.scan], fill_paths, file))
+
+    if not episodes:
+        raise InputError(f"{file} has no episodes with an instruction. Check that it is an annotation file.")
+    if blank:
+        note(f"{file}: left out {blank:,} episodes that have no instruction.")
+    if not fill_paths:
+        _check_scorable(episodes, without_goal, file)
+    return Split(name, episodes, graphs, has_goals=without_goal < len(episodes))
+
+
+def halves(split: Split) -> tuple[Split, Split]:
+    """Two parts with no building in common.
+
+    Only the graphs decide, so that R2R and R4R files over the same buildings are divided alike.
+    """
+    if len(split.scans) < 2:
+        raise InputError(f"Split {split.name} has one building, so it has no halves. Use a larger split.")
+    # A larger building has more paths, so like-sized buildings go to opposite sides: a, b, b, a, a, b...
+    ranked = sorted(split.scans, key=lambda scan: -len(split.graphs[scan].viewpoints))
+    side = {scan: "abba"[rank % 4] for rank, scan in enumerate(ranked)}
+    a, b = (
+        replace(split.subset(e for e in split.episodes if side[e.scan] == half), name=f"{split.name}:{half}")
+        for half in "ab"
+    )
+    return a, b
+
+
+def _on_graph(episode: Episode, graph: Graph, fill: bool, file: Path) -> Episode:
+    """The episode, with a path that can be walked edge by edge."""
+    try:
+        path = [graph.index[viewpoint] for viewpoint in episode.path]
+    except KeyError as error:
+        raise InputError(
+            f"{file}: episode {episode.id} passes viewpoint {error.args[0]}, which the graph of "
+            f"{graph.scan} does not include. Check that the annotations and connectivity/ belong together."
+        ) from None
+    if all(map(graph.joined.item, pairwise(path))):
+        return episode
+
+    walk = path[:1]
+    for here, there in pairwise(viewpoint for viewpoint, _ in groupby(path)):
+        leg = [here, there] if graph.joined[here, there] else graph.shortest_path(here, there)
+        if leg is None or (len(leg) > 2 and not fill):
+            remedy = (
+                "and no other way joins them, so it cannot be filled in. Remove it, or correct the graph"
+                if leg is None
+                else "so it skips viewpoints. List them all; only augmented training data is filled in"
+            )
+            raise InputError(
+                f"{file}: the path of episode {episode.id} goes from {graph.viewpoints[here]} to "
+                f"{graph.viewpoints[there]} with no edge between them, {remedy}."
+            )
+        walk += leg[1:]
+    # Sub-instructions point at places on the path as it was written.
+    filled = tuple(graph.viewpoints[viewpoint] for viewpoint in walk)
+    return replace(episode, path=filled, sub_instructions=None, chunk_views=None)
+
+
+def _check_scorable(episodes: list[Episode], without_goal: int, file: Path) -> None:
+    repeated, count = Counter(episode.id for episode in episodes).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{file} has {count} episodes with the id {repeated}. Give each path its own id.")
+    if 0 < without_goal < len(episodes):
+        example = next(episode.id for episode in episodes if len(episode.path) == 1)
+        raise InputError(
+            f"{file} mixes episodes that have a goal with {without_goal:,} whose path is only a start, such "
+            f"as {example}. Those cannot be scored; put them in a file of their own."
+        )
