@@ -1,5 +1,18 @@
 """The one error that users are meant to see."""
 
+from collections.abc import Collection
+from difflib import get_close_matches
+
 
 class InputError(Exception):
     """Something that the user gave cannot be used. The message names the cause and the remedy."""
+
+
+def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
+    guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, list(known), n=1))
+    return InputError(f"There is no {kind} {name!r}.{guess} The choices are {', '.join(known)}.")
+
+
+def some_of(names: Collection[str], shown: int = 5) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(sorted(names)[:shown]) + more

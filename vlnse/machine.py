@@ -13,3 +13,8 @@ def usable_cores() -> int:
     limit = Path("/sys/fs/cgroup/cpu.max")
     quota, period = limit.read_text().split() if limit.exists() else ("max", "")
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+def threads_per_member(members: int) -> int:
+    """Members run side by side. Only cores that they leave over go to splitting one member's products."""
+    return max(1, usable_cores() // members)

@@ -29,7 +29,7 @@ class Observation:
 class Packing(NamedTuple, Generic[A]):
     """Maps between N packed rows, which linear layers see, and the (B, W) grid that attention needs."""
 
-    slots: A  # (B, W) int: the row in each cell; 0 in the padding
+    slots: A  # (B, W) int: the row in each cell
     mask: A  # (B, W) bool: False in the padding
     cells: A  # (N,) int: each row's place in the flattened grid
 
@@ -65,10 +65,9 @@ class ObservationBatch(NamedTuple, Generic[A]):
 def packing_of(lengths: Sequence[int]) -> Packing[np.ndarray]:
     counts = np.asarray(lengths)
     mask = np.arange(counts.max()) < counts[:, None]
-    cells = np.flatnonzero(mask)
-    slots = np.zeros(mask.shape, np.int64)
-    slots.flat[cells] = np.arange(len(cells))
-    return Packing(slots, mask, cells)
+    # Padding repeats the episode's own first row: another episode's NaN would get through the mask.
+    slots = (np.cumsum(counts) - counts)[:, None] + mask * np.arange(mask.shape[1])
+    return Packing(slots, mask, np.flatnonzero(mask))
 
 
 def pack_text(instructions: Sequence[Ints]) -> TextBatch[np.ndarray]:

@@ -1,0 +1,94 @@
+"""Write a bundle, and keep it only if it computes what torch does."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from vlnse.bundle.loading import open_graphs
+from vlnse.bundle.manifest import MANIFEST, RECORDING, TOKENIZER, Manifest, member_folder, write_manifest
+from vlnse.bundle.recording import TOLERANCE, play, save_recording, worst_errors
+from vlnse.ensemble.spec import Vote
+from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.errors import InputError
+from vlnse.files import atomic, read_json, sha256
+from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.members.loading import load_members
+from vlnse.members.member import Member
+from vlnse.terminal import progress
+from vlnse_export.graphs import export_graphs
+from vlnse_export.scripts import varied_scripts
+
+
+def export_ensemble(ensemble_file: Path, out: Path) -> Manifest:
+    file = read_ensemble_file(ensemble_file)
+    _check_replaceable(out)
+    members = load_members(file.members)
+    provenance: dict[str, JsonValue] = {
+        "ensemble_file": ensemble_file.name,
+        "metrics": file.metrics,
+        "search": file.provenance,
+        "members": [
+            {
+                "name": member.name,
+                "sha256": entry.sha256 or sha256(Path(entry.path)),
+                "config": member.policy.config.model_dump(),
+                "assumed": list(member.assumptions),
+                "history": member.history.model_dump(),
+            }
+            for entry, member in zip(file.members, members, strict=True)
+        ],
+    }
+    return export_members(members, file.vote, out, provenance)
+
+
+def export_members(
+    members: Sequence[Member], vote: Vote, out: Path, provenance: dict[str, JsonValue]
+) -> Manifest:
+    reference = torch_ensemble(members, vote)
+    scripts = varied_scripts(reference.spec)
+    with atomic(out) as draft, progress("Exporting", len(members) + 1) as advance:
+        for index, member in enumerate(members):
+            folder = member_folder(draft, index)
+            folder.mkdir(parents=True)
+            export_graphs(member.policy, folder)
+            (folder / TOKENIZER).write_text(member.tokenizer.definition, encoding="utf-8")
+            advance(1)
+
+        expected = play(reference, scripts)
+        found = play(open_graphs(draft, reference.spec, "cpu"), scripts)
+        errors = worst_errors(list(chain(*found)), list(chain(*expected)))
+        if errors.max() > TOLERANCE:
+            raise InputError(
+                f"The exported {members[errors.argmax()].name} differs from torch by {errors.max():.2g}, "
+                f"and {TOLERANCE:g} is the most allowed. No bundle was written."
+            )
+        save_recording(draft / RECORDING, scripts[0], expected[0])
+        provenance = provenance | {
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "versions": {package: version(package) for package in ("vlnse", "torch", "onnx")},
+            "largest_error": float(errors.max()),
+        }
+        manifest = write_manifest(draft, reference.spec, provenance)
+        advance(1)
+    return manifest
+
+
+def _check_replaceable(out: Path) -> None:
+    """Export replaces `out` whole, so it may hold nothing but an earlier bundle."""
+    if out.is_file():
+        raise InputError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
+    present = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
+    stored = read_json(out / MANIFEST) if MANIFEST in present else None
+    ours = (
+        {MANIFEST, *stored["files"]}
+        if isinstance(stored, dict) and {"id", "files"} <= stored.keys()
+        else set()
+    )
+    if foreign := present - ours:
+        raise InputError(
+            f"{out} holds {min(foreign)}, which is not part of a bundle and would be lost. Choose another --out."
+        )

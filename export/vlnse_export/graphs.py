@@ -1,0 +1,87 @@
+"""One policy to two ONNX graphs."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vlnse.ensemble.onnx_runtime import ENCODE_GRAPH, STEP_GRAPH
+from vlnse.models.policy import Policy, Tensors, as_tensors
+from vlnse.observation import ObservationBatch, TextBatch, pack_observations, pack_text
+from vlnse_export.scripts import random_observation
+
+OPSET = 20
+Groups = dict[str, Tensors]
+
+# The axes that vary, beside those of memory and state, which the policy declares.
+_PACKED = {"slots": (0, 1), "mask": (0, 1)}
+
+
+def export_graphs(policy: Policy, folder: Path) -> None:
+    random = np.random.default_rng(0)
+    text = as_tensors(pack_text([np.ones(length, np.int64) for length in (2, 3)]))
+    observations = [random_observation(random, policy.config.feature_width, count, True) for count in (4, 6)]
+    seen = as_tensors(pack_observations(observations, policy.needs_panorama))
+    with torch.no_grad():
+        memory, state = policy.start(text)
+        state = policy.step(memory, state, seen).state  # a first state's history is empty
+
+    def encode(inputs: Groups) -> Groups:
+        memory, state = policy.start(TextBatch(**inputs["text"]))
+        return {"memory": memory, "state": state}
+
+    def step(inputs: Groups) -> Groups:
+        result = policy.step(inputs["memory"], inputs["state"], ObservationBatch(**inputs["seen"]))
+        return {"step": {"scores": result.scores, "word_scores": result.word_scores}, "next": result.state}
+
+    _trace(policy, encode, {"text": text._asdict()}, folder / ENCODE_GRAPH)
+    _trace(policy, step, {"memory": memory, "state": state, "seen": seen._asdict()}, folder / STEP_GRAPH)
+
+
+class _Flat(nn.Module):
+    """A function of groups of named tensors, as the tracer wants it: a module over a flat list."""
+
+    def __init__(self, policy: Policy, function: Callable[[Groups], Groups], example: Groups):
+        super().__init__()
+        self.policy, self.function, self.example = policy, function, example
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(tensors)
+        inputs = {group: {name: next(remaining) for name in names} for group, names in self.example.items()}
+        return tuple(_flatten(self.function(inputs)).values())
+
+
+def _flatten(groups: Groups) -> Tensors:
+    return {
+        f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()
+    }
+
+
+def _trace(policy: Policy, function: Callable[[Groups], Groups], example: Groups, path: Path) -> None:
+    def varying(full_name: str) -> dict[int, str]:
+        group, name = full_name.split("/", 1)
+        if group in ("text", "seen"):
+            axes = _PACKED.get(name, (0,))
+        elif group == "step":
+            axes = (0, 1)
+        else:
+            axes = (0, policy.ragged[name].axis) if name in policy.ragged else (0,)
+        return {axis: f"{full_name}:{axis}" for axis in axes}
+
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        inputs, outputs = _flatten(example), _flatten(function(example))
+        # This exporter takes a second where torch.export takes a minute, and keeps an LSTM as one
+        # operator. Whatever it gets wrong, verification refuses.
+        torch.onnx.export(
+            _Flat(policy, function, example).eval(),
+            tuple(inputs.values()),
+            path,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes={name: varying(name) for name in inputs | outputs},
+            opset_version=OPSET,
+            dynamo=False,
+        )

@@ -1,0 +1,45 @@
+"""Made-up episodes of varied shapes, on which exported graphs are compared with torch."""
+
+import numpy as np
+
+from vlnse.bundle.recording import Script
+from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.observation import VIEWS, Observation
+
+_SENTENCE = "Walk past the sofa , turn left at the stairs , enter the kitchen and stop by the door ."
+
+
+def random_observation(
+    random: np.random.Generator, width: int, candidates: int, panorama: bool
+) -> Observation:
+    views = random.exponential(0.5, (VIEWS, width)).astype(np.float32)
+    return Observation(
+        heading=random.uniform(0, 2 * np.pi),
+        elevation=random.uniform(-0.5, 0.5),
+        features=views[random.integers(VIEWS, size=candidates)],
+        headings=random.uniform(-np.pi, np.pi, candidates),
+        elevations=random.uniform(-0.5, 0.5, candidates),
+        panorama=views if panorama else None,
+    )
+
+
+def varied_scripts(spec: EnsembleSpec) -> list[Script]:
+    """From one word to too many, no candidates to more than any real viewpoint has, one step to the limit.
+
+    The first is short enough to replay whenever a server starts.
+    """
+    random = np.random.default_rng(0)
+    shapes = [
+        (12, [4, 1, 7]),
+        (1, [0, 16]),
+        (2 * spec.max_tokens, random.integers(1, 7, spec.max_moves).tolist()),
+        (30, [13, 2, 5, 3, 0, 4]),
+        (5, [2]),
+    ]
+    return [
+        Script(
+            " ".join(random.choice(_SENTENCE.split(), words)),
+            [random_observation(random, spec.features.width, count, spec.needs_panorama) for count in counts],
+        )
+        for words, counts in shapes
+    ]

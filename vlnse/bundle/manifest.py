@@ -1,0 +1,83 @@
+"""What a bundle holds, and the checksums that show it whole."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.errors import InputError
+from vlnse.files import Record, check_version, parse, read_json, sha256, write_json
+from vlnse.machine import usable_cores
+
+VERSION = 1
+MANIFEST, RECORDING, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
+DAMAGED = "The bundle is damaged: copy or export it again."
+
+
+class StoredFile(Record):
+    bytes: int
+    sha256: str
+
+
+class Manifest(Record):
+    version: int = VERSION
+    id: str  # a checksum of all that decides the scores, so equal exports have equal ids
+    precision: Literal["fp32"] = "fp32"
+    ensemble: EnsembleSpec
+    files: dict[str, StoredFile]
+    provenance: dict[str, JsonValue]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.bytes for file in self.files.values())
+
+
+def member_folder(bundle: Path, index: int) -> Path:
+    return bundle / f"member-{index}"
+
+
+def write_manifest(bundle: Path, spec: EnsembleSpec, provenance: dict[str, JsonValue]) -> Manifest:
+    names = sorted(path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file())
+    draft = Manifest(id="", ensemble=spec, files=_measure(bundle, names), provenance=provenance)
+    manifest = draft.model_copy(update={"id": _id_of(draft.model_dump(mode="json"))})
+    write_json(bundle / MANIFEST, manifest.model_dump(mode="json"))
+    return manifest
+
+
+def read_manifest(bundle: Path) -> Manifest:
+    path = bundle / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{bundle} is not a bundle: it has no {MANIFEST}. `vlnse-export` makes one.")
+    value = read_json(path)
+    check_version(value, VERSION, path)
+    manifest = parse(Manifest, value, path)
+    if _id_of(value) != manifest.id:
+        raise InputError(f"{path} does not match its own checksum. {DAMAGED}")
+    return manifest
+
+
+def verify_files(bundle: Path, manifest: Manifest) -> None:
+    for name in manifest.files:
+        if not (bundle / name).is_file():
+            raise InputError(f"{bundle / name} is missing. {DAMAGED}")
+    for name, found in _measure(bundle, list(manifest.files)).items():
+        if found != manifest.files[name]:
+            raise InputError(f"{bundle / name} does not match its checksum. {DAMAGED}")
+
+
+def _measure(bundle: Path, names: list[str]) -> dict[str, StoredFile]:
+    def measure(name: str) -> StoredFile:
+        return StoredFile(bytes=(bundle / name).stat().st_size, sha256=sha256(bundle / name))
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return dict(zip(names, pool.map(measure, names), strict=True))
+
+
+def _id_of(stored: dict[str, Any]) -> str:
+    # Of the JSON as stored, so that fields which later releases add do not change old ids.
+    content = {key: value for key, value in stored.items() if key not in ("id", "provenance")}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,78 @@
+"""Exported members under ONNX Runtime. Nothing here needs torch."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from vlnse.arrays import Floats
+from vlnse.ensemble.runtime import Named, Runtime
+from vlnse.ensemble.spec import MemberSpec
+from vlnse.errors import InputError
+from vlnse.observation import ObservationBatch, TextBatch
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+ENCODE_GRAPH, STEP_GRAPH = "encode.onnx", "step.onnx"
+
+
+def open_session(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
+    """`device` is auto, cpu or cuda."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # its failures reach us as exceptions
+    options.enable_cpu_mem_arena = False  # the arena would keep the largest batch's memory for ever
+    options.enable_mem_pattern = False  # it would keep a plan for every shape that it has seen
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle pools would fight for cores
+    onnxruntime.set_default_logger_severity(4)
+
+    use_cuda = device != "cpu" and CUDA in onnxruntime.get_available_providers() and _has_nvidia_driver()
+    if use_cuda:
+        onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
+    providers = [(CUDA, {"use_tf32": "0"}), CPU] if use_cuda else [CPU]
+    session = onnxruntime.InferenceSession(str(path), options, providers=providers)
+    session.disable_fallback()
+    # CUDA is listed as available even where it cannot load, so only the session knows.
+    if device == "cuda" and session.get_providers()[0] != CUDA:
+        raise InputError(
+            "--device cuda was asked for, but ONNX Runtime could not load its CUDA provider. It needs "
+            "an NVIDIA GPU and driver, and `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+        )
+    return session
+
+
+def _has_nvidia_driver() -> bool:
+    return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))  # the second is WSL's
+
+
+class _Graph:
+    """Inputs and outputs are named "<group>/<name>"."""
+
+    def __init__(self, session: onnxruntime.InferenceSession):
+        self.session = session
+        self.inputs = [(node.name, *node.name.split("/", 1)) for node in session.get_inputs()]
+        self.outputs = [node.name.split("/", 1) for node in session.get_outputs()]
+
+    def __call__(self, **groups: Named) -> dict[str, Named]:
+        values = self.session.run(None, {full: groups[group][name] for full, group, name in self.inputs})
+        results: dict[str, Named] = {}
+        for (group, name), value in zip(self.outputs, values, strict=True):
+            results.setdefault(group, {})[name] = value
+        return results
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, spec: MemberSpec, folder: Path, device: str, threads: int):
+        self.spec = spec
+        self._encoder = _Graph(open_session(folder / ENCODE_GRAPH, device, threads))
+        self._stepper = _Graph(open_session(folder / STEP_GRAPH, device, threads))
+        self.provider = self._stepper.session.get_providers()[0]
+
+    def _encode(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
+        results = self._encoder(text=text._asdict())
+        return results["memory"], results["state"]
+
+    def _step(
+        self, memory: Named, state: Named, batch: ObservationBatch[np.ndarray]
+    ) -> tuple[Floats, Floats, Named]:
+        results = self._stepper(memory=memory, state=state, seen=batch._asdict())
+        return results["step"]["scores"], results["step"]["word_scores"], results["next"]

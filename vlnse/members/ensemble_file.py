@@ -1,0 +1,74 @@
+"""The ensemble file: which members, and what their own files do not say."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue, PositiveInt
+
+from vlnse.ensemble.spec import Vote
+from vlnse.files import Record, check_version, parse, read_json, write_json
+
+VERSION = 1
+
+
+class MemberEntry(Record):
+    path: str
+    sha256: str | None = None  # of the file as it was when it was chosen
+    vocab: str | None = None
+    arch: str | None = None
+    subout: Literal["max", "tanh"] | None = None
+    max_tokens: PositiveInt | None = None
+    max_moves: PositiveInt | None = None
+    features: str | None = None
+
+    def resolved(self, folder: Path) -> "MemberEntry":
+        """With paths that were relative to `folder` made absolute. A `vocab` that is no path is a hub name."""
+        update = {"path": str((folder / Path(self.path).expanduser()).absolute())}
+        if self.vocab and (
+            (vocab := folder / Path(self.vocab).expanduser()).exists() or vocab.suffix == ".txt"
+        ):
+            update["vocab"] = str(vocab.absolute())
+        return self.model_copy(update=update)
+
+    def relative_to(self, folder: Path) -> "MemberEntry":
+        """The inverse of `resolved`."""
+        paths = {"path": self.path, "vocab": self.vocab}
+        return self.model_copy(
+            update={
+                field: os.path.relpath(Path(path).parent.resolve() / Path(path).name, folder.resolve())
+                for field, path in paths.items()
+                if path and Path(path).is_absolute()
+            }
+        )
+
+
+def _entry(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+class EnsembleFile(Record):
+    """In memory, its members' paths are absolute."""
+
+    version: int = VERSION
+    members: list[Annotated[MemberEntry, BeforeValidator(_entry)]] = Field(min_length=1)
+    vote: Vote = "sum"
+    features: str | None = None  # for every member that does not declare its own
+    metrics: dict[str, JsonValue] = {}
+    provenance: dict[str, JsonValue] = {}
+
+
+def read_ensemble_file(path: Path) -> EnsembleFile:
+    value = read_json(path)
+    check_version(value, VERSION, path)
+    file = parse(EnsembleFile, value, path)
+    members = [
+        entry.resolved(path.parent).model_copy(update={"features": entry.features or file.features})
+        for entry in file.members
+    ]
+    return file.model_copy(update={"members": members})
+
+
+def write_ensemble_file(path: Path, file: EnsembleFile) -> None:
+    stored = file.model_copy(update={"members": [entry.relative_to(path.parent) for entry in file.members]})
+    write_json(path, stored.model_dump(exclude_none=True))

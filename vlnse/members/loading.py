@@ -1,0 +1,81 @@
+"""From entries of an ensemble file to members that can vote together."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+from vlnse.ensemble.spec import EnsembleSpec, Vote
+from vlnse.errors import InputError
+from vlnse.feature_identity import FeatureIdentity
+from vlnse.files import sha256
+from vlnse.members.checkpoint import load_checkpoint
+from vlnse.members.ensemble_file import MemberEntry
+from vlnse.members.member import Member
+from vlnse.members.snapshot import SUFFIX, is_safetensors, load_snapshot
+from vlnse.terminal import note
+
+
+def member_names(entries: Sequence[MemberEntry]) -> list[str]:
+    """Short, but distinct for distinct files: each path below the folder that all share."""
+    shared = os.path.commonpath([Path(entry.path).parent for entry in entries])
+    return [str(Path(entry.path).relative_to(shared)).removesuffix(SUFFIX) for entry in entries]
+
+
+def load_member(entry: MemberEntry, name: str | None = None) -> Member:
+    path = Path(entry.path)
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder, and a member is one file. `vlnse search` picks members from a run."
+        )
+    if entry.sha256 and sha256(path) != entry.sha256:
+        raise InputError(
+            f"{path} has changed since the ensemble was chosen; training may have overwritten it. "
+            "Restore the file, or search again."
+        )
+    settings = entry.model_dump(include={"arch", "subout", "max_tokens", "max_moves"}, exclude_none=True)
+    name = name or path.name.removesuffix(SUFFIX)
+    if is_safetensors(path):
+        if entry.vocab:
+            raise InputError(f'{path} is a snapshot, which holds its own vocabulary. Remove its "vocab".')
+        member = load_snapshot(path, name, **settings)
+    else:
+        vocab = Path(entry.vocab) if entry.vocab and Path(entry.vocab).is_absolute() else entry.vocab
+        member = load_checkpoint(path, name, vocab, **settings)
+        if member.features.name and not entry.features:
+            member = replace(member, assumptions=(*member.assumptions, f"features {member.features.name}"))
+    if entry.features:
+        member = replace(member, features=member.features.model_copy(update={"name": entry.features}))
+    return member
+
+
+def load_members(entries: Sequence[MemberEntry]) -> list[Member]:
+    members = []
+    for entry, name in zip(entries, member_names(entries), strict=True):
+        members.append(member := load_member(entry, name))
+        if member.assumptions:
+            note(f"{name}: assumed {', '.join(member.assumptions)}")
+    return members
+
+
+def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> FeatureIdentity:
+    """The features that all these named members take. An observation carries only one kind."""
+    for (first, ours), (second, theirs) in combinations(identities, 2):
+        if reason := ours.conflict(theirs):
+            raise InputError(
+                f"{first} and {second} disagree on their view features: {reason}. All members must have been "
+                'trained on the same ones. If these were, name them with "features" in the ensemble file.'
+            )
+    each = [identity for _, identity in identities]
+    return FeatureIdentity(
+        width=each[0].width,
+        name=next((identity.name for identity in each if identity.name), None),
+        probes={key: probe for identity in each for key, probe in identity.probes.items()},
+        encoder=next((identity.encoder for identity in each if identity.encoder), None),
+    )
+
+
+def ensemble_spec(members: Sequence[Member], vote: Vote) -> EnsembleSpec:
+    features = shared_features([(member.name, member.features) for member in members])
+    return EnsembleSpec(members=[member.spec for member in members], vote=vote, features=features)

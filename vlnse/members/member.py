@@ -1,0 +1,85 @@
+"""A trained policy with all that is needed to run it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from pydantic import JsonValue
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from vlnse.ensemble.spec import MemberSpec
+from vlnse.errors import InputError, some_of
+from vlnse.feature_identity import FeatureIdentity
+from vlnse.files import Record
+from vlnse.models.policy import Policy, PolicyConfig
+from vlnse.text import Tokenizer
+
+
+class History(Record):
+    """How a snapshot came to be. None means unknown, which is not the same as no buildings."""
+
+    trained_on: list[str] | None = None
+    selected_on: list[str] | None = None
+    iteration: int | None = None
+    period: int | None = None  # from 1
+    val_split: str | None = None
+    metrics: dict[str, float] = {}
+    notes: dict[str, JsonValue] = {}
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    policy: Policy
+    tokenizer: Tokenizer
+    features: FeatureIdentity
+    history: History = field(default_factory=History)
+    assumptions: tuple[str, ...] = ()  # what its file did not say, and nobody else did
+
+    @property
+    def spec(self) -> MemberSpec:
+        policy = self.policy
+        return MemberSpec(
+            name=self.name,
+            arch=policy.arch,
+            max_tokens=policy.config.max_tokens,
+            max_moves=policy.config.max_moves,
+            needs_panorama=policy.needs_panorama,
+            ragged=policy.ragged,
+        )
+
+
+class _NoInitialisation(TorchFunctionMode):
+    """Random weights that are about to be replaced would take most of the time of loading."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+def empty_policy(architecture: type[Policy], config: PolicyConfig) -> Policy:
+    with _NoInitialisation():
+        return architecture(config)
+
+
+def fill(
+    policy: Policy, weights: dict[str, Tensor], source: object, labels: dict[str, str] | None = None
+) -> Policy:
+    """Give a policy exactly its weights. Errors call a weight by its entry in `labels`."""
+    wanted, label = policy.state_dict(), (labels or {}).get
+    if missing := wanted.keys() - weights.keys():
+        raise InputError(f"{source} lacks {some_of([label(key, key) for key in missing])}.")
+    if unknown := weights.keys() - wanted.keys():
+        raise InputError(f"{source} has weights that a {policy.arch} model does not: {some_of(unknown)}.")
+    for key, weight in weights.items():
+        if weight.shape != wanted[key].shape:
+            raise InputError(
+                f"{source}: {label(key, key)} has shape {list(weight.shape)}, "
+                f"and the rest of the model needs {list(wanted[key].shape)}."
+            )
+        if not torch.isfinite(weight.sum()):
+            raise InputError(f"{source}: {label(key, key)} holds NaN or infinity. Its training diverged.")
+    policy.load_state_dict(weights, assign=True)
+    return policy.eval()

@@ -1,0 +1,69 @@
+"""Our own format for a member: safetensors, with everything else as JSON in its header."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+
+from vlnse.errors import InputError
+from vlnse.feature_identity import FeatureIdentity
+from vlnse.files import Record, atomic, check_version, parse
+from vlnse.members.member import History, Member, empty_policy, fill
+from vlnse.models.registry import architecture
+from vlnse.text import Tokenizer
+
+VERSION = 1
+SUFFIX = ".safetensors"
+
+
+class SnapshotHeader(Record):
+    version: int = VERSION
+    arch: str
+    config: dict[str, Any]
+    tokenizer: str
+    features: FeatureIdentity
+    history: History
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"  # the header's length, then its JSON
+
+
+def save_snapshot(path: Path, member: Member) -> None:
+    header = SnapshotHeader(
+        arch=member.policy.arch,
+        config=member.policy.config.model_dump(),
+        tokenizer=member.tokenizer.definition,
+        features=member.features,
+        history=member.history,
+    )
+    weights = {key: weight.detach().cpu().contiguous() for key, weight in member.policy.state_dict().items()}
+    with atomic(path) as draft:
+        draft.write_bytes(save(weights, {"vlnse": header.model_dump_json()}))
+
+
+def read_header(path: Path) -> SnapshotHeader:
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["vlnse"])
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise InputError(f"{path} is damaged or cut off ({error}). Copy it again.") from None
+    except KeyError:
+        raise InputError(
+            f"{path} is not a vlnse snapshot, but another project's weights. "
+            "To start training from pretrained weights, use `vlnse train --init`."
+        ) from None
+    check_version(header, VERSION, path)
+    return parse(SnapshotHeader, header, path)
+
+
+def load_snapshot(path: Path, name: str, arch: str | None = None, **settings: Any) -> Member:
+    """`arch` and `settings` override what the snapshot records."""
+    header = read_header(path)
+    kind = architecture(arch or header.arch)
+    policy = empty_policy(kind, parse(kind.Config, header.config | settings, path))
+    fill(policy, load_file(path), path)
+    return Member(name, policy, Tokenizer(header.tokenizer), header.features, header.history)

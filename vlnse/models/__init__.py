@@ -1,0 +1,1 @@
+"""The architectures. Each is one module, behind the interface in `policy`."""

@@ -1,0 +1,41 @@
+"""Recurrent VLN-BERT as initialised from OSCAR: one stack both reads the text and takes the steps."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from vlnse.models.blocks import Attention, BertConfig, Context, Grid
+from vlnse.models.policy import Tensors
+from vlnse.models.recurrent_bert import RecurrentBert, state_scores
+
+
+class OscarConfig(BertConfig):
+    text_layers: PositiveInt = 12
+    dropout: float = Field(0.3, ge=0, lt=1)
+
+
+class Oscar(RecurrentBert):
+    arch = "oscar"
+    Config = OscarConfig
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    def __init__(self, config: OscarConfig):
+        super().__init__(config, config.text_layers, view_dropout=0.0)
+
+    @property
+    def word_readers(self) -> list[Attention]:
+        return [layer.attention for layer in self.text.layers]  # type: ignore[misc]
+
+    def first_state(self, encoded: Tensor) -> tuple[Tensor, Tensors]:
+        encoded = self.text.dropout(encoded)
+        return encoded, {"state": encoded[:, 0]}
+
+    def attend(
+        self, rows: Tensor, grid: Grid, words: list[Context], state: Tensors
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        for layer, context in zip(self.text.layers, words, strict=True):
+            rows, scores = layer(rows, grid, context, first_only=layer is self.text.layers[-1])
+        scores, own = state_scores(scores), grid.slots.shape[2]
+        return rows, scores[:, 1:own], scores[:, own:]

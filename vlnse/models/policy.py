@@ -1,0 +1,95 @@
+"""The interface through which training, search and export use every architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from vlnse.ensemble.spec import Ragged
+from vlnse.files import Record
+from vlnse.observation import ObservationBatch, Packing, TextBatch
+from vlnse.text import TextKind
+
+Tensors: TypeAlias = dict[str, Tensor]  # each has the batch as its first axis
+Batch = TypeVar("Batch", bound=tuple[Any, ...])
+
+ANGLE_REPEATS = 32
+ANGLE_WIDTH = 4 * ANGLE_REPEATS
+
+
+class PolicyConfig(Record):
+    feature_width: PositiveInt
+    vocab_size: PositiveInt
+    hidden: PositiveInt  # also the width of what the critic reads
+    max_tokens: int = Field(80, ge=3)
+    max_moves: PositiveInt = 15
+
+
+class Step(NamedTuple):
+    scores: Tensor  # (B, C + 1), the candidates and then STOP; -inf in the padding
+    state: Tensors
+    word_scores: Tensor  # (B, L), before softmax; -inf on tokens that are not attended to
+    critic_input: Tensor  # (B, H)
+
+
+class Policy(nn.Module, ABC):
+    """An episode's result must not depend on its batch, and both methods must be traceable."""
+
+    arch: ClassVar[str]
+    Config: ClassVar[type[PolicyConfig]]
+    text_kind: ClassVar[TextKind] = "word-pieces"
+    needs_panorama: ClassVar[bool] = False
+    # By preset, where this architecture departs from the preset's training settings. Sizes go under "model".
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    def __init__(self, config: PolicyConfig):
+        super().__init__()
+        self.config = config
+
+    @property
+    @abstractmethod
+    def ragged(self) -> dict[str, Ragged]:
+        """The memory and state tensors whose length differs among episodes."""
+
+    @abstractmethod
+    def encode(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
+        """Once an episode: its memory, which never changes, and its first state."""
+
+    def project(self, memory: Tensors, packing: Packing[Tensor]) -> Tensors:
+        """Add to the memory what is large but quick to derive from it, so that search need not store that."""
+        return memory
+
+    @abstractmethod
+    def step(self, memory: Tensors, state: Tensors, seen: ObservationBatch[Tensor]) -> Step:
+        """`memory` has been through `project`."""
+
+    def initialise(self) -> None:
+        """Draw the weights to train from, where torch's defaults will not do."""
+
+    def start(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
+        memory, state = self.encode(text)
+        return self.project(memory, text.packing), state
+
+
+def as_tensors(batch: Batch, device: torch.device | str = "cpu") -> Any:
+    """A numpy TextBatch, ObservationBatch or Packing, as a policy takes it."""
+    return type(batch)(*(torch.from_numpy(np.asarray(array)).to(device) for array in batch))
+
+
+def with_angles(values: Tensor, angles: Tensor) -> Tensor:
+    """(N, D) and (N, 4) to (N, D + 128)."""
+    return torch.cat([values, angles.repeat(1, ANGLE_REPEATS)], 1)
+
+
+def bias_of(mask: Tensor) -> Tensor:
+    """What to add to scores so that a softmax ignores the padding."""
+    return torch.where(mask, 0.0, -torch.inf)
+
+
+def weighted_sum(scores: Tensor, rows: Tensor) -> Tensor:
+    """(B, W) before softmax and (B, W, H) to (B, H)."""
+    return (scores.softmax(-1).unsqueeze(1) @ rows).squeeze(1)

@@ -1,0 +1,105 @@
+"""Instructions to token ids. Both kinds of tokenizer are stored in the `tokenizers` library's JSON."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import tokenizers
+from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
+
+from vlnse.arrays import Ints
+from vlnse.errors import InputError
+
+TextKind = Literal["word-pieces", "words"]  # BERT's, and EnvDrop's
+
+_SPECIAL = {"word-pieces": ["[PAD]", "[UNK]", "[CLS]", "[SEP]"], "words": ["<PAD>", "<UNK>", "<EOS>"]}
+_WORD = r"\p{L}\p{N}_"
+_MARK = r"[!-/:-@\[-`{-~]"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    text: str
+    ids: Ints  # (L,), with the opening and closing marks
+    spans: Ints  # (L, 2), characters of the text; empty for those marks
+    full_length: int  # before any cut
+
+    @property
+    def truncated(self) -> bool:
+        return self.full_length > len(self.ids)
+
+    @cached_property
+    def words(self) -> Ints:
+        """(L,): each token's place in `text.split()`, or -1 for a mark."""
+        starts = [match.start() for match in re.finditer(r"\S+", self.text)]
+        places = np.searchsorted(starts, self.spans[:, 0], side="right") - 1
+        return np.where(self.spans[:, 1] > self.spans[:, 0], places, -1)
+
+
+class Tokenizer:
+    def __init__(self, definition: str):
+        self.definition = definition
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+
+    @property
+    def size(self) -> int:
+        return int(max(self._tokenizer.get_vocab().values())) + 1
+
+    def encode(self, text: str, max_tokens: int) -> Tokens:
+        """An over-long instruction loses its end, and keeps its closing mark."""
+        encoding = self._tokenizer.encode(text)
+        keep = [*range(min(len(encoding), max_tokens) - 1), -1]
+        return Tokens(text, np.array(encoding.ids)[keep], np.array(encoding.offsets)[keep], len(encoding))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        pieces = (self._tokenizer.id_to_token(token) or "" for token in ids)
+        return " ".join(pieces).replace(" ##", "")
+
+
+def tokenizer_from_vocabulary(kind: TextKind, vocabulary: Sequence[str]) -> Tokenizer:
+    """`vocabulary` is the lines of a vocabulary file."""
+    ids = {token: index for index, token in enumerate(vocabulary)}
+    if missing := [token for token in _SPECIAL[kind][1:] if token not in ids]:
+        raise InputError(f"The vocabulary lacks {', '.join(missing)}, so it is not this architecture's.")
+    if kind == "word-pieces":
+        tokenizer = tokenizers.Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+        first, last = "[CLS]", "[SEP]"
+    else:
+        ids["<BOS>"] = len(vocabulary)
+        tokenizer = tokenizers.Tokenizer(models.WordLevel(ids, unk_token="<UNK>"))
+        first, last = "<BOS>", "<EOS>"
+    tokenizer.normalizer, tokenizer.pre_tokenizer = _splitting(kind)
+    # The marks are not registered as special tokens, so "[SEP]" in an instruction stays text.
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{first} $A {last}", special_tokens=[(first, ids[first]), (last, ids[last])]
+    )
+    return Tokenizer(tokenizer.to_str())
+
+
+def tokenizer_from_texts(kind: TextKind, texts: Iterable[str], min_count: int) -> Tokenizer:
+    """A vocabulary of the whole words that `texts` use at least `min_count` times."""
+    normalizer, splitter = _splitting(kind)
+    counts = Counter(
+        word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+    )
+    common = [word for word, count in counts.most_common() if count >= min_count]
+    return tokenizer_from_vocabulary(kind, _SPECIAL[kind] + common)
+
+
+def _splitting(kind: TextKind) -> tuple[normalizers.Normalizer, pre_tokenizers.PreTokenizer]:
+    if kind == "word-pieces":
+        return normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
+    # Runs of word and of other characters, without outer white space. Then a run of nothing but
+    # ASCII punctuation falls into single characters, unless it is all dots.
+    runs = rf"[{_WORD}]+|[^{_WORD}\s](?:[^{_WORD}]*[^{_WORD}\s])?"
+    marks = rf"(?:\A(?!\.+\z)(?={_MARK}+\z)|\G(?!\A)){_MARK}"
+    return normalizers.Lowercase(), pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(runs), "removed", invert=True),
+            pre_tokenizers.Split(Regex(marks), "isolated"),
+        ]
+    )
