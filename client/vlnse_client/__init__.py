@@ -1,0 +1,39 @@
+"""The light client for vlnse-server."""
+
+from vlnse_client.answers import Decision, Description, Limits, Member
+from vlnse_client.async_client import AsyncClient, AsyncEpisode
+from vlnse_client.client import Client, Episode
+from vlnse_client.errors import (
+    BundleMismatch,
+    DeadlineExceeded,
+    InvalidInput,
+    ModelFailure,
+    ServerFull,
+    Unauthenticated,
+    Unavailable,
+    UsageError,
+    VlnseError,
+)
+from vlnse_client.observation import Candidate, Observation
+
+__all__ = [
+    "AsyncClient",
+    "AsyncEpisode",
+    "BundleMismatch",
+    "Candidate",
+    "Client",
+    "DeadlineExceeded",
+    "Decision",
+    "Description",
+    "Episode",
+    "InvalidInput",
+    "Limits",
+    "Member",
+    "ModelFailure",
+    "Observation",
+    "ServerFull",
+    "Unauthenticated",
+    "Unavailable",
+    "UsageError",
+    "VlnseError",
+]

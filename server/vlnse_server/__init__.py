@@ -1,0 +1,1 @@
+"""The gRPC server. It serves a bundle without torch."""

@@ -1,0 +1,105 @@
+"""What a server says. C is the number of candidates, and M that of members."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vlnse_client import navigator_pb2 as wire
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_STOP_REASONS = {
+    wire.STOP_REASON_CHOSEN: "chosen",
+    wire.STOP_REASON_NO_CANDIDATES: "no_candidates",
+    wire.STOP_REASON_MOVE_LIMIT: "move_limit",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    stop: bool
+    stop_reason: str | None  # "chosen", "no_candidates" or "move_limit"
+    candidate: str | None  # the chosen id; None on stop
+    choice: int  # its index; C on stop
+    scores: NDArray[np.float32]  # (C + 1,), the vote: the candidates in order, then STOP
+    member_scores: NDArray[np.float32]  # (M, C + 1)
+    agreement: float  # the share of members whose own best is the vote's best
+    margin: float  # the best score minus the second best; infinite with no candidates
+    attention: list[tuple[str, float]] | None  # the instruction's words and their weights, if asked for
+    bundle: str
+    queue_seconds: float  # on the server, waiting for a batch
+    compute_seconds: float  # on the server, running that batch
+    total_seconds: float  # as the caller saw it, with the network and any replay
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    arch: str
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_episodes: int
+    episode_memory_bytes: int
+    max_queue: int
+    max_queue_seconds: float
+    max_candidates: int
+    max_instruction_chars: int
+    max_message_bytes: int
+    max_steps: int
+    idle_seconds: float
+
+
+@dataclass(frozen=True)
+class Description:
+    bundle: str
+    members: list[Member]
+    vote: str
+    provider: str
+    precision: str
+    feature_width: int
+    features_name: str | None
+    features_identity: str  # JSON
+    needs_panorama: bool
+    max_moves: int
+    max_tokens: int
+    limits: Limits
+
+
+def decode_decision(message: wire.Decision, started: wire.Started, total_seconds: float) -> Decision:
+    reason = _STOP_REASONS.get(message.stop_reason)
+    scores = np.array(message.scores[:], np.float32)
+    return Decision(
+        stop=reason is not None,
+        stop_reason=reason,
+        candidate=None if reason else message.candidate,
+        choice=message.choice,
+        scores=scores,
+        member_scores=np.array(message.member_scores[:], np.float32).reshape(-1, len(scores)),
+        agreement=message.agreement,
+        margin=message.margin,
+        attention=list(zip(started.words, message.attention)) if message.attention else None,
+        bundle=message.bundle,
+        queue_seconds=message.queue_seconds,
+        compute_seconds=message.compute_seconds,
+        total_seconds=total_seconds,
+        batch_size=message.batch_size,
+    )
+
+
+def decode_description(message: wire.Description) -> Description:
+    values = _same_named(Description, message)
+    values["members"] = [Member(member.name, member.arch) for member in message.members]
+    values["features_name"] = message.features_name or None
+    values["limits"] = Limits(**_same_named(Limits, message.limits))
+    return Description(**values)
+
+
+def _same_named(kind: Any, message: object) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in fields(kind)}

@@ -1,0 +1,138 @@
+"""The asyncio client."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any, cast
+
+import grpc
+
+from vlnse_client.answers import Decision, Description
+from vlnse_client.episode import EpisodeBase
+from vlnse_client.errors import UsageError
+from vlnse_client.observation import Observation
+from vlnse_client.transport import NAVIGATE, Ended, Stream, Transport
+
+
+class AsyncEpisode(EpisodeBase):
+    """It starts when awaited, or on `async with`."""
+
+    async def step(self, observation: Observation, timeout: float | None = None) -> Decision:
+        """Decide on one observation. A step that raises or is cancelled counts as never sent."""
+        if not self._begun:
+            raise UsageError("The episode has not started. Await it, or enter it with `async with`.")
+        return await self._step(observation, timeout)
+
+    async def close(self) -> None:
+        await self._close()
+
+    async def __aenter__(self) -> AsyncEpisode:
+        if not self._begun:
+            await self._begin()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __await__(self) -> Generator[Any, None, AsyncEpisode]:
+        return self.__aenter__().__await__()
+
+
+class AsyncClient(Transport):
+    """For one event loop, on which any number of episodes may run at once."""
+
+    async def describe(self, timeout: float | None = None) -> Description:
+        return await self._describe(timeout)
+
+    def episode(
+        self,
+        instruction: str,
+        truncate: bool = False,
+        max_moves: int | None = None,
+        bundle: str | None = None,
+        attention: bool = False,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> AsyncEpisode:
+        """As `Client.episode`. Await the result, or enter it with `async with`."""
+        return AsyncEpisode(self, instruction, truncate, max_moves, bundle, attention, wait, timeout)
+
+    async def close(self) -> None:
+        self.closed = True
+        for channel in self._channels.values():
+            await channel.close()
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def open_stream(self, address: str) -> Stream:
+        return _TaskStream(self._channel(grpc.aio, address).stream_stream(NAVIGATE)(metadata=self._metadata))
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
+        call = self._channel(grpc.aio, address).unary_unary(method)
+        try:
+            return cast(bytes, await call(b"", timeout=seconds, metadata=self._metadata))
+        except grpc.aio.AioRpcError as error:
+            return Ended(error.code(), error.details() or "")
+
+
+class _TaskStream(Stream):
+    """Cancelling a read or a write would cancel the whole call, so tasks of their own do both."""
+
+    def __init__(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
+        self._call = call
+        self._loop = asyncio.get_running_loop()
+        self._requests: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._replies: deque[bytes | Ended] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+        self._writer = self._loop.create_task(self._write())
+        self._reader = self._loop.create_task(self._read())
+
+    def send(self, request: bytes | None) -> None:
+        self._requests.put_nowait(request)
+
+    async def receive(self, seconds: float) -> bytes | Ended | None:
+        if not self._replies:
+            self._arrival = self._loop.create_future()
+            timer = self._loop.call_later(seconds, self._wake)
+            try:
+                await self._arrival
+            finally:
+                timer.cancel()
+        return self._replies.popleft() if self._replies else None
+
+    def cancel(self) -> None:
+        if not self._loop.is_closed():
+            self._call.cancel()
+
+    def _wake(self) -> None:
+        if self._arrival is not None and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    async def _write(self) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader reports why
+            while (request := await self._requests.get()) is not None:
+                await self._call.write(request)
+            await self._call.done_writing()
+
+    async def _read(self) -> None:
+        ended = Ended(grpc.StatusCode.CANCELLED, "cancelled")
+        try:
+            with suppress(grpc.RpcError):
+                while isinstance(reply := await self._call.read(), bytes):
+                    self._replies.append(reply)
+                    self._wake()
+            ended = Ended(await self._call.code(), await self._call.details() or "")
+        finally:
+            self._requests.put_nowait(None)
+            self._replies.append(ended)
+            self._wake()

@@ -1,0 +1,123 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar, cast
+
+import grpc
+
+from vlnse_client.answers import Decision, Description
+from vlnse_client.episode import EpisodeBase
+from vlnse_client.observation import Observation
+from vlnse_client.transport import NAVIGATE, Ended, Stream, Transport
+
+T = TypeVar("T")
+
+
+class Episode(EpisodeBase):
+    def step(self, observation: Observation, timeout: float | None = None) -> Decision:
+        """Decide on one observation. A step that raises counts as never sent."""
+        return _complete(self._step(observation, timeout))
+
+    def close(self) -> None:
+        _complete(self._close())
+
+    def __enter__(self) -> Episode:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Client(Transport):
+    """Safe to share among threads, each with episodes of its own."""
+
+    def describe(self, timeout: float | None = None) -> Description:
+        return _complete(self._describe(timeout))
+
+    def episode(
+        self,
+        instruction: str,
+        truncate: bool = False,
+        max_moves: int | None = None,
+        bundle: str | None = None,
+        attention: bool = False,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> Episode:
+        """Start an episode. `bundle` pins it to one bundle's id, and `wait` queues on a full server."""
+        episode = Episode(self, instruction, truncate, max_moves, bundle, attention, wait, timeout)
+        _complete(episode._begin())
+        return episode
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+        for channel in self._channels.values():
+            channel.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def open_stream(self, address: str) -> Stream:
+        with self._lock:  # so that close() cannot come between the check and the call
+            return _ThreadStream(self._channel(grpc, address), self._metadata)
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
+        with self._lock:
+            call = self._channel(grpc, address).unary_unary(method)
+            future = call.future(b"", timeout=seconds, metadata=self._metadata)
+        return _ended(future) if future.code() != grpc.StatusCode.OK else cast(bytes, future.result())
+
+
+class _ThreadStream(Stream):
+    """gRPC's blocking reads have no timeout, so a thread reads into a queue, which has."""
+
+    def __init__(self, channel: Any, metadata: tuple[tuple[str, str], ...]) -> None:
+        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
+        self._replies: SimpleQueue[bytes | Ended] = SimpleQueue()
+        self._call: Any = channel.stream_stream(NAVIGATE)(iter(self._requests.get, None), metadata=metadata)
+        threading.Thread(target=self._read, name="vlnse-replies", daemon=True).start()
+
+    def send(self, request: bytes | None) -> None:
+        self._requests.put(request)
+
+    async def receive(self, seconds: float) -> bytes | Ended | None:
+        try:
+            return self._replies.get(timeout=seconds)
+        except Empty:
+            return None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def _read(self) -> None:
+        with suppress(grpc.RpcError):
+            for reply in self._call:
+                self._replies.put(reply)
+        self._requests.put(None)  # frees gRPC's sending thread
+        self._replies.put(_ended(self._call))
+
+
+def _ended(call: grpc.Call) -> Ended:
+    return Ended(call.code(), call.details() or "")
+
+
+def _complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run shared logic whose I/O blocks instead of suspending."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise AssertionError("blocking I/O suspended")

@@ -1,0 +1,197 @@
+"""An episode that outlives its streams: when one breaks, it is replayed on another."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+
+from vlnse_client import navigator_pb2 as wire
+from vlnse_client.answers import Decision, decode_decision
+from vlnse_client.errors import (
+    BundleMismatch,
+    DeadlineExceeded,
+    InvalidInput,
+    ServerFull,
+    Unavailable,
+    Unreachable,
+    UsageError,
+    VlnseError,
+    from_refusal,
+)
+from vlnse_client.link import START, Link
+from vlnse_client.observation import Observation, encode_step
+from vlnse_client.transport import Transport
+
+WAIT_SECONDS = 600.0  # the default deadline of a start that waits its turn
+MAX_ABANDONED = 2  # steps that raised and are still unanswered; past this, the next waits for them
+
+
+class EpisodeBase:
+    bundle: str  # the id of the bundle that it now runs on
+    truncated: bool  # whether the instruction lost its end
+    max_moves: int
+    steps = 0  # that gave a decision
+    replays = 0
+
+    def __init__(
+        self,
+        transport: Transport,
+        instruction: str,
+        truncate: bool,
+        max_moves: int | None,
+        bundle: str | None,
+        attention: bool,
+        wait: bool,
+        timeout: float | None,
+    ) -> None:
+        if max_moves is not None and max_moves < 1:
+            raise InvalidInput(f"max_moves must be at least 1, not {max_moves}.")
+        try:
+            self._start = wire.Start(
+                instruction=instruction,
+                truncate=bool(truncate),
+                max_moves=max_moves or 0,
+                bundle=bundle or "",
+                attention=bool(attention),
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(
+                f"The instruction and bundle must be text, and max_moves a whole number: {error}"
+            ) from None
+        self._transport = transport
+        self._wait = wait
+        self._start_timeout = WAIT_SECONDS if wait and timeout is None else timeout
+        self._link: Link | None = None
+        self._history: list[tuple[int, bytes]] = []  # tag and request of each step that gave a decision
+        self._tag = START
+        self._stepping = threading.Lock()
+        self._closed = False
+
+    @property
+    def _begun(self) -> bool:
+        return self._start.HasField("replay")
+
+    async def _begin(self) -> None:
+        try:
+            await self._exchange(START, b"", self._transport.deadline(self._start_timeout))
+        except BaseException:
+            self._drop()
+            raise
+
+    async def _step(self, observation: Observation, timeout: float | None) -> Decision:
+        if not self._stepping.acquire(blocking=False):
+            raise UsageError("This episode is already in a step. Steps of one episode must not overlap.")
+        try:
+            began, deadline = time.monotonic(), self._transport.deadline(timeout)
+            self._tag += 1
+            request = encode_step(observation, len(self._history) + 1, self._tag)
+            started, reply = await self._exchange(self._tag, request, deadline)
+            if reply.HasField("refusal"):
+                raise from_refusal(reply.refusal.cause, reply.refusal.message)
+            decision = decode_decision(reply.decision, started, time.monotonic() - began)
+            # Only now does the step count. Otherwise the next takes its number, and replaces it.
+            if len(self._history) < started.max_steps:
+                self._history.append((self._tag, request))
+            self.steps += 1
+            return decision
+        finally:
+            self._stepping.release()
+
+    async def _close(self) -> None:
+        self._closed = True
+        link, self._link, self._history = self._link, None, []
+        if link is not None:
+            await link.finish()
+
+    async def _exchange(self, tag: int, request: bytes, deadline: float) -> tuple[wire.Started, wire.Reply]:
+        """Get one request answered, moving from stream to stream as they fail."""
+        transport = self._transport
+        untried: list[str] = []
+        errors: list[VlnseError] = []
+        rounds = 0
+        while True:
+            transport.check_open()
+            if self._closed:
+                raise UsageError("The episode is closed.")
+            link = self._link
+            if link is None:
+                if not untried:
+                    await self._between_rounds(rounds, errors, deadline)
+                    untried, rounds = transport.rotation(), rounds + 1
+                # Look for room everywhere before joining one server's line.
+                self._start.wait = self._wait and (rounds > 1 or len(transport.addresses) == 1)
+                link = self._link = Link(transport, untried.pop(0))
+                link.send(START, wire.Request(start=self._start).SerializeToString())
+            try:
+                return await self._converse(link, tag, request, deadline)
+            except DeadlineExceeded:
+                raise  # the link may be sound, and a replay on it goes on meanwhile
+            except VlnseError as error:
+                self._drop()
+                if not isinstance(error, (Unavailable, ServerFull, BundleMismatch)):
+                    raise
+                if isinstance(error, Unavailable):
+                    transport.shun(link.address)
+                errors.append(error)
+                if len(errors) > transport.retries:
+                    raise
+
+    async def _between_rounds(self, rounds: int, errors: list[VlnseError], deadline: float) -> None:
+        """Once every address has been tried, give up where trying again is pointless, or else back off."""
+        if not rounds:
+            return
+        latest = errors[-len(self._transport.addresses) :]
+        full = [error for error in latest if isinstance(error, ServerFull)]
+        if full and not (self._begun or self._wait):
+            raise full[0]
+        if not (self._transport.reached or self._wait) and all(isinstance(e, Unreachable) for e in latest):
+            raise latest[0]  # probably a wrong address, which waiting will not mend
+        # One address may be a balancer with other bundles behind it, so a few rounds are worth trying.
+        if rounds >= 4 and all(isinstance(error, BundleMismatch) for error in latest):
+            raise latest[0]
+        pause = min(2.0, 0.025 * 2 ** min(rounds, 10)) * random.uniform(0.5, 1.0)
+        left = deadline - time.monotonic()
+        await self._transport.sleep(max(0.0, min(pause, left)))
+        if pause >= left:
+            raise DeadlineExceeded(f"No server answered within the call's deadline. {latest[-1]}")
+
+    async def _converse(
+        self, link: Link, tag: int, request: bytes, deadline: float
+    ) -> tuple[wire.Started, wire.Reply]:
+        sent = tag == START
+        last_kept = self._history[-1][0] if self._history else START
+        while True:
+            if (
+                not sent
+                and link.started
+                and sum(each > last_kept for each in link.unanswered) <= MAX_ABANDONED
+            ):
+                link.send(tag, request)
+                sent = True
+            answered, reply = await link.receive(deadline)
+            if link.started is None:
+                raise Unavailable(f"{link.address} answered a step before the start.")
+            if answered == START:
+                self._adopt(link, link.started)
+            elif answered <= last_kept and reply.HasField("refusal"):
+                kind = ServerFull if reply.refusal.cause == "memory" else BundleMismatch
+                raise kind(f"Bundle {self.bundle} cannot replay this episode. {reply.refusal.message}")
+            if answered == tag:
+                return link.started, reply
+
+    def _adopt(self, link: Link, started: wire.Started) -> None:
+        self._transport.reached = True
+        self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
+        if self._begun:
+            self.replays += 1
+            for tag, request in self._history:
+                link.send(tag, request)
+        else:
+            self._start.max_moves = started.max_moves  # a newer bundle may have another default
+            self._start.replay.features_identity = started.features_identity
+
+    def _drop(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            link.cancel()

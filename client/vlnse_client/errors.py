@@ -1,0 +1,87 @@
+"""What can go wrong. `cause` is a short, stable name for logs and counts."""
+
+from __future__ import annotations
+
+from grpc import StatusCode
+
+
+class VlnseError(Exception):
+    cause = "error"
+
+
+class InvalidInput(VlnseError):
+    """The instruction or observation cannot be used."""
+
+    cause = "invalid_input"
+
+
+class UsageError(VlnseError):
+    """Bad settings, overlapping steps, or a call on something closed."""
+
+    cause = "usage"
+
+
+class ServerFull(VlnseError):
+    cause = "server_full"
+
+
+class Unavailable(VlnseError):
+    """No server could be reached, or none would go on with the episode."""
+
+    cause = "unavailable"
+
+
+class DeadlineExceeded(VlnseError):
+    cause = "deadline"
+
+
+class Unauthenticated(VlnseError):
+    cause = "unauthenticated"
+
+
+class BundleMismatch(VlnseError):
+    """No server has the pinned bundle, or one that can take over the episode."""
+
+    cause = "bundle_mismatch"
+
+
+class ModelFailure(VlnseError):
+    """The model raised, or gave scores that are not finite."""
+
+    cause = "model_failure"
+
+
+_BY_STATUS: dict[StatusCode, type[VlnseError]] = {
+    StatusCode.INVALID_ARGUMENT: InvalidInput,
+    StatusCode.RESOURCE_EXHAUSTED: ServerFull,
+    StatusCode.FAILED_PRECONDITION: BundleMismatch,
+    StatusCode.UNAUTHENTICATED: Unauthenticated,
+    StatusCode.DATA_LOSS: ModelFailure,
+}
+_BY_CAUSE: dict[str, type[VlnseError]] = {
+    "invalid_input": InvalidInput,
+    "model_failure": ModelFailure,
+    "memory": ServerFull,
+}
+
+
+class Unreachable(Unavailable):
+    """Not even a connection was made."""
+
+
+def from_status(address: str, code: StatusCode, details: str) -> VlnseError:
+    if code == StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return InvalidInput(f"The request is past the server's limit on message size: {details}")
+    if code in _BY_STATUS:
+        return _BY_STATUS[code](details)
+    if "failed to connect" in details or "resol" in details:  # gRPC has no status of their own for these
+        return Unreachable(
+            f"Cannot connect to {address}. Check that a server listens there, and that both sides agree "
+            f"on TLS. ({details})"
+        )
+    # Balancers report a lost replica under many codes, so all the rest are worth another try.
+    return Unavailable(f"{address} ended the call with {code.name}: {details}")
+
+
+def from_refusal(cause: str, message: str) -> VlnseError:
+    return _BY_CAUSE.get(cause, VlnseError)(message)

@@ -1,0 +1,74 @@
+"""One stream of an episode: it tells awaited answers from late ones, and notices silence."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from google.protobuf.message import DecodeError
+
+from vlnse_client import navigator_pb2 as wire
+from vlnse_client.errors import DeadlineExceeded, Unavailable, from_status
+from vlnse_client.transport import Ended, Transport
+
+START = 0  # the tag of the Start; those of steps count up from 1
+
+
+class Link:
+    def __init__(self, transport: Transport, address: str) -> None:
+        self.address = address
+        self.started: wire.Started | None = None
+        self.unanswered: deque[int] = deque()  # tags, rising
+        self._stream = transport.open_stream(address)
+        self._stall_timeout = transport.stall_timeout
+        # It outlives a call, so that a caller with short deadlines still leaves a stalled server.
+        self._silent_since = time.monotonic()
+
+    def send(self, tag: int, request: bytes) -> None:
+        if not self.unanswered:
+            self._silent_since = time.monotonic()
+        self.unanswered.append(tag)
+        self._stream.send(request)
+
+    async def receive(self, deadline: float) -> tuple[int, wire.Reply]:
+        """The next answer and its tag. Any error but DeadlineExceeded means that this link is dead."""
+        while True:
+            stalled_at = self._silent_since + self._stall_timeout
+            data = await self._stream.receive(max(0.0, min(deadline, stalled_at) - time.monotonic()))
+            if data is None and deadline < stalled_at:
+                raise DeadlineExceeded(f"{self.address} did not answer within the call's deadline.")
+            if data is None:
+                raise Unavailable(f"{self.address} said nothing for {self._stall_timeout:g} s.")
+            if isinstance(data, Ended):
+                raise from_status(self.address, *data)
+            self._silent_since = time.monotonic()
+            try:
+                reply = wire.Reply.FromString(data)
+            except DecodeError:
+                raise Unavailable(f"{self.address} sent a reply that cannot be read.") from None
+            kind = reply.WhichOneof("kind")
+            if kind == "started":
+                self.started, tag = reply.started, START
+            elif kind in ("decision", "refusal"):
+                tag = getattr(reply, kind).tag
+            else:
+                continue
+            while self.unanswered and self.unanswered[0] <= tag:
+                self.unanswered.popleft()
+            return tag, reply
+
+    async def finish(self) -> None:
+        """End in good order, and wait briefly for that: the episode's place is then free for the next."""
+        try:
+            if not self.unanswered:
+                self._stream.send(None)
+                await self._stream.receive(0.5)
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        self._stream.cancel()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_stream"):  # an episode that is dropped unclosed must not keep its place
+            self.cancel()

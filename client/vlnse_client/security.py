@@ -1,0 +1,67 @@
+"""TLS and tokens, with their defaults from the environment. The server reads tokens the same way."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import Union
+
+import grpc
+
+from vlnse_client.errors import UsageError
+
+File = Union[str, "os.PathLike[str]"]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def read_file(path: File) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def find_tokens(token: str | None, token_file: File | None) -> list[str]:
+    """From the arguments, or else from VLNSE_TOKEN_FILE or VLNSE_TOKEN. A file holds one a line."""
+    token_file = token_file or os.environ.get("VLNSE_TOKEN_FILE")
+    if token is not None:
+        source, text = "The token", token
+    elif token_file:
+        source, text = str(token_file), read_file(token_file).decode("utf-8-sig", "replace")
+    elif os.environ.get("VLNSE_TOKEN"):
+        source, text = "VLNSE_TOKEN", os.environ["VLNSE_TOKEN"]
+    else:
+        return []
+    tokens = [line.strip() for line in text.splitlines() if line.strip()]
+    if not tokens or not all(re.fullmatch("[!-~]+", each) for each in tokens):
+        raise UsageError(f"{source} must hold a token of printable ASCII without spaces.")
+    return tokens
+
+
+def channel_credentials(
+    tls: bool | None, ca_file: File | None, cert_file: File | None, key_file: File | None
+) -> grpc.ChannelCredentials | None:
+    """None for plain text. Giving any of the files turns TLS on."""
+    if tls is False:
+        return None
+    ca_file = ca_file or os.environ.get("VLNSE_CA_FILE")
+    cert_file = cert_file or os.environ.get("VLNSE_CERT_FILE")
+    key_file = key_file or os.environ.get("VLNSE_KEY_FILE")
+    if bool(cert_file) != bool(key_file):
+        raise UsageError("Mutual TLS needs both a certificate file and a key file.")
+    if not (tls or ca_file or cert_file or switched_on("VLNSE_TLS")):
+        return None
+    roots, key, chain = (read_file(path) if path else None for path in (ca_file, key_file, cert_file))
+    return grpc.ssl_channel_credentials(roots, key, chain)
+
+
+def switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

@@ -1,0 +1,167 @@
+"""What the blocking and the asyncio client share: settings, and the I/O that each must supply.
+
+The logic above this is written once, as coroutines. The blocking client's I/O never suspends, so
+it runs them with no event loop.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import grpc
+
+from vlnse_client import navigator_pb2 as wire
+from vlnse_client.answers import Description, decode_description
+from vlnse_client.errors import Unavailable, UsageError, from_status
+from vlnse_client.security import File, channel_credentials, find_tokens, is_loopback, switched_on
+
+DESCRIBE = "/vlnse.v1.Navigator/Describe"
+NAVIGATE = "/vlnse.v1.Navigator/Navigate"
+
+CHANNEL_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # gRPC's own backoff grows to two minutes, during which a restarted server would go unused.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.enable_retries", 0),
+    ("grpc.lb_policy_name", "round_robin"),  # where a name resolves to several replicas
+    ("grpc.use_local_subchannel_pool", 1),  # or a new client would inherit another's backoff
+)
+SHUN_SECONDS = 15  # for which an address that failed is tried last
+
+
+class Ended(NamedTuple):
+    code: grpc.StatusCode
+    details: str
+
+
+class Stream(ABC):
+    @abstractmethod
+    def send(self, request: bytes | None) -> None:
+        """Queue a request, or None to say that there are no more. It never waits."""
+
+    @abstractmethod
+    async def receive(self, seconds: float) -> bytes | Ended | None:
+        """The next reply, or None if there is none in that time."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+
+class Transport(ABC):
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        *,
+        timeout: float = 30.0,
+        stall_timeout: float = 5.0,
+        retries: int = 20,
+        token: str | None = None,
+        token_file: File | None = None,
+        tls: bool | None = None,
+        ca_file: File | None = None,
+        cert_file: File | None = None,
+        key_file: File | None = None,
+        insecure: bool = False,
+    ) -> None:
+        """`address` is HOST:PORT, or several as a list or with commas between them.
+
+        `timeout` is every call's default deadline, in seconds. A server that says nothing for
+        `stall_timeout` is left for another, and one call moves on at most `retries` times.
+        The rest default to VLNSE_TOKEN, VLNSE_TOKEN_FILE, VLNSE_TLS, VLNSE_CA_FILE, VLNSE_CERT_FILE,
+        VLNSE_KEY_FILE and VLNSE_INSECURE. `insecure` lets a token leave this machine without TLS.
+        """
+        listed = address.split(",") if isinstance(address, str) else address
+        self.addresses = list(dict.fromkeys(each.strip() for each in listed if each.strip()))
+        if not self.addresses or any(each.startswith(("http://", "https://")) for each in self.addresses):
+            raise UsageError(f"Give the server's address as HOST:PORT, not {address!r}.")
+        self.timeout = checked_seconds("timeout", timeout)
+        self.stall_timeout = checked_seconds("stall_timeout", stall_timeout)
+        self.retries = retries
+        self.closed = False
+        self.reached = False  # whether any server has ever answered
+        self._credentials = channel_credentials(tls, ca_file, cert_file, key_file)
+        self._metadata = tuple(
+            ("authorization", f"Bearer {each}") for each in find_tokens(token, token_file)[:1]
+        )
+        if self._metadata and self._credentials is None and not (insecure or switched_on("VLNSE_INSECURE")):
+            for each in self.addresses:
+                if not is_loopback(each.rpartition(":")[0]):
+                    raise UsageError(
+                        f"The token would travel to {each} in plain text. Turn TLS on (VLNSE_TLS=1 or "
+                        "VLNSE_CA_FILE), or allow it with VLNSE_INSECURE=1."
+                    )
+        self._channels: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self._turn = itertools.count(random.randrange(len(self.addresses)))
+        self._shunned_until = dict.fromkeys(self.addresses, 0.0)
+
+    def rotation(self) -> list[str]:
+        """The addresses in the order to try them: by turns, and those that lately failed last."""
+        now = time.monotonic()
+        sound = [each for each in self.addresses if self._shunned_until[each] <= now]
+        shunned = sorted(set(self.addresses) - set(sound), key=self._shunned_until.__getitem__)
+        first = next(self._turn) % max(len(sound), 1)
+        return sound[first:] + sound[:first] + shunned
+
+    def shun(self, address: str) -> None:
+        self._shunned_until[address] = time.monotonic() + SHUN_SECONDS
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError("The client is closed.")
+
+    def deadline(self, timeout: float | None) -> float:
+        return time.monotonic() + (self.timeout if timeout is None else checked_seconds("timeout", timeout))
+
+    def _channel(self, api: Any, address: str) -> Any:
+        """`api` is grpc or grpc.aio. Channels open on first use, since the latter's need a running loop."""
+        self.check_open()
+        if address not in self._channels:
+            self._channels[address] = (
+                api.insecure_channel(address, CHANNEL_OPTIONS)
+                if self._credentials is None
+                else api.secure_channel(address, self._credentials, CHANNEL_OPTIONS)
+            )
+        return self._channels[address]
+
+    async def _describe(self, timeout: float | None) -> Description:
+        """Ask each address once, so that it fails at once where nothing listens."""
+        self.check_open()
+        deadline = self.deadline(timeout)
+        for address in self.rotation():
+            reply = await self._call(address, DESCRIBE, min(self.stall_timeout, deadline - time.monotonic()))
+            if not isinstance(reply, Ended):
+                self.reached = True
+                return decode_description(wire.Description.FromString(reply))
+            error = from_status(address, *reply)
+            if not isinstance(error, Unavailable):
+                break
+            self.shun(address)
+        raise error
+
+    @abstractmethod
+    def open_stream(self, address: str) -> Stream: ...
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
+        """A unary call with an empty request."""
+
+
+def checked_seconds(name: str, seconds: float) -> float:
+    if not 0 <= seconds < math.inf:
+        raise UsageError(f"{name} must be a finite number of seconds, not {seconds}.")
+    return seconds

@@ -1,0 +1,3 @@
+from vlnse_server.cli import main
+
+main()

@@ -1,0 +1,97 @@
+"""The `vlnse-server` command."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from vlnse.cli.options import Device
+from vlnse.terminal import new_app, run
+from vlnse_server.limits import Limits
+
+app = new_app()
+
+
+@app.command()
+def serve(
+    bundle: Annotated[Path, Option(help="A folder from vlnse-export. SIGHUP loads it again.")],
+    host: Annotated[str, Option(help="Beyond loopback, it needs TLS and authentication.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 50051,
+    metrics_port: Annotated[int | None, Option(min=0, max=65535, help="For /metrics and /ready.")] = None,
+    metrics_host: Annotated[str, Option(help="Where those listen. They ask for no token.")] = "127.0.0.1",
+    device: Device = "auto",
+    tls_cert: Annotated[Path | None, Option(help="The server's certificate chain, as PEM.")] = None,
+    tls_key: Annotated[Path | None, Option(help="Its key, as PEM.")] = None,
+    client_ca: Annotated[Path | None, Option(help="Require client certificates from this CA.")] = None,
+    token_file: Annotated[Path | None, Option(help="Bearer tokens, one a line; or set VLNSE_TOKEN.")] = None,
+    insecure: Annotated[
+        bool, Option("--insecure", help="Listen beyond loopback without TLS or authentication.")
+    ] = False,
+    memory_mb: Annotated[
+        int | None, Option(min=1, help="For the whole server. By default, 90% of the container's limit.")
+    ] = None,
+    max_episodes: Annotated[int, Option(min=1, help="Open at once.")] = Limits.max_episodes,
+    max_queue: Annotated[int, Option(min=1, help="Episodes waiting to start.")] = Limits.max_queue,
+    max_queue_seconds: Annotated[
+        float, Option(min=0.001, help="Refuse a start that would wait longer.")
+    ] = Limits.max_queue_seconds,
+    max_candidates: Annotated[int, Option(min=1, help="In a step.")] = Limits.max_candidates,
+    max_message_bytes: Annotated[
+        int, Option(min=1024, max=2**30, help="In a request.")
+    ] = Limits.max_message_bytes,
+    idle_seconds: Annotated[
+        float, Option(min=0.01, help="Drop a silent episode; its client replays it.")
+    ] = Limits.idle_seconds,
+    hang_seconds: Annotated[
+        float, Option(min=0.2, help="A batch that takes longer turns health to NOT_SERVING.")
+    ] = Limits.hang_seconds,
+    drain_seconds: Annotated[
+        float, Option(min=0, help="How long open episodes may go on after SIGTERM.")
+    ] = Limits.drain_seconds,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Option(help="debug adds a line for each refusal.")
+    ] = "info",
+) -> None:
+    """Serve a bundle over gRPC."""
+    early_reloads: list[int] = []
+    signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
+    from vlnse_server.logs import configure_logs
+    from vlnse_server.replica import Replica
+    from vlnse_server.security import configure_security
+    from vlnse_server.server import Ports, Server
+
+    configure_logs(log_level)
+    # For a name, gRPC is content with any one of its addresses, and would miss a taken port.
+    host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
+    security = configure_security(host, tls_cert, tls_key, client_ca, token_file, insecure)
+    limits = Limits(
+        memory_mb=memory_mb,
+        max_episodes=max_episodes,
+        max_queue=max_queue,
+        max_queue_seconds=max_queue_seconds,
+        max_candidates=max_candidates,
+        max_message_bytes=max_message_bytes,
+        idle_seconds=idle_seconds,
+        hang_seconds=hang_seconds,
+        drain_seconds=drain_seconds,
+    )
+    ports = Ports(host=host, port=port, metrics_host=metrics_host.strip("[]"), metrics_port=metrics_port)
+    gc.freeze()  # so that full collections do not pause steps to walk the imports
+    server = Server(Replica(bundle, device, limits), ports, security)
+
+    async def serve_and_exit() -> None:
+        await server.run(reload_at_once=bool(early_reloads))
+        sys.stderr.flush()
+        os._exit(0)  # an orderly exit would wait for a hung batch, or a reload
+
+    asyncio.run(serve_and_exit())
+
+
+def main() -> None:
+    run(app)

@@ -1,0 +1,20 @@
+"""Every limit of the server. Describe reports them, and docs/serving.md explains them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    memory_mb: int | None = None  # for the whole process; None takes 90% of the container's or machine's
+    max_episodes: int = 1024
+    max_queue: int = 256  # starts that wait for the runtime; an episode never has two steps waiting
+    max_queue_seconds: float = 10.0  # that those starts are expected to take
+    max_candidates: int = 64  # no R2R viewpoint has more than 13
+    max_instruction_chars: int = 8192
+    max_id_chars: int = 256
+    max_message_bytes: int = 4 * 2**20  # 64 candidates and a panorama, 2,048 wide, are 0.8 MB
+    max_steps: int = 256
+    idle_seconds: float = 600.0
+    start_seconds: float = 10.0  # between opening a stream and sending its Start
+    hang_seconds: float = 15.0  # for one batch
+    drain_seconds: float = 25.0  # within Kubernetes' default of 30 before it kills

@@ -1,0 +1,91 @@
+"""Prometheus metrics, and the HTTP port that serves them and /ready."""
+
+from collections.abc import Callable, Iterable
+from socket import AF_INET, AF_INET6
+from threading import Thread
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, make_wsgi_app
+from prometheus_client.exposition import ThreadingWSGIServer
+
+from vlnse.errors import InputError
+from vlnse_server.refusals import FAULTS, STATUS
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+SIZES = (1, 2, 4, 8, 16, 32, 64)
+SHARES = (0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 1)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"vlnse_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"vlnse_{name}", meaning, labels, registry=registry, buckets=buckets)
+
+        def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+            # Every series exists from the start, or rate() would miss its first event.
+            family = Counter(f"vlnse_{name}", meaning, [label], registry=registry)
+            return {value: family.labels(value) for value in values}
+
+        self.ready = gauge("ready", "1 while health says SERVING.")
+        self.hung = gauge("hung", "1 while a batch has run for too long.")
+        self.bundle = gauge(
+            "bundle_info", "The bundle that new episodes get.", "bundle", "provider", "precision"
+        )
+        self.loaded_bundles = gauge("loaded_bundles", "That one, and old ones with open episodes.")
+        self.open_episodes = gauge("open_episodes", "Episodes admitted and not yet ended.")
+        self.max_episodes = gauge("max_episodes", "The limit on open episodes, replays aside.")
+        self.waiting_episodes = gauge("waiting_episodes", "Clients in line for a place.")
+        self.episode_bytes = gauge("episode_memory_bytes", "What open episodes hold.")
+        self.budget_bytes = gauge("episode_memory_budget_bytes", "What open episodes may hold.")
+        self.queue_depth = gauge("queue_depth", "Jobs waiting for a batch.", "kind")
+        self.queue_wait = histogram("queue_wait_seconds", "Waiting for a batch.", SECONDS, "kind")
+        self.batch_size = histogram("batch_size", "Episodes in a batch.", SIZES, "kind")
+        self.start_seconds = histogram("start_seconds", "From admission to Started.", SECONDS)
+        self.step_seconds = histogram("step_seconds", "From a Step to its Decision.", SECONDS)
+        self.disagreement = histogram("member_disagreement", "Share of members outvoted in a step.", SHARES)
+        self.episodes = counter("episodes", "Episodes started.", "kind", ("new", "replay"))
+        self.reloads = counter("reloads", "Reloads.", "result", ("loaded", "unchanged", "failed"))
+        self.refused = {
+            **counter("refusals", "Requests turned away.", "cause", sorted(set(STATUS) - set(FAULTS))),
+            **counter("errors", "Requests that the server failed.", "cause", FAULTS),
+        }
+
+
+def serve_http(host: str, port: int, metrics: Metrics, is_ready: Callable[[], bool]) -> WSGIServer:
+    """/ready is for balancers that cannot speak gRPC's health protocol."""
+    scrape = make_wsgi_app(metrics.registry)
+
+    def application(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        if request["PATH_INFO"] != "/ready":
+            return scrape(request, respond)  # type: ignore[no-any-return]
+        status = "200 OK" if is_ready() else "503 Service Unavailable"
+        respond(status, [("Content-Type", "text/plain")])
+        return [f"{status}\n".encode()]
+
+    class Server(ThreadingWSGIServer):
+        address_family = AF_INET6 if ":" in host else AF_INET
+
+        def handle_error(self, *_: object) -> None:
+            """Health checkers hang up early."""
+
+    class Handler(WSGIRequestHandler):
+        timeout = 10
+
+        def log_message(self, *_: object) -> None:
+            """Scrapes are not news."""
+
+    try:
+        server = make_server(host, port, application, Server, Handler)
+    except OSError as error:
+        raise InputError(
+            f"Cannot serve metrics on {host} port {port}: {error.strerror}. Choose another --metrics-port."
+        ) from None
+    Thread(target=server.serve_forever, name="metrics", daemon=True).start()
+    return server

@@ -1,0 +1,28 @@
+"""Why a request is not served. The cause labels metrics and logs; only the client sees the message."""
+
+from grpc import StatusCode
+
+STATUS = {
+    "invalid_input": StatusCode.INVALID_ARGUMENT,
+    "unauthenticated": StatusCode.UNAUTHENTICATED,
+    "bundle_mismatch": StatusCode.FAILED_PRECONDITION,
+    "episodes": StatusCode.RESOURCE_EXHAUSTED,
+    "memory": StatusCode.RESOURCE_EXHAUSTED,
+    "queue": StatusCode.RESOURCE_EXHAUSTED,
+    "draining": StatusCode.UNAVAILABLE,
+    "idle": StatusCode.UNAVAILABLE,
+    "hung": StatusCode.UNAVAILABLE,
+    "model_failure": StatusCode.DATA_LOSS,
+    "internal": StatusCode.INTERNAL,
+}
+FAULTS = ("hung", "model_failure", "internal")  # the server's own; metrics count them as errors
+
+
+class Refused(Exception):
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def invalid(message: str) -> Refused:
+    return Refused("invalid_input", message)

@@ -1,0 +1,147 @@
+"""The server's life: listen, keep watch, reload on SIGHUP, and drain on SIGTERM."""
+
+import asyncio
+import logging
+import signal
+import time
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from vlnse.errors import InputError
+from vlnse_server.episode import WINDOW_BYTES
+from vlnse_server.logs import log
+from vlnse_server.metrics import serve_http
+from vlnse_server.replica import Replica
+from vlnse_server.security import Security, TokenGate
+from vlnse_server.service import SERVICE, navigator
+
+TICK_SECONDS = 0.1
+STALE_SECONDS = 5.0  # without a tick, the event loop itself is stuck
+
+OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.keepalive_time_ms", 20_000),  # these three find a client that has vanished
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.bdp_probe", 0),  # it would widen the window to megabytes for each flooding stream
+    ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
+    ("grpc.http2.max_frame_size", WINDOW_BYTES),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ports:
+    host: str
+    port: int
+    metrics_host: str
+    metrics_port: int | None
+
+
+class Server:
+    def __init__(self, replica: Replica, ports: Ports, security: Security) -> None:
+        self._replica, self._ports, self._security = replica, ports, security
+        self._health = health.aio.HealthServicer()
+        self._reload_wanted = asyncio.Event()
+        self._drain_until = float("inf")
+        self._ticked_at = time.monotonic()
+
+    async def run(self, reload_at_once: bool) -> None:
+        replica, loop = self._replica, asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._drain)
+        if reload_at_once:
+            self._reload_wanted.set()
+
+        server, address = self._listen()
+        metrics_address = self._serve_metrics()
+        await self._publish_health()
+        await server.start()
+        log(
+            "ready",
+            address=address,
+            metrics=metrics_address,
+            bundle=replica.bundles.current.id,
+            members=len(replica.bundles.current.spec.members),
+            provider=replica.bundles.current.ensemble.provider,
+            tls=self._security.credentials is not None,
+            mutual_tls=self._security.mutual,
+            token=bool(self._security.tokens),
+        )
+        reloads = asyncio.create_task(self._reload_when_asked())
+        await self._watch_until_drained()
+        reloads.cancel()
+        log("stopped", episodes_cut_off=replica.admission.episodes)
+        await server.stop(TICK_SECONDS)  # lets the last replies out
+
+    def _listen(self) -> tuple[grpc.aio.Server, str]:
+        replica, security, ports = self._replica, self._security, self._ports
+        server = grpc.aio.server(
+            handlers=[navigator(replica)],
+            interceptors=[TokenGate(security.tokens, replica.note)] if security.tokens else [],
+            options=[*OPTIONS, ("grpc.max_receive_message_length", replica.limits.max_message_bytes)],
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        wanted = _address(ports.host, ports.port)
+        try:
+            if security.credentials is None:
+                port = server.add_insecure_port(wanted)
+            else:
+                port = server.add_secure_port(wanted, security.credentials)
+        except RuntimeError:
+            raise InputError(
+                f"Cannot listen on {wanted}: the port is already in use, or the address is not this "
+                "machine's. Choose another --port or --host."
+            ) from None
+        return server, _address(ports.host, port)
+
+    def _serve_metrics(self) -> str | None:
+        host, port, replica = self._ports.metrics_host, self._ports.metrics_port, self._replica
+        if port is None:
+            return None
+
+        def is_ready() -> bool:
+            return replica.ready and time.monotonic() - self._ticked_at < STALE_SECONDS
+
+        return _address(host, serve_http(host, port, replica.metrics, is_ready).server_port)
+
+    async def _watch_until_drained(self) -> None:
+        replica, published = self._replica, True
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._ticked_at = time.monotonic()
+            replica.tick(TICK_SECONDS)
+            if replica.ready != published:
+                published = replica.ready
+                await self._publish_health()
+            elif replica.draining and (not replica.admission.episodes or self._ticked_at > self._drain_until):
+                return
+            await replica.bundles.sweep()
+
+    async def _publish_health(self) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE):
+            await self._health.set(service, statuses.SERVING if self._replica.ready else statuses.NOT_SERVING)
+
+    async def _reload_when_asked(self) -> None:
+        while await self._reload_wanted.wait():
+            self._reload_wanted.clear()
+            await self._replica.bundles.reload(self._replica.admission.nbytes)
+
+    def _drain(self) -> None:
+        """A second signal ends the wait."""
+        replica = self._replica
+        seconds = 0.0 if replica.draining else replica.limits.drain_seconds
+        replica.draining, self._drain_until = True, time.monotonic() + seconds
+        log("draining", logging.INFO, episodes=replica.admission.episodes, seconds=seconds)
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,52 @@
+"""The Navigator service. It takes raw bytes, so that a malformed message gets a clear answer too."""
+
+import logging
+from typing import Any
+
+import grpc
+
+from vlnse_client import navigator_pb2 as wire
+from vlnse_server.episode import Episode
+from vlnse_server.logs import log
+from vlnse_server.peer import Peer
+from vlnse_server.refusals import STATUS, Refused, invalid
+from vlnse_server.replica import Replica
+from vlnse_server.replies import description
+from vlnse_server.requests import read_request
+
+SERVICE: str = wire.DESCRIPTOR.services_by_name["Navigator"].full_name
+
+
+def navigator(replica: Replica) -> grpc.GenericRpcHandler:
+    async def describe(_: bytes, context: object) -> bytes:
+        bundles = replica.bundles
+        return description(bundles.current, replica.limits, bundles.episode_budget).SerializeToString()
+
+    async def navigate(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        try:
+            await _converse(replica, Peer(context))
+            return
+        except Refused as error:
+            cause, message = error.cause, str(error)
+        except Exception as error:
+            log("internal_error", logging.ERROR, error)
+            cause, message = "internal", "The server failed. Its log says where."
+        replica.note(cause)
+        context.set_code(STATUS[cause])
+        context.set_details(message)
+
+    handlers: dict[str, Any] = {
+        "Describe": grpc.unary_unary_rpc_method_handler(describe),
+        "Navigate": grpc.stream_stream_rpc_method_handler(navigate),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+
+async def _converse(replica: Replica, peer: Peer) -> None:
+    data = await peer.exchange(None, min(replica.limits.start_seconds, replica.limits.idle_seconds))
+    if data is None:
+        return
+    request = read_request(data)
+    if not request.HasField("start"):
+        raise invalid("The first request on a stream must be a Start. A step cannot come before it.")
+    await Episode(replica, peer, request.start).run()
