@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ _VERSION = 1
 _PROBE_SIZE = 8
 _QUIET_BYTES = 50 << 20  # a smaller file converts too soon for a progress bar to help
 _CLOCK_TICK = 0.02  # seconds; file times advance in steps of up to half of this
+_UNUSABLE = (OSError, ValueError, InputError)  # from an entry that is absent or damaged
 
 
 class Index(Record):
@@ -43,22 +44,21 @@ def cached_features(source: Path, width: int) -> tuple[Index, Floats]:
     home = cache_folder() / "features" / hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:24]
     stamp = _stamp(source)
     entry = home / f"{stamp}-{width}"
-    if opened := _open(entry, width):
-        return opened
+    with suppress(*_UNUSABLE):
+        return _open(entry, width)
     try:
         with _locked(home, source):
-            while not (opened := _open(entry, width)):
-                # What is left of an older file, or of a conversion that was killed, has no further use.
-                for old in home.iterdir():
-                    if old.is_dir() and (old == entry or not old.name.startswith(f"{stamp}-")):
-                        shutil.rmtree(old, ignore_errors=True)
-                with atomic(entry) as draft:
-                    _convert(source, width, draft)
-                    if _stamp(source) != stamp:
-                        raise InputError(
-                            f"{source} changed while it was read. Try again once it is complete."
-                        )
-            return opened
+            with suppress(*_UNUSABLE):
+                return _open(entry, width)
+            # What is left of an older file, or of a conversion that was killed, has no further use.
+            for old in home.iterdir():
+                if old.is_dir() and not old.name.startswith(f"{stamp}-"):
+                    shutil.rmtree(old, ignore_errors=True)
+            with atomic(entry) as draft:
+                _convert(source, width, draft)
+                if _stamp(source) != stamp:
+                    raise InputError(f"{source} changed while it was read. Try again once it is complete.")
+            return _open(entry, width)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR):
             raise
@@ -90,13 +90,9 @@ def _locked(home: Path, source: Path) -> Iterator[None]:
         yield
 
 
-def _open(entry: Path, width: int) -> tuple[Index, Floats] | None:
-    """None where the entry is absent or damaged."""
-    try:
-        index = parse(Index, read_json(entry / "index.json"), entry)
-        views = np.memmap(entry / "views.f32", "<f4", "r", shape=(len(index.keys), VIEWS, width))
-    except (FileNotFoundError, NotADirectoryError, ValueError, InputError):
-        return None
+def _open(entry: Path, width: int) -> tuple[Index, Floats]:
+    index = parse(Index, read_json(entry / "index.json"), entry)
+    views = np.memmap(entry / "views.f32", "<f4", "r", shape=(len(index.keys), VIEWS, width))
     return index, np.asarray(views)  # a plain array is several times quicker to index
 
 

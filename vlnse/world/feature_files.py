@@ -20,6 +20,7 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b")
 _LONGEST_LINE = 64 << 20  # bytes; over 300,000 features a view
 _COLUMNS = ("scanId", "viewpointId", "image_w", "image_h", "vfov", "features")
+_NEEDED = ("scanId", "viewpointId", "features")
 
 
 class Row(NamedTuple):
@@ -72,28 +73,40 @@ def _is_hdf5(path: Path) -> bool:
 
 def _tsv_rows(path: Path) -> Generator[Row, None, None]:
     size = path.stat().st_size
+    columns = [_COLUMNS.index(name) for name in _NEEDED]
     with path.open("rb", buffering=1 << 20) as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
             fields = [field.strip(b' "\r\n') for field in line.removeprefix(codecs.BOM_UTF8).split(b"\t")]
-            if not any(fields) or fields[len(_COLUMNS) - 1 : len(_COLUMNS)] in ([b"features"], [b"feature"]):
+            if not any(fields):
+                continue
+            if header := _header_columns(fields):
+                columns = header
                 continue
             try:
-                scan, viewpoint, _, _, _, encoded, *_ = fields
-                views = np.frombuffer(binascii.a2b_base64(encoded, strict_mode=True), "<f4")
-                row = Row(
-                    f"{scan.decode()}_{viewpoint.decode()}", views.reshape(VIEWS, -1), file.tell() / size
-                )
-            except ValueError:
-                row = None
-            if row is None or row.views.size == 0:
+                key, views = _decode(*(fields[column] for column in columns))
+            except (ValueError, IndexError):
                 if number > 1 and file.tell() == size and not line.endswith(b"\n"):
-                    raise InputError(f"{path} is cut off in line {number}. Download or copy it again.")
+                    raise InputError(f"{path} is cut off in line {number}. Download it again.") from None
                 raise InputError(
                     f"{path}, line {number}: expected the tab-separated fields {', '.join(_COLUMNS)}, the "
                     f"last being base64 of {VIEWS} rows of float32. The file is cut off, or is not view "
                     "features in TSV or HDF5."
-                )
-            yield row
+                ) from None
+            yield Row(key, views, file.tell() / size)
+
+
+def _header_columns(fields: list[bytes]) -> list[int] | None:
+    """Where the scan, the viewpoint and the features are, if this line is a header."""
+    names = [field[:20].lower().replace(b"_", b"") for field in fields]
+    needed = [name.lower().encode() for name in _NEEDED]
+    return list(map(names.index, needed)) if set(needed) <= set(names) else None
+
+
+def _decode(scan: bytes, viewpoint: bytes, encoded: bytes) -> tuple[str, Floats]:
+    values = np.frombuffer(binascii.a2b_base64(encoded, strict_mode=True), "<f4")
+    if not (scan and viewpoint and values.size):
+        raise ValueError("an empty field")
+    return f"{scan.decode()}_{viewpoint.decode()}", values.reshape(VIEWS, -1)
 
 
 def _open_hdf5(path: Path) -> Any:
@@ -111,7 +124,7 @@ def _hdf5_rows(path: Path) -> Generator[Row, None, None]:
         for number, key in enumerate(file, 1):
             try:
                 dataset = file[key]
-                shape = getattr(dataset, "shape", None) or ()
+                shape = list(getattr(dataset, "shape", None) or [])
                 if len(shape) != 2 or shape[0] != VIEWS or not shape[1] or dataset.dtype.kind not in "fiu":
                     raise InputError(
                         f"{path}: {key} is not a dataset of ({VIEWS}, width) numbers. The file needs one "

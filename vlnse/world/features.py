@@ -68,7 +68,7 @@ def open_features(
 def _kept_width(path: Path, stored: int, needed: int | None, drop_logits: bool) -> int:
     if drop_logits and stored <= LOGITS:
         raise InputError(
-            f"{path} has {stored} values a view, too few to end in {LOGITS:,} logits. Leave out --drop-logits."
+            f"{path} has {stored} values a view, too few to end in {LOGITS:,} logits. Omit --drop-logits."
         )
     kept = stored - LOGITS if drop_logits or needed == stored - LOGITS else stored
     if needed is not None and kept != needed:

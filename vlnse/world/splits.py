@@ -17,6 +17,10 @@ from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph, load_graph
 from vlnse.world.layout import find_split
 
+# R2R's paths in a building grow with its viewpoints up to about this many, and then level off.
+# Changing it would move buildings between the halves that saved results name.
+_FULL_BUILDING = 60
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
@@ -89,9 +93,12 @@ def halves(split: Split) -> tuple[Split, Split]:
     """
     if len(split.scans) < 2:
         raise InputError(f"Split {split.name} has one building, so it has no halves. Use a larger split.")
-    # A larger building has more paths, so like-sized buildings go to opposite sides: a, b, b, a, a, b...
-    ranked = sorted(split.scans, key=lambda scan: -len(split.graphs[scan].viewpoints))
-    side = {scan: "abba"[rank % 4] for rank, scan in enumerate(ranked)}
+    sizes = {scan: len(split.graphs[scan].viewpoints) for scan in split.scans}
+    totals = {"a": 0, "b": 0}
+    side = {}
+    for scan in sorted(split.scans, key=lambda scan: -sizes[scan]):
+        side[scan] = min(totals, key=totals.__getitem__)
+        totals[side[scan]] += min(sizes[scan], _FULL_BUILDING)
     a, b = (
         replace(split.subset(e for e in split.episodes if side[e.scan] == half), name=f"{split.name}:{half}")
         for half in "ab"

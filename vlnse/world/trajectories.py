@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, StrictStr, field_validator
 
 from vlnse.errors import InputError
 from vlnse.files import parse, read_json, write_json
@@ -19,7 +19,7 @@ class _Trajectory(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     instr_id: str
-    trajectory: list[str]
+    trajectory: list[StrictStr]  # with numbers for names, three viewpoints would pass for a triple
 
     @field_validator("trajectory", mode="before")
     @classmethod
