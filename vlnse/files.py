@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -81,6 +81,16 @@ def atomic(target: Path) -> Iterator[Path]:
         else:
             draft.replace(target)
     _flush(target.parent)
+
+
+def check_writable(target: Path, keep: Iterable[Path | None] = ()) -> None:
+    """Find out before long work that its result could not be saved, or would replace one of its inputs."""
+    if target.is_dir():
+        raise InputError(f"{target} is a folder. Name a file to write.")
+    if any(path and path.resolve() == target.resolve() for path in keep):
+        raise InputError(f"{target} is also an input, and would be lost. Name another file to write.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=target.parent).close()
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

@@ -40,7 +40,7 @@ def print_json(value: Any) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Show a bar with the time remaining, and yield the function that advances it by a count."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -53,6 +53,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
         console=Console(stderr=True),
         refresh_per_second=2,
         redirect_stdout=False,
+        disable=not shown,
     ) as bar:
         task = bar.add_task(label, total=total, completed=done)
         yield lambda count: bar.advance(task, count)

@@ -17,3 +17,12 @@ Device = Annotated[
 AsJson = Annotated[
     bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")
 ]
+DropLogits = Annotated[
+    bool, Option("--drop-logits", help="Leave out the 1,000 class scores that end each view in some files.")
+]
+FeaturesName = Annotated[
+    str | None,
+    Option(
+        "--features-name", help="What the features are, such as places365, where their file does not say."
+    ),
+]

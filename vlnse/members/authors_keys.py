@@ -12,9 +12,12 @@ class Layout:
     features: str  # what their published models were trained on
 
     def theirs(self, key: str) -> str:
+        """Their name for one of our weights; empty where they have none."""
         number = re.search(r"\.(\d+)\.", key)
         general = key.replace(number[0], ".#.", 1) if number else key
-        prefix = max((prefix for prefix in self.names if general.startswith(prefix)), key=len)
+        prefix = max((prefix for prefix in self.names if general.startswith(prefix)), key=len, default=None)
+        if prefix is None:
+            return ""
         return (self.names[prefix] + general.removeprefix(prefix)).replace("#", number[1] if number else "")
 
 
@@ -53,32 +56,32 @@ def _recurrence(root: str) -> dict[str, str]:
 
 
 # Their keys are written "<part of the checkpoint>/<key in that part's state_dict>".
-_BERT = "vln_bert/vln_bert."
-_CROSS = f"{_BERT}addlayer.#."
+BERT_ROOT = "vln_bert/vln_bert."
+_CROSS = f"{BERT_ROOT}addlayer.#."
 _NEVER = r"^critic/|embeddings\.position_ids$"
 
 LAYOUTS = {
     "prevalent": Layout(
-        marker=f"{_BERT}addlayer.",
+        marker=f"{BERT_ROOT}addlayer.",
         names={
-            **bert_names(_BERT, f"{_BERT}lalayer.#."),
+            **bert_names(BERT_ROOT, f"{BERT_ROOT}lalayer.#."),
             **_recurrence("vln_bert/"),
             **_attention("readers.#.", f"{_CROSS}visual_attention.att.", f"{_CROSS}visual_attention.output."),
             **_attention(
                 "layers.#.attention.", f"{_CROSS}visn_self_att.self.", f"{_CROSS}visn_self_att.output."
             ),
             **_feed_forward("layers.#.feed_forward.", f"{_CROSS}visn_inter.", f"{_CROSS}visn_output."),
-            "view.": f"{_BERT}vision_encoder.visn_fc.",
-            "view_norm.": f"{_BERT}vision_encoder.visn_layer_norm.",
+            "view.": f"{BERT_ROOT}vision_encoder.visn_fc.",
+            "view_norm.": f"{BERT_ROOT}vision_encoder.visn_layer_norm.",
         },
         unused=rf"{_NEVER}|addlayer\.\d+\.lang_(self_att|inter|output)\.|/(img_projection|cand_LayerNorm)\.",
         features="places365",
     ),
     "oscar": Layout(
-        marker=f"{_BERT}bert.encoder.",
+        marker=f"{BERT_ROOT}bert.encoder.",
         names={
-            **bert_names(f"{_BERT}bert.", f"{_BERT}bert.encoder.layer.#."),
-            **_recurrence(_BERT),
+            **bert_names(f"{BERT_ROOT}bert.", f"{BERT_ROOT}bert.encoder.layer.#."),
+            **_recurrence(BERT_ROOT),
             "view.": "vln_bert/img_projection.",
             "view_norm.": "vln_bert/cand_LayerNorm.",
         },

@@ -60,7 +60,7 @@ def load_checkpoint(
     if LAYOUTS.get(kind.arch) is not layout:
         raise InputError(f"{path} has the weights of a {found} model, but its entry says arch {arch!r}.")
 
-    config = parse(kind.Config, _sizes(found, layout, theirs, path) | settings, path)
+    config = parse(kind.Config, sizes_of(found, layout, theirs, path) | settings, path)
     policy = empty_policy(kind, config)
     labels = {key: layout.theirs(key) for key in policy.state_dict()}
     if unknown := [key for key in theirs.keys() - labels.values() if not re.search(layout.unused, key)]:
@@ -111,7 +111,7 @@ def _architecture_of(weights: dict[str, Tensor], path: Path) -> str:
     )
 
 
-def _sizes(arch: str, layout: Layout, weights: dict[str, Tensor], path: Path) -> dict[str, int]:
+def sizes_of(arch: str, layout: Layout, weights: dict[str, Tensor], path: object) -> dict[str, int]:
     def shape(key: str) -> torch.Size:
         label = layout.theirs(f"{key}.weight")
         if label not in weights or weights[label].ndim != 2:

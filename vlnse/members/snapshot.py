@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
+from torch import Tensor
 
 from vlnse.errors import InputError
 from vlnse.feature_identity import FeatureIdentity
@@ -13,6 +14,8 @@ from vlnse.files import Record, atomic, check_version, parse
 from vlnse.members.member import History, Member, empty_policy, fill
 from vlnse.models.registry import architecture
 from vlnse.text import Tokenizer
+
+T = TypeVar("T")
 
 VERSION = 1
 SUFFIX = ".safetensors"
@@ -40,12 +43,21 @@ def save_snapshot(path: Path, member: Member) -> None:
         features=member.features,
         history=member.history,
     )
-    weights = {key: weight.detach().cpu().contiguous() for key, weight in member.policy.state_dict().items()}
-    with atomic(path) as draft:
-        draft.write_bytes(save(weights, {"vlnse": header.model_dump_json()}))
+    write_tensor_file(path, header, member.policy.state_dict())
 
 
 def read_header(path: Path) -> SnapshotHeader:
+    return read_tensor_header(path, SnapshotHeader, VERSION)
+
+
+def write_tensor_file(path: Path, header: Record, tensors: dict[str, Tensor]) -> None:
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic(path) as draft:
+        # Through Python, so that a full disk is an OSError like any other.
+        draft.write_bytes(save(stored, {"vlnse": header.model_dump_json()}))
+
+
+def read_tensor_header(path: Path, kind: type[T], newest: int) -> T:
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["vlnse"])
@@ -56,8 +68,8 @@ def read_header(path: Path) -> SnapshotHeader:
             f"{path} is not a vlnse snapshot, but another project's weights. "
             "To start training from pretrained weights, use `vlnse train --init`."
         ) from None
-    check_version(header, VERSION, path)
-    return parse(SnapshotHeader, header, path)
+    check_version(header, newest, path)
+    return parse(kind, header, path)
 
 
 def load_snapshot(path: Path, name: str, arch: str | None = None, **settings: Any) -> Member:

@@ -1,0 +1,91 @@
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from vlnse.cli.options import AsJson, Data, Device, Features, FeaturesName, Language, SplitName
+from vlnse.errors import InputError
+from vlnse.terminal import note, print_json, progress
+
+if TYPE_CHECKING:
+    from vlnse.ensemble.engine import Ensemble
+
+
+def command(
+    data: Data,
+    features_file: Features,
+    split_name: SplitName,
+    ensemble: Annotated[Path | None, Option(help="An ensemble file, run by torch.")] = None,
+    bundle: Annotated[Path | None, Option(help="A bundle, run by ONNX Runtime.")] = None,
+    server: Annotated[str | None, Option(help="A server's address, such as localhost:50051.")] = None,
+    out: Annotated[
+        Path | None, Option(help="Write the trajectories here, in the leaderboard's format.")
+    ] = None,
+    no_revisit: Annotated[bool, Option("--no-revisit", help="Never move to a visited viewpoint.")] = False,
+    concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 32,
+    features_name: FeaturesName = None,
+    language: Language = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Walk a split under an ensemble, and print its metrics."""
+    from vlnse.ensemble.evaluation import evaluate
+    from vlnse.files import check_writable
+    from vlnse.world.features import open_features
+    from vlnse.world.metrics import print_metrics
+    from vlnse.world.splits import load_split
+    from vlnse.world.trajectories import write_trajectories
+
+    if sum(source is not None for source in (ensemble, bundle, server)) != 1:
+        raise InputError("Give exactly one of --ensemble, --bundle and --server.")
+    split = load_split(data, split_name, language)
+    if not split.has_goals and out is None:
+        out = Path(f"submission_{split.name.replace(':', '_')}.json")
+        if out.exists():
+            raise InputError(f"{out} exists. Say with --out where the submission should go.")
+    if out is not None:
+        check_writable(out, keep=[ensemble, features_file, Path(split_name)])
+
+    if server is not None:
+        from vlnse.ensemble.remote import RemoteEnsemble
+
+        remote = RemoteEnsemble(server)
+        wanted, walk = remote.features, partial(remote.evaluate, concurrency=concurrency)
+    else:
+        engine = _load(ensemble, bundle, device)
+        wanted, walk = engine.spec.features, partial(evaluate, engine)
+    features = open_features(features_file, name=features_name, width=wanted.width)
+    if wanted.name and not wanted.probes and not features.identity.name:
+        note(f"Assumed that {features_file.name} holds the members' {wanted.name} features; it does not say.")
+    with progress(split.name, len(split.episodes)) as advance:
+        evaluation = walk(split, features, no_revisit=no_revisit, advance=advance)
+
+    if evaluation.truncated:
+        note(
+            f"{evaluation.truncated} of {len(split.episodes)} instructions were too long, and lost their end."
+        )
+    if out is not None:
+        write_trajectories(out, split, evaluation.walks)
+        note(
+            f"Wrote {out}." if split.has_goals else f"{split.name} has no goals, so no metrics. Submit {out}."
+        )
+    if as_json:
+        metrics = evaluation.metrics() if split.has_goals else {"episodes": len(split.episodes)}
+        print_json(metrics | {"truncated": evaluation.truncated})
+    elif split.has_goals:
+        print_metrics(evaluation.metrics())
+
+
+def _load(ensemble: Path | None, bundle: Path | None, device: str) -> "Ensemble":
+    if bundle is not None:
+        from vlnse.bundle.loading import load_bundle
+
+        return load_bundle(bundle, device).ensemble
+    from vlnse.ensemble.torch_runtime import choose_device, torch_ensemble
+    from vlnse.members.ensemble_file import read_ensemble_file
+    from vlnse.members.loading import load_members
+
+    assert ensemble is not None
+    file = read_ensemble_file(ensemble)
+    return torch_ensemble(load_members(file.members), file.vote, choose_device(device))

@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from vlnse.cli.options import Data, Device, DropLogits, Features, FeaturesName, Language
+
+
+def command(
+    data: Data,
+    features_file: Features,
+    out: Annotated[Path, Option(help="The run's folder. The same command resumes it.")],
+    arch: Annotated[str | None, Option(help="prevalent, oscar, past-action or envdrop.")] = None,
+    preset: Annotated[str | None, Option(help="paper, small or tiny.")] = None,
+    config_file: Annotated[
+        Path | None, Option("--config", help="Settings over the preset's: TOML or JSON.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting, such as model.hidden=256.")
+    ] = None,
+    train_split: Annotated[str | None, Option(help="A name or a file.  [default: train]")] = None,
+    val_split: Annotated[
+        str | None, Option(help="Chooses the snapshots; val_unseen:a is a fixed half.  [default: val_unseen]")
+    ] = None,
+    augmented: Annotated[
+        str | None, Option(help="A split whose batches alternate with the real ones.")
+    ] = None,
+    init: Annotated[
+        str | None, Option(help="Start from a member, pretraining weights, or a BERT by name.")
+    ] = None,
+    sub_instructions: Annotated[
+        str | None, Option(help="For past-action's attention loss: an FGR2R file, clauses or none.")
+    ] = None,
+    snapshots: Annotated[str | None, Option(help="best, cyclic or restart.  [default: best]")] = None,
+    iterations: Annotated[int | None, Option(help="In place of the preset's.")] = None,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    language: Language = None,
+    features_name: FeaturesName = None,
+    drop_logits: DropLogits = False,
+    device: Device = "auto",
+) -> None:
+    """Train a policy, keeping one snapshot from each period. Runs data-parallel under torchrun."""
+    from vlnse.distributed import process_group
+    from vlnse.training.config import merged, read_assignments, read_config_file, resolve_config
+    from vlnse.training.setup import set_up
+    from vlnse.training.trainer import train
+    from vlnse.world.features import open_features
+
+    flags = {
+        "arch": arch,
+        "preset": preset,
+        "train_split": train_split,
+        "val_split": val_split,
+        "augmented": augmented,
+        "init": init,
+        "sub_instructions": sub_instructions,
+        "snapshots": snapshots,
+        "iterations": iterations,
+        "seed": seed,
+        "language": language,
+    }
+    config = resolve_config(
+        merged(
+            read_config_file(config_file) if config_file else {},
+            read_assignments(assignments or []),
+            {name: value for name, value in flags.items() if value is not None},
+        )
+    )
+    with process_group() as group:
+        chosen_device = group.device(device)
+        features = open_features(features_file, name=features_name, drop_logits=drop_logits)
+        made = train(set_up(config, data, features), out, chosen_device, group)
+        if group.is_main:
+            print(f"{out} holds {len(made)} snapshots. `vlnse search {out} ...` finds their best ensemble.")

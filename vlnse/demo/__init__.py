@@ -1,0 +1,1 @@
+"""The whole pipeline on generated houses, with no download and no licensed data."""

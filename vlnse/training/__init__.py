@@ -1,0 +1,1 @@
+"""Training a policy into snapshots: imitation plus A2C."""

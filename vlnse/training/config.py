@@ -1,0 +1,176 @@
+"""Training settings, and the presets that they start from."""
+
+import json
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from vlnse.errors import InputError, unknown_name
+from vlnse.files import Record, parse, read_json, read_text
+from vlnse.models.registry import architecture
+
+
+class TrainConfig(Record):
+    """The defaults are those of the published VLN-BERT."""
+
+    arch: str
+    preset: str
+    model: dict[str, Any] = {}  # fields of the architecture's own config
+    init: str | None = None  # a member, pretraining weights, or a BERT's name or folder
+    vocab: str | None = None  # by default that of `init`, or else the words of the training split
+    min_word_count: PositiveInt = 5  # for a vocabulary made from the training split
+    seed: NonNegativeInt = 0
+
+    train_split: str = "train"
+    val_split: str = "val_unseen"
+    augmented: str | None = None  # a split whose batches alternate with the real ones
+    language: str | None = None
+    sub_instructions: str | None = None  # an FGR2R file, "clauses" or "none"
+
+    iterations: PositiveInt = 300_000
+    batch: PositiveInt = 8  # episodes in each of an iteration's two rollouts, over all processes
+    optimizer: Literal["adamw", "rmsprop"] = "adamw"
+    learning_rate: PositiveFloat = 1e-5
+    warmup: NonNegativeInt = 0  # iterations
+    final_rate: float = Field(1.0, ge=0, le=1)  # the share of the rate that a linear decay leaves at the end
+    weight_decay: NonNegativeFloat = 0.01
+    gradient_norm: PositiveFloat = 40.0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it
+
+    imitation_weight: NonNegativeFloat = 0.5
+    a2c_weight: NonNegativeFloat = 1.0
+    correction_weight: NonNegativeFloat = 0.0  # cross-entropy towards the goal, along sampled walks
+    attention_weight: NonNegativeFloat = 0.5  # for architectures that keep a history
+    entropy_weight: NonNegativeFloat = 0.01
+    discount: float = Field(0.9, ge=0, le=1)
+    reward: Literal["plain", "ndtw-hops", "ndtw-metres"] = "ndtw-hops"
+    feature_dropout: float = Field(0.4, ge=0, lt=1)
+    environmental_dropout: bool = False  # on augmented batches, drop the same channels all episode
+
+    periods: PositiveInt = 10
+    # best: each period's best; cyclic: the end of each cosine cycle; restart: cycles from fresh weights
+    snapshots: Literal["best", "cyclic", "restart"] = "best"
+    validate_every: PositiveInt = 2000  # iterations; each period also ends with a validation
+    save_every_seconds: PositiveFloat = 300.0  # the most work that a crash can cost
+
+    @model_validator(mode="after")
+    def _learns(self) -> Self:
+        if not (self.imitation_weight or self.samples):
+            raise ValueError(
+                "imitation_weight, a2c_weight and correction_weight are all 0, so nothing is learnt"
+            )
+        return self
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.a2c_weight or self.correction_weight)
+
+
+# An architecture takes those sizes that its config has, and adds its own `presets` to these.
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "small": {
+        "model": {
+            "hidden": 128,
+            "heads": 2,
+            "feed_forward": 256,
+            "text_layers": 2,
+            "step_layers": 2,
+            "dropout": 0.1,
+            "attention_dropout": 0.0,
+        },
+        "iterations": 4000,
+        "batch": 32,
+        "learning_rate": 1e-3,
+        "warmup": 100,
+        "gradient_norm": 5.0,
+        "feature_dropout": 0.3,
+        "validate_every": 200,
+    },
+    "tiny": {
+        "model": {
+            "hidden": 64,
+            "heads": 2,
+            "feed_forward": 128,
+            "text_layers": 1,
+            "step_layers": 2,
+            "dropout": 0.0,
+            "attention_dropout": 0.0,
+            "max_moves": 8,
+        },
+        "min_word_count": 1,
+        "iterations": 600,
+        "batch": 32,
+        "learning_rate": 2e-3,
+        "warmup": 30,
+        "final_rate": 0.2,
+        "gradient_norm": 1.0,
+        "imitation_weight": 1.0,
+        "a2c_weight": 0.2,
+        "feature_dropout": 0.0,
+        "periods": 6,
+        "validate_every": 100,
+    },
+}
+
+
+def resolve_config(chosen: Mapping[str, Any]) -> TrainConfig:
+    """A preset under the user's settings. `model` keeps only the user's: see `preset_sizes`."""
+    for needed in ("arch", "preset"):
+        if not isinstance(chosen.get(needed), str):
+            raise InputError(f"Give --{needed}, or set {needed} in the config file.")
+    if typos := chosen.keys() - TrainConfig.model_fields.keys():
+        raise unknown_name("setting", min(typos), TrainConfig.model_fields)
+    if chosen["preset"] not in PRESETS:
+        raise unknown_name("preset", chosen["preset"], PRESETS)
+    own = architecture(chosen["arch"]).presets.get(chosen["preset"], {})
+    return parse(
+        TrainConfig, {**PRESETS[chosen["preset"]], **own, "model": {}, **chosen}, "Training settings"
+    )
+
+
+def preset_sizes(config: TrainConfig) -> dict[str, Any]:
+    """The preset's model settings, which give way to those of `init`, and those to the user's."""
+    kind = architecture(config.arch)
+    sizes = merged(PRESETS[config.preset], kind.presets.get(config.preset, {})).get("model", {})
+    return {name: size for name, size in sizes.items() if name in kind.Config.model_fields}
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, also within tables."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+            result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """TOML, or JSON by its suffix. A run's own run.json serves too."""
+    if path.suffix.lower() == ".json":
+        settings = parse(dict[str, Any], read_json(path), path)
+        return parse(dict[str, Any], settings.get("config", settings), path)
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. A config file is TOML, or JSON if named .json."
+        ) from None
+
+
+def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """From flags such as `batch=16` and `model.hidden=256`. Validation gives the values their types."""
+    layers = []
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, such as batch=16, not {json.dumps(assignment)}.")
+        value: Any = None if text == "null" else text
+        for key in reversed(name.replace("-", "_").split(".")):
+            value = {key: value}
+        layers.append(value)
+    return merged(*layers)

@@ -1,0 +1,75 @@
+"""A policy, its critic and their optimiser: one iteration at a time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from vlnse.distributed import Group
+from vlnse.errors import InputError
+from vlnse.models.policy import Policy
+from vlnse.training.config import TrainConfig
+from vlnse.training.losses import losses, make_critic
+from vlnse.training.rollout import Plan, roll_out
+from vlnse.world.features import ViewFeatures
+
+
+class Learner:
+    def __init__(self, config: TrainConfig, policy: Policy, device: torch.device, group: Group):
+        self.config, self.device, self.group = config, device, group
+        self.policy, self.critic = policy.to(device), make_critic(policy.config.hidden).to(device)
+        self.weights = [*policy.parameters(), *self.critic.parameters()]
+        for weight in self.weights:
+            weight.grad = torch.zeros_like(weight)  # so that all processes have the same ones to average
+        self.optimizer: torch.optim.Optimizer
+        if config.optimizer == "adamw":
+            self.optimizer = torch.optim.AdamW(self.weights, weight_decay=config.weight_decay, fused=True)
+        else:
+            self.optimizer = torch.optim.RMSprop(self.weights, weight_decay=config.weight_decay, foreach=True)
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+
+    def find_gradients(self, plan: Plan, features: ViewFeatures) -> dict[str, float]:
+        """Leaves the processes' mean gradients on the weights, and returns this one's losses."""
+        self.policy.train()
+        self.optimizer.zero_grad(set_to_none=False)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+            rollout = roll_out(self.policy, plan, features)
+        terms = losses(self.config, self.critic, plan, rollout)
+        torch.stack([*terms.values()]).sum().backward()
+        self.group.average([weight.grad for weight in self.weights if weight.grad is not None])
+        return {name: term.item() for name, term in terms.items()}
+
+    def learn(self, plan: Plan, features: ViewFeatures, rate: float, iteration: int) -> dict[str, float]:
+        terms = self.find_gradients(plan, features)
+        norm = torch.nn.utils.clip_grad_norm_(
+            self.policy.parameters(), self.config.gradient_norm, foreach=True
+        ).item()
+        if not math.isfinite(norm + sum(terms.values())):
+            found = ", ".join(f"{name} {value:.3g}" for name, value in terms.items())
+            raise InputError(
+                f"The loss or its gradient is not finite at iteration {iteration} ({found}). The run's saved "
+                "state is untouched. Start a new run with a lower learning_rate, and check the features."
+            )
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.optimizer.step()
+        return terms | {"gradient_norm": norm}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that `restore` needs."""
+        moments = self.optimizer.state_dict()["state"]
+        return {
+            **self.policy.state_dict(prefix="policy/"),
+            **self.critic.state_dict(prefix="critic/"),
+            **{f"optimizer/{i}/{name}": value for i, own in moments.items() for name, value in own.items()},
+        }
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.policy.load_state_dict(part_of(tensors, "policy/"))
+        self.critic.load_state_dict(part_of(tensors, "critic/"))
+        moments = {index: part_of(tensors, f"optimizer/{index}/") for index in range(len(self.weights))}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+
+
+def part_of(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,105 @@
+"""The losses of one iteration, each computed once over all its steps."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vlnse.arrays import Bools, Ints
+from vlnse.training.config import TrainConfig
+from vlnse.training.rewards import discounted_returns, rewards
+from vlnse.training.rollout import Plan, Rollout
+
+
+def make_critic(hidden: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(hidden, 512), nn.ReLU(), nn.Dropout(0.5), nn.Linear(512, 1), nn.Flatten(0))
+
+
+def losses(config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout) -> dict[str, Tensor]:
+    """The weighted terms, by name. Their sum is what is minimised."""
+    sampled = plan.sampled[rollout.episodes]
+    batch = max(plan.sampled.sum(), (~plan.sampled).sum())  # episodes in one rollout
+    terms = {}
+    if config.imitation_weight:
+        total = _cross_entropy(rollout.scores, ~sampled, rollout.actions[~sampled])
+        terms["imitation"] = config.imitation_weight * total / batch
+    if config.correction_weight:
+        total = _cross_entropy(rollout.scores, sampled, _towards_goal(plan, rollout))
+        terms["correction"] = config.correction_weight * total / batch
+    if config.a2c_weight:
+        terms["a2c"] = config.a2c_weight * _a2c(config, critic, plan, rollout, sampled)
+    if config.attention_weight and rollout.history_word_scores is not None:
+        terms["attention"] = config.attention_weight * _attention(plan, rollout) / batch
+    return terms
+
+
+def _rows(values: Tensor, chosen: Bools) -> Tensor:
+    return values.index_select(0, torch.as_tensor(np.flatnonzero(chosen), device=values.device))
+
+
+def _cross_entropy(scores: Tensor, chosen: Bools, actions: Ints) -> Tensor:
+    targets = torch.as_tensor(actions, device=scores.device)
+    return functional.cross_entropy(_rows(scores, chosen), targets, reduction="sum")
+
+
+def _visited(rollout: Rollout, row: int) -> list[int]:
+    """Where each of an episode's steps was taken."""
+    return rollout.walks[row] if rollout.stopped[row] else rollout.walks[row][:-1]
+
+
+def _towards_goal(plan: Plan, rollout: Rollout) -> Ints:
+    """At each sampled step, the first move of the shortest way to the goal, or STOP there."""
+    actions = []
+    for row in np.flatnonzero(plan.sampled).tolist():
+        graph, goal = plan.tasks[row].graph, plan.tasks[row].path[-1]
+        for viewpoint in _visited(rollout, row):
+            options = graph.neighbours[viewpoint].viewpoints
+            via = graph.distances[viewpoint, options] + graph.distances[goal, options]
+            actions.append(len(options) if viewpoint == goal else via.argmin())
+    return np.array(actions)
+
+
+def _a2c(config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout, sampled: Bools) -> Tensor:
+    last_values = {}
+    if unfinished := rollout.last_critic_inputs:
+        with torch.no_grad():
+            last_values = dict(
+                zip(unfinished, critic(torch.stack([*unfinished.values()]).float()).tolist(), strict=True)
+            )
+    returns = []
+    for row in np.flatnonzero(plan.sampled).tolist():
+        task = plan.tasks[row]
+        earned = rewards(task.graph, task.path, rollout.walks[row], rollout.stopped[row], config.reward)
+        returns += discounted_returns(earned, config.discount, last_values.get(row, 0.0))
+
+    scores = _rows(rollout.scores, sampled)
+    error = scores.new_tensor(returns) - critic(_rows(rollout.critic_inputs, sampled))
+    log_probabilities = scores.log_softmax(1)
+    actions = torch.as_tensor(rollout.actions[sampled], device=scores.device)
+    surprise = functional.nll_loss(log_probabilities, actions, reduction="none")
+    entropy = -(log_probabilities.exp() * log_probabilities.masked_fill(scores.isneginf(), 0)).sum(1)
+    loss: Tensor = (surprise * error.detach() + 0.5 * error**2 - config.entropy_weight * entropy).mean()
+    return loss
+
+
+def _attention(plan: Plan, rollout: Rollout) -> Tensor:
+    """Summed over episodes and their steps t: the mean error of the state row and the t - 1 history rows."""
+    assert rollout.history_word_scores is not None
+    targets = np.full(rollout.word_scores.shape, np.nan, np.float32)  # NaN where nothing is asked
+    now, later = np.zeros((2, len(targets)), np.float32)
+    first = 0
+    for row, task in enumerate(plan.tasks):
+        visited = _visited(rollout, row)
+        steps = slice(first, first := first + len(visited))
+        if task.guide:
+            targets[steps, : len(task.tokens)] = task.guide.targets(task.graph, task.path, visited)
+            now[steps] = share = 1 / np.arange(1, len(visited) + 1)
+            later[steps] = share.sum() - share.cumsum()  # a history row's error counts at every later step
+    asked = ~np.isnan(targets)
+    per_word = asked / np.maximum(1, asked.sum(1, keepdims=True))
+
+    def weighted_error(scores: Tensor, weights: np.ndarray) -> Tensor:
+        errors = (scores.tanh() - scores.new_tensor(np.nan_to_num(targets))) ** 2
+        return (errors * scores.new_tensor(per_word * weights[:, None])).sum()
+
+    return weighted_error(rollout.word_scores, now) + weighted_error(rollout.history_word_scores, later)

@@ -1,0 +1,141 @@
+"""Weights to start from: a member, PREVALENT's or OSCAR's pretraining, or a BERT."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from vlnse.errors import InputError, some_of
+from vlnse.members.authors_keys import BERT_ROOT, LAYOUTS, Layout, bert_names
+from vlnse.members.checkpoint import HEAD_WIDTH, navigation_weights, read_pickle
+from vlnse.members.ensemble_file import MemberEntry
+from vlnse.members.loading import load_member
+from vlnse.members.member import History
+from vlnse.members.snapshot import is_safetensors
+from vlnse.members.vocabulary import BERT, load_tokenizer
+from vlnse.models.policy import Policy
+from vlnse.text import TextKind, Tokenizer
+
+_PLAIN_BERT = Layout(
+    marker="encoder.layer.", names=bert_names("", "encoder.layer.#."), unused="", features=""
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    weights: dict[str, Tensor]
+    layout: Layout | None  # how the weights are named; None for our own names
+    sizes: dict[str, Any]  # the model settings that these weights decide
+    tokenizer: Tokenizer
+    text_kind: TextKind = "word-pieces"
+    history: History = field(default_factory=History)
+
+    def load_into(self, policy: Policy) -> list[str]:
+        """Copy every weight that fits, and say what was and was not loaded."""
+        wanted = policy.state_dict()
+        source = {key: self.layout.theirs(key) if self.layout else key for key in wanted}
+        fitting = {
+            key: self.weights[name]
+            for key, name in source.items()
+            if name in self.weights and self.weights[name].shape == wanted[key].shape
+        }
+        if not fitting:
+            raise InputError(
+                f"None of the weights of --init fit this {policy.arch} model. Check --arch and the sizes."
+            )
+        policy.load_state_dict(fitting, strict=False)
+        unused = self.weights.keys() - {source[key] for key in fitting}
+        return [
+            f"{label} {len(keys)} tensors: {some_of({_part(key) for key in keys}, 12)}"
+            for label, keys in [
+                ("Loaded", fitting),
+                ("Left fresh", wanted.keys() - fitting),
+                ("Did not use", unused),
+            ]
+            if keys
+        ]
+
+
+def read_origin(init: str, vocab: str | None) -> Origin:
+    path = Path(init).expanduser()
+    if path.is_dir() and (path / "pytorch_model.bin").exists():
+        # PREVALENT's and OSCAR's folders hold layers that transformers would drop.
+        saved = read_pickle(path / "pytorch_model.bin")
+        return _pretrained(saved, init, vocab or (str(path) if (path / "vocab.txt").exists() else BERT))
+    if not path.is_file():
+        return _from_transformers(str(path), vocab)
+    if not is_safetensors(path) and not navigation_weights(saved := read_pickle(path)):
+        return _pretrained(saved, init, vocab or BERT)
+    entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab)
+    member = load_member(entry.resolved(Path.cwd()))
+    sizes = member.policy.config.model_dump(
+        exclude={"feature_width", "vocab_size", "dropout", "attention_dropout"}
+    )
+    return Origin(
+        member.policy.state_dict(), None, sizes, member.tokenizer, member.policy.text_kind, member.history
+    )
+
+
+def _from_transformers(name: str, vocab: str | None) -> Origin:
+    from transformers import BertConfig, BertModel, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        kind = BertConfig.get_config_dict(name)[0].get("model_type", "bert")
+        if kind != "bert":
+            raise InputError(f"--init {name} is a {kind} model. Only BERT's layers match ours.")
+        model = BertModel.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--init {name} is no file here, and transformers could not load it: {str(error).splitlines()[0]}"
+        ) from None
+    origin = _pretrained(model.state_dict(), name, vocab or name)
+    return Origin(
+        origin.weights,
+        origin.layout,
+        origin.sizes | {"heads": model.config.num_attention_heads},
+        origin.tokenizer,
+        history=History(trained_on=[], selected_on=[]),
+    )
+
+
+def _pretrained(saved: Any, source: str, vocab: str) -> Origin:
+    weights = {
+        re.sub(r"^(module\.)?(bert\.)?", "", str(key))
+        .replace(".gamma", ".weight")
+        .replace(".beta", ".bias"): weight
+        for key, weight in (saved.items() if isinstance(saved, dict) else ())
+        if isinstance(weight, Tensor)
+    }
+    layout = _PLAIN_BERT
+    if any(key.startswith("lalayer.") for key in weights):
+        layout, weights = LAYOUTS["prevalent"], {BERT_ROOT + key: weight for key, weight in weights.items()}
+    try:
+        positions, hidden = weights[layout.theirs("text.positions.weight")].shape
+        feed_forward = len(weights[layout.theirs("text.layers.0.feed_forward.expand.weight")])
+    except KeyError as error:
+        raise InputError(
+            f"--init {source} is neither a member nor a BERT's weights: it lacks {error}."
+        ) from None
+    sizes = {
+        "hidden": hidden,
+        "heads": max(1, hidden // HEAD_WIDTH),
+        "feed_forward": feed_forward,
+        "positions": positions,
+    }
+    return Origin(weights, layout, sizes, vocabulary_named("word-pieces", vocab))
+
+
+def vocabulary_named(kind: TextKind, name: str) -> Tokenizer:
+    path = Path(name).expanduser()
+    return load_tokenizer(kind, path if path.exists() or path.suffix == ".txt" else name)
+
+
+def _part(key: str) -> str:
+    """A weight's layer or module, for a short report."""
+    key = key.removeprefix(BERT_ROOT)
+    in_layer = re.match(r".*?\.\d+\.[^.]+", key)
+    return re.sub(r"\.\d+\.", ".*.", in_layer[0]) if in_layer else key.rpartition(".")[0]

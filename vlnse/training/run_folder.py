@@ -1,0 +1,98 @@
+"""A run on disk: its record, its resumable state and its snapshots."""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
+from safetensors.torch import load_file
+from torch import Tensor
+
+from vlnse.errors import InputError
+from vlnse.files import Record, check_version, parse, read_json, write_json
+from vlnse.members.snapshot import SUFFIX, read_tensor_header, write_tensor_file
+from vlnse.training.config import TrainConfig
+
+VERSION = 1
+RECORD, STATE, LOCK = "run.json", "state.safetensors", ".lock"
+
+# These may change between attempts at one run. Files are compared by content instead of by path.
+_FREE = {"save_every_seconds", "train_split", "val_split", "augmented", "sub_instructions"}
+
+
+class RunRecord(Record):
+    version: int = VERSION
+    config: TrainConfig  # resolved, so it repeats the run
+    contents: dict[str, str]  # digests of the episodes, features and vocabulary
+    notes: dict[str, JsonValue]
+
+    def identity(self) -> dict[str, Any]:
+        settings = self.config.model_dump(exclude=_FREE)
+        model = {f"model.{name}": value for name, value in settings.pop("model").items()}
+        return settings | model | {f"the content of {name}": digest for name, digest in self.contents.items()}
+
+
+class Validation(Record):
+    iteration: int
+    metrics: dict[str, float]
+
+
+class Progress(Record):
+    version: int = VERSION
+    iteration: int = 0  # the last that is done
+    best: Validation | None = None  # in the period under way; the state holds its weights
+
+
+def snapshot_path(run: Path, period: int) -> Path:
+    return run / "snapshots" / f"period-{period:02}{SUFFIX}"
+
+
+def snapshots_of(run: Path) -> list[Path]:
+    """Of the periods that have ended, in order. They never change afterwards."""
+    return sorted((run / "snapshots").glob(f"period-*{SUFFIX}"), key=lambda path: (len(path.name), path.name))
+
+
+def read_record(run: Path) -> RunRecord:
+    value = read_json(run / RECORD)
+    check_version(value, VERSION, run / RECORD)
+    return parse(RunRecord, value, run / RECORD)
+
+
+@contextmanager
+def claim(run: Path, record: RunRecord) -> Iterator[None]:
+    """Hold a folder for this run alone: a new one, or one that the same settings and data began."""
+    run.mkdir(parents=True, exist_ok=True)
+    if not (run / RECORD).exists() and any(not path.name.startswith(".") for path in run.iterdir()):
+        raise InputError(f"{run} is not empty, and is not a run. Choose another --out.")
+    with (run / LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another process is training in {run}. Choose another --out.") from None
+        if (run / RECORD).exists():
+            theirs, ours = read_record(run).identity(), record.identity()
+            if changed := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+                name = changed[0]
+                raise InputError(
+                    f"{run} holds another run: {name} is {theirs.get(name)} there, and {ours.get(name)} here. "
+                    "Choose another --out, or repeat that run's settings to resume it."
+                )
+            for draft in [*run.glob(".*.partial"), *run.glob("snapshots/.*.partial")]:  # a kill leaves these
+                shutil.rmtree(draft)
+        else:
+            write_json(run / RECORD, record.model_dump(mode="json"))
+        yield
+
+
+def save_state(run: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    write_tensor_file(run / STATE, progress, tensors)
+
+
+def load_state(run: Path) -> tuple[Progress, dict[str, Tensor]]:
+    if not (run / STATE).exists():
+        return Progress(), {}
+    progress = read_tensor_header(run / STATE, Progress, VERSION)
+    return progress, {name: tensor.clone() for name, tensor in load_file(run / STATE).items()}

@@ -1,0 +1,147 @@
+"""Everything that a run needs, loaded and checked before its first iteration."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlnse.errors import InputError, unknown_name
+from vlnse.files import parse
+from vlnse.members.member import History
+from vlnse.models.past_action import PastAction
+from vlnse.models.policy import Policy
+from vlnse.models.registry import architecture
+from vlnse.text import Tokenizer, tokenizer_from_texts
+from vlnse.training.config import TrainConfig, preset_sizes
+from vlnse.training.guidance import with_clauses
+from vlnse.training.origins import Origin, read_origin, vocabulary_named
+from vlnse.training.run_folder import RunRecord
+from vlnse.world.features import ViewFeatures
+from vlnse.world.splits import Split, load_split
+
+_TOKEN_STEP = 80  # limits on tokens grow in steps of the published one
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: TrainConfig  # with every field of `model` filled in
+    splits: list[Split]  # the real one, then any augmented one
+    validation: Split
+    features: ViewFeatures
+    tokenizer: Tokenizer
+    origin: Origin | None
+    guidance: str | None  # where the attention loss's sub-instructions come from
+
+    def fresh_policy(self, seed: int) -> tuple[Policy, list[str]]:
+        """And what to say of its weights."""
+        torch.manual_seed(seed)
+        kind = architecture(self.config.arch)
+        policy = kind(kind.Config(**self.config.model))
+        policy.initialise()
+        return policy, self.origin.load_into(policy) if self.origin else ["Starting from random weights."]
+
+    def history(self) -> History:
+        """A member that training starts from brings its own buildings, or our ignorance of them."""
+        before = self.origin.history if self.origin else History(trained_on=[], selected_on=[])
+        trained = [scan for split in self.splits for scan in split.scans]
+        selected = self.validation.scans if self.config.snapshots == "best" else []
+        return History(
+            trained_on=None if before.trained_on is None else sorted({*before.trained_on, *trained}),
+            selected_on=None if before.selected_on is None else sorted({*before.selected_on, *selected}),
+            val_split=self.validation.name,
+            notes=self._notes() | {"config": self.config.model_dump(mode="json")},
+        )
+
+    def record(self) -> RunRecord:
+        contents = dict(
+            zip(["train_split", "augmented"], (split.digest for split in self.splits), strict=False)
+        )
+        contents["val_split"], contents["features"] = self.validation.digest, self.features.digest
+        contents["vocab"] = hashlib.sha256(self.tokenizer.definition.encode()).hexdigest()
+        return RunRecord(config=self.config, contents=contents, notes=self._notes())
+
+    def _notes(self) -> dict[str, Any]:
+        return {"sub_instructions": self.guidance} if self.guidance else {}
+
+
+def set_up(config: TrainConfig, data: Path, features: ViewFeatures) -> Setup:
+    kind = architecture(config.arch)
+    if typos := config.model.keys() - kind.Config.model_fields.keys():
+        raise unknown_name(f"{config.arch} model setting", min(typos), kind.Config.model_fields)
+    real, guidance = load_split(data, config.train_split, config.language), None
+    if issubclass(kind, PastAction) and config.attention_weight:
+        real, guidance = _with_sub_instructions(real, config.sub_instructions, data)
+    splits = [real]
+    if config.augmented:
+        splits.append(load_split(data, config.augmented, config.language, fill_paths=True))
+    validation = load_split(data, config.val_split, config.language)
+    for split in (*splits, validation):
+        split.require_goals()
+        features.require(split)
+
+    origin = read_origin(config.init, config.vocab) if config.init else None
+    if origin:
+        if origin.text_kind != kind.text_kind:
+            raise InputError(
+                f"--init {config.init} reads {origin.text_kind}, and {config.arch} reads {kind.text_kind}."
+            )
+        tokenizer = origin.tokenizer
+    elif config.vocab:
+        tokenizer = vocabulary_named(kind.text_kind, config.vocab)
+    else:
+        texts = (episode.instruction for episode in real.episodes)
+        tokenizer = tokenizer_from_texts(kind.text_kind, texts, config.min_word_count)
+
+    inherited = {
+        name: size
+        for name, size in (origin.sizes if origin else {}).items()
+        if name in kind.Config.model_fields
+    }
+    given = {"feature_width": features.width, "vocab_size": tokenizer.size}
+    base = parse(kind.Config, preset_sizes(config) | inherited | given, "Model settings").model_dump()
+    model = parse(kind.Config, base | _limits(real, tokenizer, base) | config.model | given, "Model settings")
+    config = config.model_copy(update={"model": model.model_dump()})
+    return Setup(config, splits, validation, features, tokenizer, origin, guidance)
+
+
+def _limits(split: Split, tokenizer: Tokenizer, model: dict[str, Any]) -> dict[str, int]:
+    """Raise the limits where episodes are longer than R2R's, as R4R's and RxR's are."""
+    sample = split.episodes[:: max(1, len(split.episodes) // 5000)]
+    lengths = [
+        len(e.token_ids or ()) or tokenizer.encode(e.instruction, _TOKEN_STEP).full_length for e in sample
+    ]
+    tokens = _TOKEN_STEP * math.ceil(np.percentile(lengths, 98) / _TOKEN_STEP)
+    moves = 2 * max(len(episode.path) - 1 for episode in split.episodes)
+    return {
+        "max_tokens": min(max(model["max_tokens"], tokens), model.get("positions", tokens)),
+        "max_moves": max(model["max_moves"], moves),
+    }
+
+
+def _with_sub_instructions(split: Split, source: str | None, data: Path) -> tuple[Split, str]:
+    if source == "none":
+        return split.subset(
+            replace(e, sub_instructions=None) for e in split.episodes
+        ), "none: no attention loss"
+    if source == "clauses":
+        return split.subset(map(with_clauses, split.episodes)), "automatic clauses, not FGR2R's annotations"
+    beside = data / f"FGR2R_{split.name.partition(':')[0]}.json"
+    if source or (beside.exists() and not any(episode.sub_instructions for episode in split.episodes)):
+        annotated = {(e.id, e.path): e for e in load_split(data, source or str(beside)).episodes}
+        split = split.subset(
+            replace(e, sub_instructions=own.sub_instructions, chunk_views=own.chunk_views)
+            for e in split.episodes
+            for own in [annotated.get((e.id, e.path), e)]
+        )
+    count = sum(bool(episode.sub_instructions) for episode in split.episodes)
+    if not count:
+        raise InputError(
+            f"The attention loss needs sub-instructions, and there are none for split {split.name}. "
+            f"Give FGR2R's file with --sub-instructions, or put it at {beside}. Or pass "
+            "`--sub-instructions clauses` for an automatic split into clauses, or `none` to train without that loss."
+        )
+    return split, f"FGR2R, for {count} of {len(split.episodes)} instructions"

@@ -1,0 +1,189 @@
+"""The training loop. Each iteration's randomness comes from its number, so a resumed run is the same run."""
+
+import copy
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlnse.distributed import Group
+from vlnse.ensemble.evaluation import evaluate
+from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.errors import InputError
+from vlnse.members.member import Member
+from vlnse.members.snapshot import save_snapshot
+from vlnse.terminal import note, progress
+from vlnse.training import run_folder, schedule
+from vlnse.training.board import Board
+from vlnse.training.learner import Learner, part_of
+from vlnse.training.rollout import Plan
+from vlnse.training.run_folder import Progress, Validation
+from vlnse.training.setup import Setup
+from vlnse.training.tasks import TaskStream
+from vlnse.world.metrics import summarise
+
+LOG_EVERY = 20  # iterations
+
+
+def train(setup: Setup, run: Path, device: torch.device, group: Group) -> list[Path]:
+    """Train, or resume, to the end. Returns the snapshots."""
+    if setup.config.batch % group.size:
+        raise InputError(f"batch ({setup.config.batch}) must be a multiple of the {group.size} processes.")
+    trainer = Trainer(setup, run, device, group)  # whatever is wrong with the settings shows before any write
+    with ExitStack() as stack:
+        if group.is_main:
+            stack.enter_context(run_folder.claim(run, setup.record()))
+        group.barrier()
+        trainer.resume()
+        try:
+            trainer.finish()
+        except OSError as error:
+            raise InputError(
+                f"Could not write in {run}: {error.strerror}. What was saved is whole. "
+                "Make room, and run the same command to resume."
+            ) from None
+    return run_folder.snapshots_of(run)
+
+
+class Trainer:
+    def __init__(self, setup: Setup, run: Path, device: torch.device, group: Group):
+        self.setup, self.config, self.run, self.device, self.group = setup, setup.config, run, device, group
+        policy, self.origin_report = setup.fresh_policy(self._seed())
+        self.learner = Learner(self.config, policy, device, group)
+        self.streams = [
+            TaskStream(
+                split,
+                setup.tokenizer,
+                policy.config.max_tokens,
+                bool(setup.guidance),
+                [self.config.seed, index],
+            )
+            for index, split in enumerate(setup.splits)
+        ]
+        self.done = 0  # iterations
+        self.best: Validation | None = None  # of the period under way
+        self.best_weights: dict[str, Tensor] = {}
+
+    def resume(self) -> None:
+        saved, tensors = run_folder.load_state(self.run)
+        self.done, self.best, self.best_weights = saved.iteration, saved.best, part_of(tensors, "best/")
+        if len(set(self.group.gather(self.done))) > 1:
+            raise InputError(
+                f"The processes see different states in {self.run}. It must be on a shared disk."
+            )
+        if self.done == self.config.iterations:
+            self._say(f"{self.run} is already finished.")
+        elif self.done:
+            self.learner.restore(tensors)
+            self._say(f"Resuming {self.run} after iteration {self.done}.")
+        else:
+            model, guidance = self.learner.policy.config, self.setup.guidance
+            size = sum(weight.numel() for weight in self.learner.policy.parameters())
+            self._say(
+                f"{self.config.arch}: {size:,} weights on {self.device}, at most {model.max_tokens} tokens "
+                f"and {model.max_moves} moves." + (f" Sub-instructions: {guidance}." if guidance else "")
+            )
+            self._say("\n".join(self.origin_report))
+
+    def finish(self) -> None:
+        config, main = self.config, self.group.is_main
+        if self.done == config.iterations:
+            return
+        board = Board(self.run / "logs", self.done + 1) if main else None
+        totals: Counter[str] = Counter()
+        saved_at, logged = time.monotonic(), self.done
+        with progress("Training", config.iterations, self.done, shown=main) as advance:
+            for iteration in range(self.done + 1, config.iterations + 1):
+                rate = schedule.learning_rate(config, iteration)
+                self._restart_if_due(iteration)
+                totals.update(self.learner.learn(self.plan(iteration), self.setup.features, rate, iteration))
+                self.done, ends_period = iteration, schedule.ends_period(config, iteration)
+                if board and (iteration % LOG_EVERY == 0 or ends_period):
+                    means = {name: total / (iteration - logged) for name, total in totals.items()}
+                    board.log(iteration, "train", means | {"learning_rate": rate})
+                    totals, logged = Counter(), iteration
+                if validates := ends_period or iteration % config.validate_every == 0:
+                    metrics = self._validate()
+                    if board:
+                        board.log(iteration, "validation", metrics)
+                        self._keep_best(Validation(iteration=iteration, metrics=metrics), ends_period)
+                if main and (validates or time.monotonic() - saved_at > config.save_every_seconds):
+                    self._save_state()
+                    saved_at = time.monotonic()
+                advance(1)
+
+    def plan(self, iteration: int) -> Plan:
+        """This process's share of an iteration."""
+        config, group = self.config, self.group
+        turn, source = divmod(iteration - 1, len(self.streams))
+        rollouts = [False] * bool(config.imitation_weight) + [True] * config.samples
+        count, share = len(rollouts) * config.batch, slice(group.rank, None, group.size)
+        dice = np.random.default_rng(self._seed(iteration)).random(
+            (count, self.learner.policy.config.max_moves)
+        )
+        torch.manual_seed(self._seed(iteration, group.rank + 1))  # for dropout
+        return Plan(
+            tasks=self.streams[source].take(turn * count, count)[share],
+            sampled=np.repeat(rollouts, config.batch)[share],
+            dice=dice[share],
+            feature_dropout=config.feature_dropout,
+            same_channels=config.environmental_dropout and source > 0,
+        )
+
+    def _seed(self, iteration: int = 0, use: int = 0) -> int:
+        return int(np.random.SeedSequence([self.config.seed, iteration, use]).generate_state(1)[0])
+
+    def _restart_if_due(self, iteration: int) -> None:
+        if (
+            self.config.snapshots == "restart"
+            and iteration > 1
+            and schedule.ends_period(self.config, iteration - 1)
+        ):
+            policy, _ = self.setup.fresh_policy(self._seed(iteration))
+            self.learner = Learner(self.config, policy, self.device, self.group)
+
+    def _validate(self) -> dict[str, float]:
+        setup = self.setup
+        member = Member("training", self.learner.policy, setup.tokenizer, setup.features.identity)
+        share = setup.validation.subset(setup.validation.episodes[self.group.rank :: self.group.size])
+        own = evaluate(torch_ensemble([member], device=self.device), share, setup.features).scores()
+        metrics = summarise([scores for part in self.group.gather(own) for scores in part])
+        self._say(
+            f"Iteration {self.done}, {setup.validation.name}: success {metrics['sr']:.1f}%, SPL {metrics['spl']:.1f}%"
+        )
+        return metrics
+
+    def _keep_best(self, latest: Validation, ends_period: bool) -> None:
+        def merit(validation: Validation) -> tuple[float, float]:
+            return validation.metrics["sr"], validation.metrics["spl"]
+
+        if self.best is None or self.config.snapshots != "best" or merit(latest) > merit(self.best):
+            weights = self.learner.policy.state_dict()
+            self.best, self.best_weights = (
+                latest,
+                {name: weight.to("cpu", copy=True) for name, weight in weights.items()},
+            )
+        if ends_period:
+            period = schedule.period_of(self.config, self.done)
+            policy = copy.deepcopy(self.learner.policy)
+            policy.load_state_dict(self.best_weights)
+            history = self.setup.history().model_copy(update=self.best.model_dump() | {"period": period})
+            member = Member(
+                self.run.name, policy, self.setup.tokenizer, self.setup.features.identity, history
+            )
+            save_snapshot(run_folder.snapshot_path(self.run, period), member)
+            self.best, self.best_weights = None, {}
+
+    def _save_state(self) -> None:
+        best = {f"best/{name}": weight for name, weight in self.best_weights.items()}
+        run_folder.save_state(
+            self.run, Progress(iteration=self.done, best=self.best), self.learner.tensors() | best
+        )
+
+    def _say(self, message: str) -> None:
+        if self.group.is_main:
+            note(message)
