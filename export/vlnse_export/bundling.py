@@ -90,5 +90,5 @@ def _check_replaceable(out: Path) -> None:
     )
     if foreign := present - ours:
         raise InputError(
-            f"{out} holds {min(foreign)}, which is not part of a bundle and would be lost. Choose another --out."
+            f"{out} holds {min(foreign)}, which is not a bundle's and would be lost. Choose another --out."
         )

@@ -21,8 +21,8 @@ def export(
     out = out or ensemble.with_suffix(".bundle")
     manifest = export_ensemble(ensemble, out.resolve())
     print(
-        f"Wrote {out}: {len(manifest.ensemble.members)} members, {manifest.nbytes / 1e6:.0f} MB in {precision}, "
-        f"id {manifest.id}, within {manifest.provenance['largest_error']:.1e} of torch."
+        f"Wrote {out}: {len(manifest.ensemble.members)} members, {manifest.nbytes / 1e6:.0f} MB "
+        f"in {precision}, id {manifest.id}, within {manifest.provenance['largest_error']:.1e} of torch."
     )
 
 

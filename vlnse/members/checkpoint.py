@@ -107,7 +107,7 @@ def _architecture_of(weights: dict[str, Tensor], path: Path) -> str:
             return arch
     raise InputError(
         f"{path} is not a navigation checkpoint of Recurrent VLN-BERT or EnvDrop. It may be another "
-        "project's, or pretraining weights, which cannot navigate: train from those with `vlnse train --init`."
+        "project's, or pretraining weights, which cannot navigate until `vlnse train --init` trains them."
     )
 
 

@@ -23,7 +23,7 @@ class MemberEntry(Record):
     features: str | None = None
 
     def resolved(self, folder: Path) -> "MemberEntry":
-        """With paths that were relative to `folder` made absolute. A `vocab` that is no path is a hub name."""
+        """With paths relative to `folder` made absolute. A `vocab` that is no path is a hub name."""
         update = {"path": str((folder / Path(self.path).expanduser()).absolute())}
         if self.vocab and (
             (vocab := folder / Path(self.vocab).expanduser()).exists() or vocab.suffix == ".txt"

@@ -32,6 +32,7 @@ class TrainConfig(Record):
 
     iterations: PositiveInt = 300_000
     batch: PositiveInt = 8  # episodes in each of an iteration's two rollouts, over all processes
+    length_pool: PositiveInt = 1  # batches that are drawn together, and sorted by length among them
     optimizer: Literal["adamw", "rmsprop"] = "adamw"
     learning_rate: PositiveFloat = 1e-5
     warmup: NonNegativeInt = 0  # iterations
@@ -84,6 +85,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
         "iterations": 4000,
         "batch": 32,
+        "length_pool": 16,
         "learning_rate": 1e-3,
         "warmup": 100,
         "gradient_norm": 5.0,
@@ -104,6 +106,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "min_word_count": 1,
         "iterations": 600,
         "batch": 32,
+        "length_pool": 16,
         "learning_rate": 2e-3,
         "warmup": 30,
         "final_rate": 0.2,

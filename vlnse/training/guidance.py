@@ -66,7 +66,7 @@ def part_starts(text: str, sub_instructions: Sequence[Sequence[str]]) -> list[in
 
 
 def with_clauses(episode: Episode) -> Episode:
-    """A rough stand-in for FGR2R: split at punctuation, "and" and "then", and spread over the path by length."""
+    """A rough stand-in for FGR2R: split at punctuation, "and" and "then", and spread along the path."""
     clauses: list[list[str]] = []
     for piece in _CLAUSE_END.split(episode.instruction):
         words = _WORD.findall(piece)

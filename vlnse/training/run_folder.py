@@ -77,8 +77,8 @@ def claim(run: Path, record: RunRecord) -> Iterator[None]:
             if changed := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
                 name = changed[0]
                 raise InputError(
-                    f"{run} holds another run: {name} is {theirs.get(name)} there, and {ours.get(name)} here. "
-                    "Choose another --out, or repeat that run's settings to resume it."
+                    f"{run} holds another run: {name} is {theirs.get(name)} there, and {ours.get(name)} "
+                    "here. Choose another --out, or repeat that run's settings to resume it."
                 )
             for draft in [*run.glob(".*.partial"), *run.glob("snapshots/.*.partial")]:  # a kill leaves these
                 shutil.rmtree(draft)

@@ -142,6 +142,6 @@ def _with_sub_instructions(split: Split, source: str | None, data: Path) -> tupl
         raise InputError(
             f"The attention loss needs sub-instructions, and there are none for split {split.name}. "
             f"Give FGR2R's file with --sub-instructions, or put it at {beside}. Or pass "
-            "`--sub-instructions clauses` for an automatic split into clauses, or `none` to train without that loss."
+            "`--sub-instructions clauses` for an automatic split into clauses, or `none` to do without."
         )
     return split, f"FGR2R, for {count} of {len(split.episodes)} instructions"

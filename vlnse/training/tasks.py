@@ -9,6 +9,7 @@ import numpy as np
 from vlnse.arrays import Ints
 from vlnse.errors import InputError
 from vlnse.text import Tokenizer
+from vlnse.training.config import TrainConfig
 from vlnse.training.guidance import Guide, guide_of
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
@@ -27,28 +28,34 @@ class Task:
 class TaskStream:
     """An endless sequence of shuffled passes over a split. Resuming needs only a position in it."""
 
-    def __init__(
-        self, split: Split, tokenizer: Tokenizer, max_tokens: int, guided: bool, seed: Sequence[int]
-    ):
-        self.split, self.tokenizer, self.max_tokens = split, tokenizer, max_tokens
-        self.guided, self.seed = guided, seed
+    def __init__(self, split: Split, tokenizer: Tokenizer, config: TrainConfig, guided: bool, number: int):
+        self.split, self.tokenizer, self.config, self.guided = split, tokenizer, config, guided
+        self.seed, self.max_tokens = [config.seed, number], config.model["max_tokens"]
         # R2R's 14,000 tasks are all kept; augmented data's million are not.
         self._task = lru_cache(50_000)(self._make_task)
         self._order = lru_cache(2)(self._shuffle)
-        marks = tokenizer.encode("", max_tokens).ids.tolist()
+        self._lengths = np.array([len(e.token_ids or e.instruction.split()) for e in split.episodes])
+        marks = tokenizer.encode("", self.max_tokens).ids.tolist()
         for ids in (episode.token_ids for episode in split.episodes if episode.token_ids):
             if ids[0] != marks[0] or max(ids) >= tokenizer.size:
                 raise InputError(
-                    f"{split.name} holds token ids without text, and they are not from this model's vocabulary. "
+                    f"{split.name} holds token ids without text, and not from this model's vocabulary. "
                     "For BERT's ids, train with --set vocab=google-bert/bert-base-uncased."
                 )
 
-    def take(self, start: int, count: int) -> list[Task]:
-        places = (divmod(position, len(self.split.episodes)) for position in range(start, start + count))
-        return [self._task(int(self._order(epoch)[place])) for epoch, place in places]
+    def batch(self, turn: int, count: int) -> list[Task]:
+        """Batches are drawn `length_pool` at a time and dealt by length, which spares attention its padding."""
+        pooled = self.config.length_pool
+        pool, place = divmod(turn, pooled)
+        positions = np.arange(pool * pooled * count, (pool + 1) * pooled * count)
+        epochs, places = np.divmod(positions, len(self.split.episodes))
+        drawn = np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+        dealt = np.argsort(self._lengths[drawn], kind="stable").reshape(pooled, count)
+        chosen = dealt[np.random.default_rng([*self.seed, 1, pool]).permutation(pooled)[place]]
+        return [self._task(index) for index in drawn[np.sort(chosen)].tolist()]
 
     def _shuffle(self, epoch: int) -> Ints:
-        return np.random.default_rng([*self.seed, epoch]).permutation(len(self.split.episodes))
+        return np.random.default_rng([*self.seed, 0, epoch]).permutation(len(self.split.episodes))
 
     def _make_task(self, index: int) -> Task:
         episode = self.split.episodes[index]

@@ -55,13 +55,7 @@ class Trainer:
         policy, self.origin_report = setup.fresh_policy(self._seed())
         self.learner = Learner(self.config, policy, device, group)
         self.streams = [
-            TaskStream(
-                split,
-                setup.tokenizer,
-                policy.config.max_tokens,
-                bool(setup.guidance),
-                [self.config.seed, index],
-            )
+            TaskStream(split, setup.tokenizer, self.config, bool(setup.guidance), index)
             for index, split in enumerate(setup.splits)
         ]
         self.done = 0  # iterations
@@ -127,7 +121,7 @@ class Trainer:
         )
         torch.manual_seed(self._seed(iteration, group.rank + 1))  # for dropout
         return Plan(
-            tasks=self.streams[source].take(turn * count, count)[share],
+            tasks=self.streams[source].batch(turn, count)[share],
             sampled=np.repeat(rollouts, config.batch)[share],
             dice=dice[share],
             feature_dropout=config.feature_dropout,
@@ -153,7 +147,8 @@ class Trainer:
         own = evaluate(torch_ensemble([member], device=self.device), share, setup.features).scores()
         metrics = summarise([scores for part in self.group.gather(own) for scores in part])
         self._say(
-            f"Iteration {self.done}, {setup.validation.name}: success {metrics['sr']:.1f}%, SPL {metrics['spl']:.1f}%"
+            f"Iteration {self.done}, {setup.validation.name}: "
+            f"success {metrics['sr']:.1f}%, SPL {metrics['spl']:.1f}%"
         )
         return metrics
 
