@@ -1,0 +1,81 @@
+"""How a search divides its memory: weights, workers, and the episodes that are in hand at once."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vlnse.errors import InputError
+from vlnse.machine import usable_cores
+from vlnse.search.runtime import CandidateRuntime
+
+GB = 10**9
+CACHED_OBSERVATIONS = 2048
+_PROCESS = 0.6 * GB  # Python, torch, the split, and those observations
+_BATCH = 48 * 10**6  # the episode memory that one step gathers
+_WORKER = 0.15 * GB  # that, and a batch's activations
+_SLACK = 1.3  # for what the allocator holds back
+_MOST_EPISODES = 256  # larger chunks are no quicker, and an interruption would lose more
+
+
+def step_batch(episode_bytes: int) -> int:
+    return max(8, min(128, _BATCH // max(1, episode_bytes)))
+
+
+def resident_weights(budget: float) -> float:
+    """Bytes. Candidates past these are parked."""
+    return (budget - _PROCESS) / 4
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that a search can ask for, were its ensembles never to share a prefix."""
+
+    ensembles: int  # in one round
+    kept: int  # in all rounds but the last, whose prefixes the tree keeps
+    size: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    workers: int  # members that run side by side
+    threads: int  # for each of them
+    chunks: list[list[int]]  # of places in the split
+
+
+def plan(
+    budget: float,
+    runtimes: Sequence[CandidateRuntime],
+    lengths: Sequence[int],
+    width: int,
+    demand: Demand,
+    processes: int,
+) -> Plan:
+    """`lengths` are the episodes' tokens, and `width` the most choices at a viewpoint."""
+    free = budget - _PROCESS - sum(each.weight_bytes for each in runtimes if not each.parked)
+    worker = _WORKER + max(each.weight_bytes if each.parked else 0 for each in runtimes)
+    cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    workers = max(1, min(cores, len(runtimes), int(free / 2 // worker)))
+
+    levels = max(each.spec.max_moves for each in runtimes) + 1
+    prefix = 4 * (len(runtimes) + width) + 80 + demand.size * (4 * width + 8)  # see tree.Level
+    tree = (demand.kept * levels + demand.ensembles * 2) * prefix + demand.ensembles * (16 * levels + 200)
+    token = sum(each.token_bytes for each in runtimes) + workers * max(each.token_bytes for each in runtimes)
+    longest = max(each.spec.max_tokens for each in runtimes)
+
+    def episode_bytes(place: int) -> float:
+        return _SLACK * token * min(lengths[place], longest) + tree
+
+    waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
+    room = free - workers * worker
+    if (lacking := episode_bytes(waiting[-1]) - room) > 0:
+        enough = (budget + lacking * 4 / 3) / GB  # a quarter of any more may go to weights
+        raise InputError(
+            f"--memory {budget / GB:g} is too little for this search. Give it {enough + 0.1:.1f} or more."
+        )
+    rounds = -(-len(waiting) // (_MOST_EPISODES * processes))
+    most = -(-len(waiting) // (rounds * processes))  # so that every process gets as many chunks
+    chunks = []
+    while waiting:
+        count = min(most, len(waiting), int(room // episode_bytes(waiting[-1])))
+        chunks.append([waiting.pop() for _ in range(count)])
+    return Plan(workers, cores // workers, chunks)

@@ -1,0 +1,124 @@
+"""Evaluates rounds of ensembles on a split: chunk by chunk, across processes, and resumably."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from vlnse.arrays import Doubles, Ints
+from vlnse.distributed import Group
+from vlnse.ensemble.evaluation import instruction_text
+from vlnse.ensemble.spec import Vote
+from vlnse.search.budget import Demand, plan
+from vlnse.search.chunk import Chunk
+from vlnse.search.runtime import CandidateRuntime
+from vlnse.search.storage import key_of, load_arrays, save_arrays
+from vlnse.search.tree import choices_at_most
+from vlnse.search.walking import Endings, Team, walk
+from vlnse.terminal import progress
+from vlnse.world.features import ViewFeatures
+from vlnse.world.metrics import Scores, summarise
+from vlnse.world.splits import Split
+
+# Scores are added as whole multiples of this, so that no order or sharding can change a sum or a tie.
+_UNIT = 2.0**-32
+
+
+class SharedEvaluator:
+    """Every process of `group` makes the same calls, and gets the same answers."""
+
+    def __init__(
+        self,
+        runtimes: Sequence[CandidateRuntime],
+        split: Split,
+        features: ViewFeatures,
+        rule: Vote,
+        *,
+        budget: float,
+        demand: Demand,
+        folder: Path,
+        group: Group,
+    ):
+        self.runtimes, self.split, self.features, self.rule = runtimes, split, features, rule
+        self.folder, self.group = folder, group
+        self.work: Counter[str] = Counter()  # encodes and steps in all, and the resumed_steps among them
+        self._rounds: dict[Team, tuple[str, int]] = {}  # each ensemble's round, and its place in that
+
+        lengths = {
+            tokenizer: [tokenizer.encode(instruction_text(each), 2).full_length for each in split.episodes]
+            for tokenizer in {runtime.tokenizer for runtime in runtimes}
+        }
+        self.cut = [  # by member: the places of the instructions that are too long for it
+            np.flatnonzero(np.array(lengths[each.tokenizer]) > each.spec.max_tokens) for each in runtimes
+        ]
+        longest = np.max(list(lengths.values()), axis=0).tolist()
+        self.plan = plan(budget, runtimes, longest, choices_at_most(split.graphs), demand, group.size)
+        self._chunks = self.plan.chunks[group.rank :: group.size]
+
+    def metrics(self, teams: Sequence[Team], label: str, last: bool) -> list[dict[str, float]]:
+        """One round. After the `last`, states and encodings are of no more use, and are deleted."""
+        name = key_of(teams)
+        self._rounds |= {team: (name, place) for place, team in enumerate(teams)}
+        for runtime in self.runtimes:
+            runtime.threads = self.plan.threads
+        totals, work = np.zeros((len(teams), len(Scores._fields)), np.int64), Counter[str]()
+        episodes = sum(map(len, self._chunks))
+        with progress(label, episodes, shown=self.group.is_main) as advance:
+            for places in self._chunks:
+                file = self._file(places, name)
+                if not (resumed := file.exists()):
+                    self._walk(places, teams, file, last)
+                saved = load_arrays(file)
+                totals += _totals(Endings(**saved["endings"]))
+                encodes, steps = saved["work"]["counts"].tolist()
+                work.update(encodes=encodes, steps=steps, resumed_steps=steps * resumed)
+                advance(len(places))
+        gathered = self.group.gather((totals, work))
+        for _, each in gathered:
+            self.work.update(each)
+        count = len(self.split.episodes)
+        sums = np.sum([each for each, _ in gathered], axis=0) * _UNIT
+        return [
+            {key: value / count for key, value in summarise([Scores(*row)]).items()} | {"episodes": count}
+            for row in sums.tolist()
+        ]
+
+    def scores(self, team: Team) -> list[Scores]:
+        """Of each episode, in the split's order, for an ensemble of an earlier round."""
+        name, row = self._rounds[team]
+        own: list[tuple[list[int], Doubles]] = []
+        for places in self._chunks:
+            endings = Endings(**load_arrays(self._file(places, name))["endings"])
+            own.append((places, endings.scores[endings.rows[row]]))
+        table = np.empty((len(self.split.episodes), len(Scores._fields)))
+        for places, scores in (part for parts in self.group.gather(own) for part in parts):
+            table[places] = scores
+        return [Scores(*each) for each in table.tolist()]
+
+    def truncated(self, team: Team) -> int:
+        return len(np.unique(np.concatenate([self.cut[member] for member in team])))
+
+    def _file(self, places: list[int], name: str) -> Path:
+        return self.folder / key_of(self.split.digest, places) / f"{name}.safetensors"
+
+    def _walk(self, places: list[int], teams: Sequence[Team], file: Path, last: bool) -> None:
+        episodes = self.split.subset(self.split.episodes[place] for place in places)
+        chunk = Chunk(episodes, self.features, self.runtimes, file.parent / "prefixes", keep=not last)
+        max_moves = [runtime.spec.max_moves for runtime in self.runtimes]
+        with ThreadPoolExecutor(self.plan.workers, "candidate") as pool:
+            endings = walk(chunk.tree, teams, max_moves, self.rule, chunk.step, pool, forget=last)
+        if not last:
+            chunk.save()
+        counts = np.array([sum(chunk.encodes), sum(chunk.steps)])
+        save_arrays(file, {"endings": endings._asdict(), "work": {"counts": counts}})
+        if last:
+            shutil.rmtree(chunk.folder)
+
+
+def _totals(endings: Endings) -> Ints:
+    """(ensembles, 8)"""
+    whole = np.rint(endings.scores.T / _UNIT).astype(np.int64)
+    return np.stack([column.take(endings.rows).sum(1) for column in whole], axis=1)

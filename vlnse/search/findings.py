@@ -1,0 +1,131 @@
+"""From the ensembles that a search tried to its result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from vlnse.files import write_json
+from vlnse.members.ensemble_file import EnsembleFile, write_ensemble_file
+from vlnse.search.comparison import Interval, paired_gain, why_not_held_out
+from vlnse.search.evaluator import SharedEvaluator
+from vlnse.search.field import Field
+from vlnse.search.results import (
+    BestOfSize,
+    Candidate,
+    Provenance,
+    Side,
+    Table,
+    Tried,
+    Work,
+    by_periods,
+    table_path,
+)
+from vlnse.search.strategy import Metrics, Settings, ranked
+from vlnse.search.walking import Team
+from vlnse.world.metrics import Scores, summarise
+
+
+@dataclass(frozen=True)
+class Findings:
+    team: Team
+    file: EnsembleFile
+    provenance: Provenance
+    table: Table
+
+    def write(self, out: Path) -> None:
+        write_json(table_path(out), self.table.model_dump(), indent=None)
+        write_ensemble_file(out, self.file)
+
+
+def best_by_size(tried: Mapping[Team, Metrics], settings: Settings) -> list[Team]:
+    best: dict[int, Team] = {}
+    for team in ranked(tried, tried, settings.metric):
+        best.setdefault(len(team), team)
+    return sorted(best.values(), key=len)
+
+
+def gather_findings(
+    field: Field,
+    tried: Mapping[Team, Metrics],
+    settings: Settings,
+    selection: SharedEvaluator,
+    holdout: SharedEvaluator | None,
+    work: Work,
+    key: str,
+    out: Path,
+) -> Findings:
+    sizes = best_by_size(tried, settings)
+    single, chosen = sizes[0], ranked(sizes, tried, settings.metric)[0]
+
+    @cache
+    def scores(on: SharedEvaluator, team: Team) -> list[Scores]:
+        return on.scores(team)
+
+    @cache
+    def gain(on: SharedEvaluator, team: Team) -> dict[str, Interval]:
+        return paired_gain(on.split, scores(on, team), scores(on, single))
+
+    def side(on: SharedEvaluator) -> Side:
+        compared = [(field.names[place], field.histories[place]) for place in sorted({*chosen, *single})]
+        caveat = why_not_held_out(on.split.scans, selection.split.scans, compared)
+        return Side(
+            split=on.split.name,
+            digest=on.split.digest,
+            buildings=on.split.scans,
+            ensemble=summarise(scores(on, chosen)),
+            single=summarise(scores(on, single)),
+            gain=gain(on, chosen),
+            truncated=on.truncated(chosen),
+            held_out=caveat is None,
+            caveat=caveat,
+        )
+
+    candidates = [
+        Candidate(
+            name=name, entry=entry.relative_to(out.parent), arch=runtime.spec.arch, period=history.period
+        )
+        for name, entry, runtime, history in zip(
+            field.names, field.entries, field.runtimes, field.histories, strict=True
+        )
+    ]
+    table = Table(
+        key=key,
+        split=selection.split.name,
+        settings=settings,
+        candidates=candidates,
+        by_size=[
+            BestOfSize(
+                members=team,
+                metrics=tried[team],
+                gain=gain(selection, team),
+                holdout_metrics=summarise(scores(holdout, team)) if holdout else None,
+                holdout_gain=gain(holdout, team) if holdout else None,
+            )
+            for team in sizes
+        ],
+        by_periods=by_periods(candidates, tried, settings, lambda team: gain(selection, team)),
+        ensembles=[Tried(members=team, metrics=metrics) for team, metrics in tried.items()],
+    )
+    provenance = Provenance(
+        vlnse=version("vlnse"),
+        settings=settings,
+        features_digest=selection.features.digest,
+        candidates=len(candidates),
+        names=[field.names[place] for place in chosen],
+        single=candidates[single[0]].entry,
+        single_name=field.names[single[0]],
+        selection=side(selection),
+        holdout=side(holdout) if holdout else None,
+        work=work,
+        table=table_path(out).name,
+        table_key=key,
+    )
+    file = EnsembleFile(
+        members=[field.entries[place] for place in chosen],
+        vote=settings.vote,
+        metrics=dict(provenance.selection.ensemble),
+        provenance={"search": provenance.model_dump(mode="json")},
+    )
+    return Findings(chosen, file, provenance, table)

@@ -1,0 +1,68 @@
+"""Which ensembles to try, and which is best."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import combinations
+from math import comb
+from typing import Literal, TypeAlias
+
+from pydantic import PositiveInt
+
+from vlnse.ensemble.spec import Vote
+from vlnse.errors import InputError
+from vlnse.files import Record
+from vlnse.search.budget import Demand
+from vlnse.search.walking import Team
+
+Metrics: TypeAlias = dict[str, float]
+Metric: TypeAlias = Literal["sr", "spl"]
+Evaluate: TypeAlias = Callable[[Sequence[Team], str, bool], list[Metrics]]  # SharedEvaluator.metrics
+
+MOST_ENSEMBLES = 250_000
+
+
+class Settings(Record):
+    beam: PositiveInt = 3
+    size: PositiveInt = 4
+    exhaustive: bool = False
+    metric: Metric = "sr"
+    vote: Vote = "sum"
+
+
+def ranked(teams: Iterable[Team], tried: Mapping[Team, Metrics], metric: Metric) -> list[Team]:
+    """Best first. Ties go to the other of SR and SPL, then to fewer members, then to earlier candidates."""
+    other = "spl" if metric == "sr" else "sr"
+    return sorted(teams, key=lambda team: (-tried[team][metric], -tried[team][other], len(team), team))
+
+
+def demand_of(candidates: int, settings: Settings) -> Demand:
+    largest = min(settings.size, candidates)
+    rounds = [comb(candidates, size) for size in range(1, largest + 1)]
+    if not settings.exhaustive:
+        rounds = [min(count, settings.beam * (candidates - smaller)) for smaller, count in enumerate(rounds)]
+    if sum(rounds) > MOST_ENSEMBLES:
+        raise InputError(
+            f"This search of {candidates} candidates would try more than {MOST_ENSEMBLES:,} ensembles. Lower "
+            f"--size, or {'leave out --exhaustive' if settings.exhaustive else '--beam'}."
+        )
+    if settings.exhaustive:
+        return Demand(sum(rounds), 0, largest)
+    return Demand(max(rounds), sum(rounds[:-1]), largest)
+
+
+def explore(candidates: int, settings: Settings, evaluate: Evaluate) -> dict[Team, Metrics]:
+    """Every ensemble tried, in the order of trying."""
+    sizes = range(1, min(settings.size, candidates) + 1)
+    if settings.exhaustive:
+        teams = [team for size in sizes for team in combinations(range(candidates), size)]
+        return dict(zip(teams, evaluate(teams, f"All {len(teams):,} ensembles", True), strict=True))
+
+    tried: dict[Team, Metrics] = {}
+    kept: list[Team] = [()]
+    for size in sizes:
+        teams = sorted(
+            {(*sorted([*team, new]),) for team in kept for new in range(candidates) if new not in team}
+        )
+        label = f"Size {size} of {sizes[-1]}: {len(teams):,} to try"
+        tried.update(zip(teams, evaluate(teams, label, size == sizes[-1]), strict=True))
+        kept = ranked(teams, tried, settings.metric)[: settings.beam]
+    return tried

@@ -1,0 +1,59 @@
+"""A search's result, as the command prints it."""
+
+from pathlib import Path
+from typing import Any
+
+from vlnse.search.findings import Findings
+from vlnse.search.results import Side, table_path
+
+
+def as_json(findings: Findings, out: Path) -> dict[str, Any]:
+    found = findings.provenance
+    return {
+        "out": str(out),
+        "table": str(table_path(out)),
+        "members": found.names,
+        "metrics": found.selection.ensemble,
+        "single": found.single_name,
+        **found.model_dump(include={"settings", "candidates", "selection", "holdout", "work"}),
+    }
+
+
+def as_text(findings: Findings, out: Path) -> str:
+    found, table = findings.provenance, findings.table
+    lines = [f"The best of each size on {table.split}:", "  size    SR %   SPL %  members"]
+    for row in table.by_size:
+        names = ", ".join(table.candidates[place].name for place in row.members)
+        mark = "*" if row.members == findings.team else " "
+        lines.append(
+            f"{mark} {len(row.members):4} {row.metrics['sr']:7.2f} {row.metrics['spl']:7.2f}  {names}"
+        )
+    for side in filter(None, [found.selection, found.holdout]):
+        lines += ["", *_comparison(side, found.single_name)]
+    if found.holdout is None:
+        lines.append(
+            "  Choosing and reporting on the same episodes flatters the gain. --holdout avoids that."
+        )
+    work = found.work
+    lines += [
+        "",
+        f"Tried {work.ensembles:,} ensembles of {found.candidates} candidates in {work.seconds:,.0f} s, with "
+        f"{work.encodes:,} member-encodes and {work.steps:,} member-steps.",
+        f"Wrote the one marked * to {out}, and the table of all to {table_path(out)}.",
+    ]
+    return "\n".join(lines)
+
+
+def _comparison(side: Side, single: str) -> list[str]:
+    status = "held out" if side.held_out else f"not held out: {side.caveat}"
+    lines = [f"On {side.split} ({side.ensemble['episodes']:,.0f} episodes; {status}):"]
+    lines += [
+        f"  {key.upper():3} {side.ensemble[key]:6.2f} against {side.single[key]:.2f} for {single}: "
+        f"{side.gain[key]}"
+        for key in ("sr", "spl")
+    ]
+    if side.truncated:
+        lines.append(
+            f"  {side.truncated:,} instructions were longer than the members take, and lost their ends."
+        )
+    return lines
