@@ -32,6 +32,8 @@ def lines(values):
 FORMS = {
     "r2r": entries(),
     "string ids": [{**e, "path_id": str(e["path_id"])} for e in entries()],
+    "ids with a point": [{**e, "path_id": float(e["path_id"])} for e in entries()],
+    "separate accents": [entry(1, "abf", ["Pass the cafe\u0301.", "Go east."]), entries()[1]],
     "enc": [{**e, "instr_encodings": [[101, 7, 102]] * len(e["instructions"])} for e in entries()],
     "r4r": [{**e, "first_path_id": 5, "second_path_id": 6, "shortest_path": ["a"]} for e in entries()],
     "instr_id": each_instruction(instr_id=lambda e: e.id, path_id=lambda e: int(e.path_id)),
@@ -113,6 +115,13 @@ def test_a_cut_off_file_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes(SAVERS[name](entries())[:-20])
     with pytest.raises(InputError, match="is cut off"):
         list(read_episodes(tmp_path / name))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "f.json").write_text(json.dumps(entries(), ensure_ascii=False), encoding=encoding)
+    with pytest.raises(InputError, match="in UTF-8"):
+        list(read_episodes(tmp_path / "f.json"))
 
 
 @pytest.mark.parametrize(

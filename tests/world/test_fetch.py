@@ -4,8 +4,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.commands import refusal
+from vlnse.cli.commands.data import command
 from vlnse.data.catalogue import PublicFile, Source, public_files
 from vlnse.data.fetch import fetch
 from vlnse.errors import InputError
@@ -109,9 +111,9 @@ def test_the_real_files_match_the_catalogue(reference, server, tmp_path):
     assert fetch(tmp_path, at_hand, server.url) == len(at_hand) >= 97
 
 
-def test_the_command_asks_the_mirror_for_the_makers_paths(server, tmp_path):
-    first = public_files()[0]
-    server.files = {first.url(""): b"[]"}
-    said = refusal("vlnse", "data", "fetch", tmp_path, "--mirror", server.url, "--accept-terms")
-    assert f"{server.url}/peteanderson80/Matterport3DSimulator/" in said
-    assert "wrong checksum" in said
+def test_the_command_downloads_once_the_terms_are_accepted(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlnse.data.catalogue.public_files", lambda: [FILE])
+    result = CliRunner().invoke(command, ["fetch", str(tmp_path), "--mirror", server.url, "--accept-terms"])
+    assert result.exit_code == 0, result.output
+    assert "Matterport3D Terms of Use" in result.output
+    assert (tmp_path / FILE.target).read_bytes() == CONTENT

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from sys import intern
@@ -40,12 +41,17 @@ class _Entry(BaseModel):
     instruction_id: str | None = None  # RxR
     language: str | None = None  # RxR
     instructions: list[str] | None = Field(None, validation_alias=AliasChoices("instructions", "instruction"))
-    instr_encodings: list[list[NonNegativeInt]] = []  # for each instruction
+    instr_encodings: tuple[list[NonNegativeInt], ...] = ()  # for each instruction
     instr_enc: list[NonNegativeInt] | None = Field(  # for the only one
         None, validation_alias=AliasChoices("instr_enc", "instr_encoding")
     )
-    new_instructions: list[list[tuple[str, ...]]] = []  # FGR2R
-    chunk_view: list[list[tuple[int, int]]] = []  # FGR2R
+    new_instructions: tuple[tuple[tuple[str, ...], ...], ...] = ()  # FGR2R
+    chunk_view: tuple[tuple[tuple[int, int], ...], ...] = ()  # FGR2R
+
+    @field_validator("path_id", "instr_id", "instruction_id", mode="before")
+    @classmethod
+    def _whole(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, float) and value.is_integer() else value  # pandas writes 12.0
 
     @field_validator("heading")
     @classmethod
@@ -115,10 +121,10 @@ def _episodes(entry: _Entry, token_pool: dict[int, int]) -> Iterator[Episode]:
     # A million augmented episodes repeat a few thousand names and token ids, so each is stored once.
     scan, path = intern(entry.scan), tuple(map(intern, entry.path))
     texts = entry.instructions or []
-    encodings = entry.instr_encodings or ([] if entry.instr_enc is None else [entry.instr_enc])
+    encodings = entry.instr_encodings or (() if entry.instr_enc is None else (entry.instr_enc,))
     count = len(texts) or len(encodings)
     for number in range(count):
-        text = texts[number] if texts and texts[number].strip() else ""
+        text = unicodedata.normalize("NFC", texts[number]) if texts and texts[number].strip() else ""
         tokens = None
         if not text and number < len(encodings):
             ids = encodings[number]
@@ -127,7 +133,7 @@ def _episodes(entry: _Entry, token_pool: dict[int, int]) -> Iterator[Episode]:
             tokens = tuple(map(token_pool.setdefault, ids, ids)) or None
         words, views = None, None
         if number < min(len(entry.new_instructions), len(entry.chunk_view)):
-            words, views = tuple(entry.new_instructions[number]), tuple(entry.chunk_view[number])
+            words, views = entry.new_instructions[number], entry.chunk_view[number]
         yield Episode(*_ids(entry, number, count), scan, path, entry.heading, text, words, views, tokens)
 
 

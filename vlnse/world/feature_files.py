@@ -97,7 +97,7 @@ def _tsv_rows(path: Path) -> Generator[Row, None, None]:
 
 def _header_columns(fields: list[bytes]) -> list[int] | None:
     """Where the scan, the viewpoint and the features are, if this line is a header."""
-    names = [field[:20].lower().replace(b"_", b"") for field in fields]
+    names = [field[:20].lower().translate(None, b"_ ") for field in fields]
     needed = [name.lower().encode() for name in _NEEDED]
     return list(map(names.index, needed)) if set(needed) <= set(names) else None
 

@@ -22,10 +22,9 @@ def json_entries(path: Path) -> Iterator[Any]:
                 count += 1
                 yield entry
         except (ijson.JSONError, ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error).partition("\n")[0]
             raise InputError(
                 f"{path} is cut off, or is not a JSON list or JSON Lines in UTF-8: after {count} entries, "
-                f"{cause.rstrip('.')}. Download it again, or correct it there."
+                f"{_cause(error)}. Download it again, or correct it there."
             ) from None
 
 
@@ -38,3 +37,11 @@ def _entries(file: gzip.GzipFile | BufferedReader) -> Iterator[Any]:
         return (json.loads(line.decode()) for line in file if line.strip())
     entries: Iterator[Any] = ijson.items(file, "item", use_float=True)
     return entries
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg  # without its position, which counts within one line
+    if error.args and isinstance(error.args[0], bytes):  # ijson's message, where it cannot quote the text
+        return "the text is not UTF-8"
+    return str(error).partition("\n")[0].rstrip(".")
