@@ -1,5 +1,6 @@
 """What this process may use of the machine."""
 
+import ctypes
 import math
 import os
 from functools import cache
@@ -18,3 +19,11 @@ def usable_cores() -> int:
 def threads_per_member(members: int) -> int:
     """Members run side by side. Only cores that they leave over go to splitting one member's products."""
     return max(1, usable_cores() // members)
+
+
+def reuse_freed_memory(megabytes: int = 64) -> None:
+    """Let glibc keep this much for reuse. By default each large tensor costs fresh pages, and their faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, megabytes << 20)
+        mallopt(mmap_threshold, 32 << 20)  # the most that it accepts

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from vlnse.errors import InputError
+from vlnse.machine import reuse_freed_memory
 
 
 def new_app(summary: str | None = None) -> typer.Typer:
@@ -23,6 +24,7 @@ def new_app(summary: str | None = None) -> typer.Typer:
 
 def run(app: typer.Typer) -> None:
     """Run a command, turning faults of its input into one line and exit status 1."""
+    reuse_freed_memory()
     try:
         app()
     except InputError as error:

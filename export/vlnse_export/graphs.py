@@ -1,11 +1,15 @@
 """One policy to two ONNX graphs."""
 
+import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
+from onnx.external_data_helper import set_external_data
 from torch import Tensor, nn
 
 from vlnse.ensemble.onnx_runtime import ENCODE_GRAPH, STEP_GRAPH
@@ -71,17 +75,39 @@ def _trace(policy: Policy, function: Callable[[Groups], Groups], example: Groups
             axes = (0, policy.ragged[name].axis) if name in policy.ragged else (0,)
         return {axis: f"{full_name}:{axis}" for axis in axes}
 
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with (
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        tempfile.TemporaryDirectory(dir=path.parent) as scratch,
+    ):
+        traced = Path(scratch) / path.name  # past 2 GB, the exporter writes a file for each weight beside it
         inputs, outputs = _flatten(example), _flatten(function(example))
         # This exporter takes a second where torch.export takes a minute, and keeps an LSTM as one
         # operator. Whatever it gets wrong, verification refuses.
         torch.onnx.export(
             _Flat(policy, function, example).eval(),
             tuple(inputs.values()),
-            path,
+            str(traced),
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_axes={name: varying(name) for name in inputs | outputs},
             opset_version=OPSET,
             dynamo=False,
         )
+        save_graph(onnx.load(traced), path)
+
+
+def save_graph(model: onnx.ModelProto, path: Path) -> None:
+    """The matrices of linear layers go to a file of their own.
+
+    ONNX Runtime repacks those straight from the file, which halves the time and the peak memory of
+    loading. It would keep any other weight mapped, and so crash if the file were then overwritten.
+    """
+    uses = Counter(name for node in model.graph.node for name in node.input)
+    uses.subtract(node.input[1] for node in model.graph.node if node.op_type == "Gemm")
+    matrices = path.with_suffix(".weights")
+    matrices.write_bytes(b"")  # onnx would make it private, and a server may run as another user
+    for weight in model.graph.initializer:
+        if not uses[weight.name] and len(weight.dims) == 2:
+            set_external_data(weight, matrices.name)
+    onnx.save(model, path)

@@ -13,12 +13,14 @@ from vlnse.observation import ObservationBatch, TextBatch
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 ENCODE_GRAPH, STEP_GRAPH = "encode.onnx", "step.onnx"
+THREADED_BYTES = 8_000_000  # in a smaller graph, waking a second thread costs more than it saves
 
 
 def open_session(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
     """`device` is auto, cpu or cuda."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    size = sum(file.stat().st_size for file in path.parent.glob(f"{path.stem}.*"))
+    options.intra_op_num_threads = threads if size > THREADED_BYTES else 1
     options.log_severity_level = 4  # its failures reach us as exceptions
     options.enable_cpu_mem_arena = False  # the arena would keep the largest batch's memory for ever
     options.enable_mem_pattern = False  # it would keep a plan for every shape that it has seen

@@ -9,6 +9,7 @@ from vlnse.ensemble.evaluation import Evaluation, check_features, follow, instru
 from vlnse.errors import InputError
 from vlnse.feature_identity import FeatureIdentity
 from vlnse.files import parse
+from vlnse.observation import Observation
 from vlnse.world.features import ViewFeatures
 from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
@@ -51,7 +52,8 @@ class RemoteEnsemble:
                         truncated += episode.truncated
                         going = True
                         while going:
-                            decision = await episode.step(self._observe(world, row), STEP_SECONDS)
+                            seen = to_client(world.observe([row])[0], self.description.needs_panorama)
+                            decision = await episode.step(seen, STEP_SECONDS)
                             going = follow(
                                 world, row, decision.scores, self.description.max_moves, no_revisit
                             )
@@ -71,13 +73,13 @@ class RemoteEnsemble:
         asyncio.run(fleet())
         return Evaluation(split, world.walks, truncated)
 
-    def _observe(self, world: Simulator, row: int) -> vlnse_client.Observation:
-        [seen] = world.observe([row])
-        candidates = [
-            vlnse_client.Candidate(str(index), heading, elevation, view)
-            for index, (heading, elevation, view) in enumerate(
-                zip(seen.headings, seen.elevations, seen.features, strict=True)
-            )
-        ]
-        panorama = seen.panorama if self.description.needs_panorama else None
-        return vlnse_client.Observation(seen.heading, seen.elevation, candidates, panorama)
+
+def to_client(seen: Observation, panorama: bool) -> vlnse_client.Observation:
+    """Candidates are named by their places."""
+    candidates = [
+        vlnse_client.Candidate(str(place), *parts)
+        for place, parts in enumerate(zip(seen.headings, seen.elevations, seen.features, strict=True))
+    ]
+    return vlnse_client.Observation(
+        seen.heading, seen.elevation, candidates, seen.panorama if panorama else None
+    )

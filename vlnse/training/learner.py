@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vlnse.distributed import Group
 from vlnse.errors import InputError
+from vlnse.machine import reuse_freed_memory
 from vlnse.models.policy import Policy
 from vlnse.training.config import TrainConfig
 from vlnse.training.losses import losses, make_critic
@@ -16,6 +17,7 @@ from vlnse.world.features import ViewFeatures
 
 class Learner:
     def __init__(self, config: TrainConfig, policy: Policy, device: torch.device, group: Group):
+        reuse_freed_memory(2000)  # an iteration frees all its activations at once
         self.config, self.device, self.group = config, device, group
         self.policy, self.critic = policy.to(device), make_critic(policy.config.hidden).to(device)
         self.weights = [*policy.parameters(), *self.critic.parameters()]

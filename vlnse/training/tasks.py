@@ -44,7 +44,7 @@ class TaskStream:
                 )
 
     def batch(self, turn: int, count: int) -> list[Task]:
-        """Batches are drawn `length_pool` at a time and dealt by length, which spares attention its padding."""
+        """Batches are drawn `length_pool` at a time and dealt by length, which spares padding."""
         pooled = self.config.length_pool
         pool, place = divmod(turn, pooled)
         positions = np.arange(pool * pooled * count, (pool + 1) * pooled * count)
