@@ -16,7 +16,7 @@ from vlnse.search.budget import CACHED_OBSERVATIONS, step_batch
 from vlnse.search.runtime import CandidateRuntime, Encoded
 from vlnse.search.states import StateStore
 from vlnse.search.storage import load_arrays, save_arrays
-from vlnse.search.tree import PrefixTree
+from vlnse.search.tree import Places, PrefixTree
 from vlnse.text import Tokenizer
 from vlnse.world.features import ViewFeatures
 from vlnse.world.simulator import Pose, observe
@@ -56,7 +56,7 @@ class Chunk:
 
         self._tokens, self._seen = tokens, seen
 
-    def step(self, depth: int, member: int, nodes: Ints) -> tuple[Floats, Ints]:
+    def step(self, depth: int, member: int, nodes: Places) -> tuple[Floats, Places]:
         """One member's scores at these prefixes, and the slots of its next states."""
         tree, runtime = self.tree, self.runtimes[member]
         level = tree.levels[depth]

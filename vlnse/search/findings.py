@@ -93,6 +93,7 @@ def gather_findings(
     table = Table(
         key=key,
         split=selection.split.name,
+        holdout_split=holdout.split.name if holdout else None,
         settings=settings,
         candidates=candidates,
         by_size=[
@@ -114,6 +115,7 @@ def gather_findings(
         features_digest=selection.features.digest,
         candidates=len(candidates),
         names=[field.names[place] for place in chosen],
+        digests=[field.entries[place].sha256 for place in chosen],
         single=candidates[single[0]].entry,
         single_name=field.names[single[0]],
         selection=side(selection),

@@ -5,7 +5,7 @@ from math import comb
 from pathlib import Path
 
 from vlnse.files import Record, check_version, parse, read_json
-from vlnse.members.ensemble_file import MemberEntry
+from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
 from vlnse.search.comparison import Interval
 from vlnse.search.strategy import Metrics, Settings, ranked
 from vlnse.search.walking import Team
@@ -44,6 +44,7 @@ class Provenance(Record):
     features_digest: str
     candidates: int
     names: list[str]  # of the members
+    digests: list[str | None]  # of their files, to tell whether somebody has edited the list since
     single: MemberEntry  # the best candidate alone, on the selection side; relative to the ensemble file
     single_name: str
     selection: Side
@@ -83,11 +84,21 @@ class Table(Record):
     version: int = VERSION
     key: str  # of the members, features, episodes and settings
     split: str
+    holdout_split: str | None
     settings: Settings
     candidates: list[Candidate]
     by_size: list[BestOfSize]
     by_periods: list[BestOfPeriods]
     ensembles: list[Tried]  # in the order of trying
+
+
+def provenance_of(file: EnsembleFile, source: Path) -> Provenance | None:
+    """None unless a search chose just these members."""
+    if (value := file.provenance.get("search")) is None:
+        return None
+    check_version(value, VERSION, source)
+    found = parse(Provenance, value, f"{source}, provenance")
+    return found if found.digests == [entry.sha256 for entry in file.members] else None
 
 
 def table_path(out: Path) -> Path:

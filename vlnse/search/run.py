@@ -69,9 +69,8 @@ def search(
             SharedEvaluator, field.runtimes, budget=memory * GB, folder=home / key, group=group
         )
         selection = evaluator(split, features, settings.vote, demand=demand)
-        reporting = holdout and evaluator(
-            holdout, features, settings.vote, demand=Demand(demand.size, 0, demand.size)
-        )
+        few = Demand(ensembles=demand.size, kept=0, size=demand.size)
+        reporting = evaluator(holdout, features, settings.vote, demand=few) if holdout else None
         tried = explore(len(entries), settings, selection.metrics)
         if reporting:
             reporting.metrics(

@@ -21,7 +21,7 @@ class StateStore:
     """
 
     def __init__(self, stem: Path, first: Named, ragged: Mapping[str, Ragged], max_moves: int):
-        self._first = first
+        self._first = first = dict(sorted(first.items()))  # every round must lay records out alike
         self._axes = {
             name: ragged[name].axis for name in first if name in ragged and ragged[name].length == "steps"
         }

@@ -4,12 +4,14 @@ A level holds the N prefixes of one length. W is the most choices at any viewpoi
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vlnse.arrays import Doubles, Floats, Ints
+from vlnse.arrays import Doubles, Floats
 from vlnse.ensemble.evaluation import choose
 from vlnse.search.storage import load_arrays, save_arrays
 from vlnse.world.episodes import Episode
@@ -17,19 +19,21 @@ from vlnse.world.graph import Graph
 from vlnse.world.metrics import Scores, score_walk
 from vlnse.world.simulator import Pose, move, start_pose
 
+Places: TypeAlias = NDArray[np.signedinteger[Any]]  # 32 bits wide where there are many
+
 UNKNOWN, STOP = -1, -2
 
 
 @dataclass
 class Level:
-    episodes: Ints  # (N,)
-    parents: Ints  # (N,), in the level before
-    poses: Ints  # (N, 2)
-    children: Ints  # (N, W): where each choice leads in the next level, or STOP, or UNKNOWN
+    episodes: Places  # (N,)
+    parents: Places  # (N,), in the level before
+    poses: Places  # (N, 2)
+    children: Places  # (N, W): where each choice leads in the next level, or STOP, or UNKNOWN
     endings: Doubles  # (N, 8): the Scores of a walk that ends here, or NaN
-    rows: Ints  # (N, M): each member's row in the two arrays below, or UNKNOWN
+    rows: Places  # (N, M): each member's row in the two arrays below, or UNKNOWN
     scores: Floats  # (rows, W), with -inf in the padding
-    slots: Ints  # (rows,): the member's state after that step
+    slots: Places  # (rows,): the member's state after that step
 
 
 def choices_at_most(graphs: Mapping[str, Graph]) -> int:
@@ -53,15 +57,16 @@ class PrefixTree:
     def save(self) -> None:
         save_arrays(self.file, {str(depth): vars(level) for depth, level in enumerate(self.levels)})
 
-    def slots_before(self, depth: int, nodes: Ints, member: int) -> Ints:
+    def slots_before(self, depth: int, nodes: Places, member: int) -> Places:
         """The states in which a member arrives at these prefixes."""
         parents = self.levels[depth].parents[nodes]
         if depth == 0:
             return parents
         before = self.levels[depth - 1]
-        return before.slots[before.rows[parents, member]]
+        slots: Places = before.slots[before.rows[parents, member]]
+        return slots
 
-    def record(self, depth: int, steps: Sequence[tuple[int, Ints, Floats, Ints]]) -> None:
+    def record(self, depth: int, steps: Sequence[tuple[int, Places, Floats, Places]]) -> None:
         """Keep each (member, nodes, scores, slots)."""
         level = self.levels[depth]
         count = len(level.slots)
@@ -71,7 +76,7 @@ class PrefixTree:
         level.scores = np.concatenate([level.scores, *(step[2] for step in steps)])
         level.slots = np.concatenate([level.slots, *(step[3] for step in steps)])
 
-    def branch(self, depth: int, nodes: Ints, votes: Floats) -> None:
+    def branch(self, depth: int, nodes: Places, votes: Floats) -> None:
         """Find where each of these (n, W) votes leads. No two make the same choice at one prefix."""
         level = self.levels[depth]
         first = len(self.levels[depth + 1].parents) if depth + 1 < len(self.levels) else 0
@@ -88,7 +93,7 @@ class PrefixTree:
         level.children[nodes, votes.argmax(1)] = children
         self._grow(depth + 1, added)
 
-    def endings(self, depth: int, nodes: Ints) -> Doubles:
+    def endings(self, depth: int, nodes: Places) -> Doubles:
         """(n, 8): the Scores of walks that end at these distinct prefixes."""
         level = self.levels[depth]
         new = above = nodes[np.isnan(level.endings[nodes, 0])]
@@ -102,8 +107,7 @@ class PrefixTree:
     def forget(self, depth: int) -> None:
         """Free all of a level but its paths, once no ensemble will come this way again."""
         level = self.levels[depth]
-        paths = {"episodes": level.episodes, "parents": level.parents, "poses": level.poses}
-        self.levels[depth] = Level(**vars(self._level([])) | paths)
+        self.levels[depth] = replace(self._level([]), parents=level.parents, poses=level.poses)
 
     def _grow(self, depth: int, prefixes: Sequence[tuple[int, ...]]) -> None:
         new = self._level(prefixes)

@@ -8,28 +8,30 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from vlnse.arrays import Bools, Doubles, Floats, Ints
+from vlnse.arrays import Bools, Doubles, Floats
 from vlnse.ensemble.spec import Vote
 from vlnse.ensemble.vote import vote
-from vlnse.search.tree import STOP, UNKNOWN, Level, PrefixTree
+from vlnse.search.tree import STOP, UNKNOWN, Level, Places, PrefixTree
 
 Team: TypeAlias = tuple[int, ...]  # an ensemble, as its members' places among the candidates, in order
-Stepper: TypeAlias = Callable[[int, int, Ints], tuple[Floats, Ints]]  # depth, member, nodes to scores, slots
+Stepper: TypeAlias = Callable[
+    [int, int, Places], tuple[Floats, Places]
+]  # depth, member, nodes to scores, slots
 
 COHORT = 32_768  # walkers that vote together; more would only fall out of the cache
 
 
 class Endings(NamedTuple):
-    rows: Ints  # (ensembles, episodes): each walk's row in `scores`
+    rows: Places  # (ensembles, episodes): each walk's row in `scores`
     scores: Doubles  # (distinct walks, 8)
 
 
 class _Cohort(NamedTuple):
     """A walker is one ensemble in one episode. These n have ensembles of one size."""
 
-    teams: Ints  # (n,)
-    members: Ints  # (size, n)
-    nodes: Ints  # (n,)
+    teams: Places  # (n,)
+    members: Places  # (size, n)
+    nodes: Places  # (n,)
 
     def only(self, kept: Bools) -> "_Cohort":
         return self if kept.all() else _Cohort(*(each.compress(kept, axis=-1) for each in self))
@@ -86,9 +88,10 @@ def _cohorts(teams: Sequence[Team], episodes: int) -> Iterator[_Cohort]:
             yield _Cohort(places[own], members.take(own, axis=1), nodes)
 
 
-def _cells(level: Level, cohort: _Cohort) -> Ints:
+def _cells(level: Level, cohort: _Cohort) -> Places:
     """(size, n) places in the flattened `level.rows`."""
-    return cohort.nodes.astype(np.int64) * level.rows.shape[1] + cohort.members
+    cells: Places = cohort.nodes.astype(np.int64) * level.rows.shape[1] + cohort.members
+    return cells
 
 
 def _fill(tree: PrefixTree, depth: int, cohorts: Sequence[_Cohort], step: Stepper, pool: Executor) -> None:
@@ -109,11 +112,11 @@ def _fill(tree: PrefixTree, depth: int, cohorts: Sequence[_Cohort], step: Steppe
 
 def _follow(
     tree: PrefixTree, depth: int, cohorts: Sequence[_Cohort], rule: Vote, pool: Executor
-) -> list[Ints]:
+) -> list[Places]:
     """Each walker's next prefix, or STOP."""
     level = tree.levels[depth]
 
-    def decide(cohort: _Cohort) -> tuple[Ints, Ints, Floats]:
+    def decide(cohort: _Cohort) -> tuple[Places, Places, Floats]:
         votes = vote(level.scores.take(level.rows.take(_cells(level, cohort)), axis=0), rule)
         choices = cohort.nodes.astype(np.int64) * tree.width + votes.argmax(1)
         # Walkers whose votes peak at the same place go on together, so one of them speaks for all.

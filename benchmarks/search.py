@@ -1,0 +1,151 @@
+"""The search's time beside plain evaluation of the same ensembles, and its memory with full-size candidates.
+
+python -m benchmarks.search speed RUN... --data DIR --features FILE --split val_unseen
+python -m benchmarks.search memory --data DIR --features FILE --split val_unseen
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, NamedTuple
+
+from typer import Option
+
+from benchmarks.members import make_member
+from vlnse.cli.options import Data, Features, SplitName
+from vlnse.ensemble.evaluation import evaluate
+from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.files import read_json, write_json
+from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.members.loading import load_members
+from vlnse.members.snapshot import save_snapshot
+from vlnse.search.results import Table, Work, provenance_of, read_table, table_path
+from vlnse.terminal import new_app, run
+from vlnse.text import tokenizer_from_texts
+from vlnse.world.features import open_features
+from vlnse.world.layout import find_split
+from vlnse.world.splits import load_split
+
+app = new_app(__doc__)
+
+
+class Searched(NamedTuple):
+    seconds: float  # of the whole command, start-up included
+    peak_gb: float
+    work: Work
+    table: Table
+
+
+def run_search(label: str, out: Path, arguments: Sequence[object]) -> Searched:
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "vlnse", "search", *map(str, arguments), "--out", str(out)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The search failed.")
+    found = provenance_of(read_ensemble_file(out), out)
+    assert found is not None
+    result = Searched(
+        time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, found.work, read_table(table_path(out))
+    )
+    print(
+        f"{label}: {found.work.ensembles:,} ensembles, {result.seconds:.1f} s, {found.work.encodes:,} "
+        f"member-encodes, {found.work.steps:,} member-steps, peak {result.peak_gb:.2f} GB",
+        flush=True,
+    )
+    return result
+
+
+@app.command()
+def speed(
+    runs: list[Path],
+    data: Data,
+    features: Features,
+    split: SplitName,
+    sample: Annotated[int, Option(min=1, help="Ensembles of each size to evaluate plainly.")] = 2,
+    exhaustive: bool = True,
+) -> None:
+    """The plain side is `eval`'s own loop in a warm process, so it pays for no start-up or loading."""
+    episodes, views = load_split(data, split), open_features(features)
+    arguments = [*runs, "--data", data, "--features", features, "--split", split]
+    with tempfile.TemporaryDirectory() as folder:
+        beam = run_search("beam", Path(folder, "beam.json"), arguments)
+        entries = [each.entry.resolved(Path(folder).resolve()) for each in beam.table.candidates]
+        seconds = encodes = steps = 0.0
+        for size in range(1, len(beam.table.by_size) + 1):
+            tried = [each for each in beam.table.ensembles if len(each.members) == size]
+            times, counts = [], []
+            for each in random.Random(0).sample(tried, min(sample, len(tried))):
+                ensemble = torch_ensemble(load_members([entries[place] for place in each.members]))
+                started = time.perf_counter()
+                evaluation = evaluate(ensemble, episodes, views)
+                metrics = evaluation.metrics()
+                times.append(time.perf_counter() - started)
+                counts.append(
+                    size * sum(min(len(walk), ensemble.spec.max_moves) for walk in evaluation.walks)
+                )
+                gap = max(abs(value - each.metrics[key]) for key, value in metrics.items())
+                print(f"  plain {each.members}: {times[-1]:.1f} s; metrics within {gap:.0e} of the search's")
+            seconds += len(tried) * fmean(times)
+            steps += len(tried) * fmean(counts)
+            encodes += len(tried) * size * len(episodes.episodes)
+        print(
+            f"plain, from {sample} of each size: {seconds:,.0f} s, {encodes:,.0f} member-encodes, "
+            f"{steps:,.0f} member-steps\nplain / beam: {seconds / beam.seconds:.1f}x",
+            flush=True,
+        )
+        if exhaustive:
+            every = run_search("exhaustive", Path(folder, "all.json"), [*arguments, "--exhaustive"])
+            print(f"exhaustive / beam: {every.seconds / beam.seconds:.2f}x")
+
+
+@app.command()
+def memory(
+    data: Data,
+    features: Features,
+    split: SplitName,
+    paths: Annotated[list[int] | None, Option(help="A subset's size; repeatable. Default: 4 and 8.")] = None,
+    candidates: int = 20,
+    budget: Annotated[float, Option(help="The search's --memory.")] = 8.0,
+    size: int = 4,
+    max_moves: Annotated[int, Option(help="Seeded members wander, so this sets the time taken.")] = 15,
+) -> None:
+    """Seeded full-size candidates, half of them past-action. It needs about 25 GB of temporary disk."""
+    entries, width = read_json(find_split(data, split)[1]), open_features(features).width
+    tokenizer = tokenizer_from_texts(
+        "word-pieces", [text for each in entries for text in each["instructions"]], 1
+    )
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for seed in range(candidates):
+            arch = ("prevalent", "past-action")[seed % 2]
+            member = make_member(
+                arch, 768, 9, width, seed, step_layers=4, vocab_size=30522, max_moves=max_moves
+            )
+            save_snapshot(folder / "members" / f"{seed}.safetensors", replace(member, tokenizer=tokenizer))
+        print(f"weights: {sum(each.stat().st_size for each in (folder / 'members').iterdir()) / 1e9:.1f} GB")
+        for count in paths or [4, 8]:
+            subset = random.Random(0).sample(entries, count)
+            write_json(folder / "subset.json", subset)
+            arguments = [
+                folder / "members",
+                "--data",
+                data,
+                "--features",
+                features,
+                "--split",
+                folder / "subset.json",
+            ]
+            label = f"{sum(len(each['instructions']) for each in subset)} episodes"
+            run_search(label, folder / "best.json", [*arguments, "--memory", budget, "--size", size])
+
+
+if __name__ == "__main__":
+    run(app)

@@ -1,0 +1,48 @@
+"""A plain search to compare with: every ensemble is evaluated in turn, by `eval`'s own loop."""
+
+from itertools import combinations
+
+import numpy as np
+
+from vlnse.ensemble.evaluation import evaluate
+from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.members.snapshot import save_snapshot
+
+ROUNDING = 1e-5  # a closer vote may go either way, since the shape of a batch changes rounding
+
+
+def save_members(folder, members):
+    paths = [folder / f"m{place}.safetensors" for place in range(len(members))]
+    for path, member in zip(paths, members, strict=True):
+        save_snapshot(path, member)
+    return paths
+
+
+def plain_evaluation(members, split, features, vote="sum"):
+    """The metrics, and whether every vote was clear."""
+    margins = []
+    evaluation = evaluate(
+        torch_ensemble(members, vote),
+        split,
+        features,
+        on_step=lambda row, outcome: margins.append(np.ptp(np.sort(outcome.scores)[-2:])),
+    )
+    return evaluation.metrics(), min(margins) > (ROUNDING if vote == "sum" else ROUNDING / 10)
+
+
+def plain_search(count, metrics_of, settings):
+    """The ensembles tried, and the one chosen."""
+
+    def order(team):
+        metrics = metrics_of(team)
+        both = [metrics["sr"], metrics["spl"]][:: 1 if settings.metric == "sr" else -1]
+        return -round(both[0], 6), -round(both[1], 6), len(team), team
+
+    tried, kept = [], [set()]
+    for size in range(1, min(settings.size, count) + 1):
+        teams = [team for team in combinations(range(count), size) if any(each < set(team) for each in kept)]
+        tried += teams
+        kept = [
+            set(team) for team in sorted(teams, key=order)[: None if settings.exhaustive else settings.beam]
+        ]
+    return tried, min(tried, key=order)

@@ -1,0 +1,105 @@
+"""The interval, the held-out label, and the table by periods."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.members import make_member
+from tests.search.support import plain_evaluation, save_members
+from vlnse.distributed import Group
+from vlnse.members.ensemble_file import MemberEntry
+from vlnse.members.member import History
+from vlnse.search.comparison import paired_gain, why_not_held_out
+from vlnse.search.results import Candidate, by_periods
+from vlnse.search.run import search
+from vlnse.search.strategy import Settings
+from vlnse.world.episodes import Episode
+from vlnse.world.metrics import Scores
+from vlnse.world.splits import Split, halves
+
+
+def gain_of(ours, theirs, per_path):
+    """Each path's outcome is repeated for all its instructions."""
+    episodes = [
+        Episode(f"{path}_{n}", str(path), "a", (), 0, "go")
+        for path in range(len(ours))
+        for n in range(per_path)
+    ]
+    scores = ([Scores(*[float(each)] * 8) for each in np.repeat(side, per_path)] for side in (ours, theirs))
+    return paired_gain(Split("made", episodes, {}, True), *scores)
+
+
+def test_the_interval_is_that_of_paired_paths():
+    random = np.random.default_rng(0)
+    theirs = random.random(800) < 0.5
+    ours = theirs ^ (random.random(800) < 0.1)
+    difference = 100 * (ours.astype(float) - theirs)
+    gains = gain_of(ours, theirs, per_path=3)
+    assert gains["sr"].gain == pytest.approx(difference.mean())
+    # Unpaired, this would be 2.2 times as wide; by instruction, 1.7 times as narrow.
+    assert gains["sr"].high - gains["sr"].low == pytest.approx(
+        2 * 1.96 * difference.std() / 800**0.5, rel=0.06
+    )
+    assert gains["ne"].gain == pytest.approx(difference.mean() / 100)  # metres are no percentage
+
+
+@pytest.mark.parametrize(
+    ("chosen_on", "history", "reason"),
+    [
+        (["a"], History(trained_on=["t"], selected_on=[]), None),
+        (["b", "c"], History(trained_on=["t"], selected_on=[]), "the ensemble was chosen on these buildings"),
+        (["a"], History(trained_on=["b"], selected_on=[]), "m was trained on 1 of these buildings"),
+        (["a"], History(selected_on=["a", "b", "c"]), "m was selected on these buildings"),
+        (["a"], History(trained_on=["t"]), "it is not known on which buildings m was selected"),
+        (
+            None,
+            History(trained_on=[], selected_on=[]),
+            "it is not known on which buildings the ensemble was chosen",
+        ),
+    ],
+)
+def test_held_out_needs_proof(chosen_on, history, reason):
+    assert why_not_held_out(["b", "c"], chosen_on, [("m", history)]) == reason
+
+
+@pytest.mark.parametrize("leak", [False, True])
+def test_the_holdout_is_reported_on_and_never_chosen_on(houses, split, features, tmp_path, leak):
+    first, second = halves(split)
+    history = History(trained_on=["elsewhere"], selected_on=split.scans if leak else first.scans)
+    members = [
+        replace(make_member(width=features.width, seed=seed, max_moves=4), history=history)
+        for seed in range(3)
+    ]
+    arguments = (
+        save_members(tmp_path, members),
+        first,
+        houses.features,
+        tmp_path / "best.json",
+        Settings(),
+        Group(),
+    )
+    findings = search(*arguments, holdout=second)
+    assert findings.table.ensembles == search(*arguments).table.ensembles
+
+    side, single = findings.provenance.holdout, findings.table.by_size[0].members
+    assert side.ensemble == plain_evaluation([members[place] for place in findings.team], second, features)[0]
+    assert side.single == plain_evaluation([members[single[0]]], second, features)[0]
+    assert side.gain["ndtw"].gain == pytest.approx(side.ensemble["ndtw"] - side.single["ndtw"])
+    assert side.held_out is not leak
+    assert not findings.provenance.selection.held_out
+
+
+def test_merged_periods_keep_their_best_snapshot():
+    candidates = [
+        Candidate(name=str(period), entry=MemberEntry(path=f"run/{period}"), arch="prevalent", period=period)
+        for period in (1, 2, 3, 4)
+    ]
+    successes = {(0,): 10, (1,): 20, (2,): 40, (3,): 30, (1, 2): 45, (2, 3): 50}
+    tried = {team: {"sr": each, "spl": 0} for team, each in successes.items()}
+    rows = by_periods(candidates, tried, Settings(size=2), lambda team: {})
+    assert [(row.periods, row.candidates, row.members, row.tried, row.possible) for row in rows] == [
+        (1, [2], (2,), 1, 1),
+        (2, [1, 2], (1, 2), 3, 3),
+        (4, [0, 1, 2, 3], (2, 3), 6, 10),
+    ]
