@@ -1,6 +1,6 @@
 """The plain way to run VLN-BERT: everything padded, nothing cached, finished episodes kept in the batch.
 
-It is the baseline of the benchmarks, and the tests' second opinion. It shares only weights with `vlnse.models`.
+It is the benchmarks' baseline and the tests' second opinion, and shares only weights with our models.
 """
 
 from collections.abc import Sequence

@@ -18,3 +18,25 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLNSE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """Generated houses: `.data` and `.features`."""
+    from vlnse.demo.houses import write_world
+
+    return write_world(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """One run of `vlnse demo`, whose files many tests read: its JSON, and its folder under "folder"."""
+    from tests.commands import run_json
+
+    return run_json("vlnse", "demo", "--out", tmp_path_factory.mktemp("demo") / "the démo")
+
+
+@pytest.fixture(scope="session")
+def trained_run(demo):
+    """A tiny PREVALENT run on the same houses as `world`. Read it only."""
+    return Path(demo["folder"]) / "run"

@@ -22,7 +22,7 @@ def threads_per_member(members: int) -> int:
 
 
 def reuse_freed_memory(megabytes: int = 64) -> None:
-    """Let glibc keep this much for reuse. By default each large tensor costs fresh pages, and their faults."""
+    """Let glibc keep this much for reuse. By default each large tensor faults in fresh pages."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, megabytes << 20)

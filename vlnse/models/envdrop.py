@@ -1,7 +1,6 @@
 """EnvDrop's follower (Tan et al. 2019): LSTMs with attention over the panorama and the words."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -23,6 +22,8 @@ from vlnse.models.policy import (
 )
 from vlnse.observation import ObservationBatch, TextBatch
 
+_RECIPE = {"reward": "plain", "environmental_dropout": True}
+
 
 class EnvDropConfig(PolicyConfig):
     hidden: int = Field(512, gt=0, multiple_of=2)
@@ -39,7 +40,20 @@ class EnvDrop(Policy):
     Config = EnvDropConfig
     text_kind = "words"
     needs_panorama = True
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    presets = {
+        "paper": {
+            **_RECIPE,
+            "optimizer": "rmsprop",
+            "learning_rate": 1e-4,
+            "weight_decay": 0.0,
+            "batch": 64,
+            "iterations": 80_000,
+            "imitation_weight": 0.2,
+            "feature_dropout": 0.3,
+        },
+        "small": {**_RECIPE, "model": {"hidden": 256, "embedding": 128, "dropout": 0.3, "max_moves": 15}},
+        "tiny": {**_RECIPE, "learning_rate": 1e-2, "model": {"embedding": 32, "pose_width": 16}},
+    }
     config: EnvDropConfig
 
     def __init__(self, config: EnvDropConfig):

@@ -1,7 +1,5 @@
 """Recurrent VLN-BERT as initialised from OSCAR: one stack both reads the text and takes the steps."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt
 from torch import Tensor
@@ -19,7 +17,7 @@ class OscarConfig(BertConfig):
 class Oscar(RecurrentBert):
     arch = "oscar"
     Config = OscarConfig
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    presets = {"small": {"model": {"text_layers": 3}}, "tiny": {"model": {"text_layers": 2}}}
 
     def __init__(self, config: OscarConfig):
         super().__init__(config, config.text_layers, view_dropout=0.0)

@@ -1,7 +1,5 @@
 """Recurrent VLN-BERT as initialised from PREVALENT: a text encoder, and cross-attention layers for steps."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -19,7 +17,6 @@ class PrevalentConfig(BertConfig):
 class Prevalent(RecurrentBert):
     arch = "prevalent"
     Config = PrevalentConfig
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     def __init__(self, config: PrevalentConfig):
         super().__init__(config, config.text_layers, view_dropout=config.dropout)
