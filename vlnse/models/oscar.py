@@ -1,6 +1,5 @@
 """Recurrent VLN-BERT as initialised from OSCAR: one stack both reads the text and takes the steps."""
 
-
 from pydantic import Field, PositiveInt
 from torch import Tensor
 

@@ -1,6 +1,5 @@
 """Recurrent VLN-BERT as initialised from PREVALENT: a text encoder, and cross-attention layers for steps."""
 
-
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
