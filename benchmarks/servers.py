@@ -84,3 +84,12 @@ def serving(bundle: Path, *flags: object, **options: Any) -> Iterator[RunningSer
         yield server
     finally:
         server.stop()
+
+
+def load(address: str, *flags: object) -> dict[str, Any]:
+    """The report of `vlnse-client load`, with its exit status under "status"."""
+    command = [Path(sys.executable).with_name("vlnse-client"), "load", address, "--json", *flags]
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if not result.stdout:
+        raise RuntimeError(result.stderr)
+    return {**json.loads(result.stdout), "status": result.returncode}

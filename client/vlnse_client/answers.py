@@ -19,7 +19,7 @@ _STOP_REASONS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Decision:
     stop: bool
     stop_reason: str | None  # "chosen", "no_candidates" or "move_limit"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
 from vlnse_client.errors import UsageError
 from vlnse_client.observation import Observation
-from vlnse_client.transport import NAVIGATE, Ended, Stream, Transport
+from vlnse_client.transport import DESCRIBE, NAVIGATE, Ended, Stream, Transport
 
 
 class AsyncEpisode(EpisodeBase):
@@ -72,7 +72,8 @@ class AsyncClient(Transport):
         await self.close()
 
     def open_stream(self, address: str) -> Stream:
-        return _TaskStream(self._channel(grpc.aio, address).stream_stream(NAVIGATE)(metadata=self._metadata))
+        call = self._channel(grpc.aio, address).stream_stream(NAVIGATE)(metadata=self._metadata)
+        return _TaskStream(call, lambda: self._call(address, DESCRIBE, self.stall_timeout))
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -88,51 +89,76 @@ class AsyncClient(Transport):
 class _TaskStream(Stream):
     """Cancelling a read or a write would cancel the whole call, so tasks of their own do both."""
 
-    def __init__(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
-        self._call = call
+    def __init__(
+        self, call: grpc.aio.StreamStreamCall[bytes, bytes], probe: Callable[[], Awaitable[bytes | Ended]]
+    ) -> None:
+        self._call, self._probe = call, probe
         self._loop = asyncio.get_running_loop()
-        self._requests: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._requests: deque[bytes | None] = deque()
         self._replies: deque[bytes | Ended] = deque()
         self._arrival: asyncio.Future[None] | None = None
-        self._writer = self._loop.create_task(self._write())
+        self._timer: asyncio.TimerHandle | None = None
+        self._writer: asyncio.Task[None] | None = None
         self._reader = self._loop.create_task(self._read())
 
     def send(self, request: bytes | None) -> None:
-        self._requests.put_nowait(request)
+        self._requests.append(request)
+        if self._writer is None:
+            self._writer = self._loop.create_task(self._write())
 
     async def receive(self, seconds: float) -> bytes | Ended | None:
-        if not self._replies:
+        until = self._loop.time() + seconds
+        while not self._replies:
+            # A timer that is due sooner will do. Setting one for every step costs a tenth of the step.
+            if self._timer is None or self._timer.when() > until:
+                self._cancel_timer()
+                self._timer = self._loop.call_at(until, self._ring)
             self._arrival = self._loop.create_future()
-            timer = self._loop.call_later(seconds, self._wake)
-            try:
-                await self._arrival
-            finally:
-                timer.cancel()
+            await self._arrival
+            if self._loop.time() >= until:
+                break
         return self._replies.popleft() if self._replies else None
 
     def cancel(self) -> None:
         if not self._loop.is_closed():
+            self._cancel_timer()
             self._call.cancel()
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._wake()
 
     def _wake(self) -> None:
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
 
     async def _write(self) -> None:
-        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader reports why
-            while (request := await self._requests.get()) is not None:
-                await self._call.write(request)
-            await self._call.done_writing()
+        try:
+            while self._requests:
+                request = self._requests.popleft()
+                await (self._call.done_writing() if request is None else self._call.write(request))
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            return  # the reader reports why
+        self._writer = None
 
     async def _read(self) -> None:
-        ended = Ended(grpc.StatusCode.CANCELLED, "cancelled")
+        ended, answered = Ended(grpc.StatusCode.CANCELLED, "cancelled"), False
         try:
             with suppress(grpc.RpcError):
                 while isinstance(reply := await self._call.read(), bytes):
+                    answered = True
                     self._replies.append(reply)
                     self._wake()
             ended = Ended(await self._call.code(), await self._call.details() or "")
+            # When a write fails, grpc.aio replaces the call's status with this. A unary call shows the cause.
+            if ended.details == "Internal error from Core" and not answered:
+                with suppress(UsageError):
+                    ended = probed if isinstance(probed := await self._probe(), Ended) else ended
         finally:
-            self._requests.put_nowait(None)
             self._replies.append(ended)
             self._wake()

@@ -12,6 +12,7 @@ from typing import Callable
 from vlnse_client import Client, UsageError, VlnseError
 from vlnse_client.load.run import Report, measure, sweep
 from vlnse_client.load.traffic import Plan
+from vlnse_client.tuning import tune_for_messages
 
 SECURITY = (
     "TLS and tokens come from VLNSE_TOKEN, VLNSE_TOKEN_FILE, VLNSE_TLS, VLNSE_CA_FILE, VLNSE_CERT_FILE "
@@ -43,6 +44,7 @@ def _describe(options: argparse.Namespace) -> None:
 
 
 def _load(options: argparse.Namespace) -> None:
+    tune_for_messages()
     plan = Plan(**{field.name: getattr(options, field.name) for field in fields(Plan)})
     if options.sweep is None:
         if plan.concurrency is None and plan.rate is None:

@@ -24,6 +24,7 @@ from vlnse_client.observation import Observation, encode_step
 from vlnse_client.transport import Transport
 
 WAIT_SECONDS = 600.0  # the default deadline of a start that waits its turn
+MAX_START_BYTES = 2**20
 MAX_ABANDONED = 2  # steps that raised and are still unanswered; past this, the next waits for them
 
 
@@ -59,6 +60,8 @@ class EpisodeBase:
             raise InvalidInput(
                 f"The instruction and bundle must be text, and max_moves a whole number: {error}"
             ) from None
+        self._max_message_bytes = MAX_START_BYTES
+        _check_size(self._start.ByteSize(), MAX_START_BYTES)
         self._transport = transport
         self._wait = wait
         self._start_timeout = WAIT_SECONDS if wait and timeout is None else timeout
@@ -66,11 +69,7 @@ class EpisodeBase:
         self._history: list[tuple[int, bytes]] = []  # tag and request of each step that gave a decision
         self._tag = START
         self._stepping = threading.Lock()
-        self._closed = False
-
-    @property
-    def _begun(self) -> bool:
-        return self._start.HasField("replay")
+        self._begun = self._closed = False
 
     async def _begin(self) -> None:
         try:
@@ -86,6 +85,7 @@ class EpisodeBase:
             began, deadline = time.monotonic(), self._transport.deadline(timeout)
             self._tag += 1
             request = encode_step(observation, len(self._history) + 1, self._tag)
+            _check_size(len(request), self._max_message_bytes)
             started, reply = await self._exchange(self._tag, request, deadline)
             if reply.HasField("refusal"):
                 raise from_refusal(reply.refusal.cause, reply.refusal.message)
@@ -162,11 +162,9 @@ class EpisodeBase:
         sent = tag == START
         last_kept = self._history[-1][0] if self._history else START
         while True:
-            if (
-                not sent
-                and link.started
-                and sum(each > last_kept for each in link.unanswered) <= MAX_ABANDONED
-            ):
+            waiting = link.unanswered
+            crowded = len(waiting) > MAX_ABANDONED and waiting[-1 - MAX_ABANDONED] > last_kept
+            if link.started and not (sent or crowded):
                 link.send(tag, request)
                 sent = True
             answered, reply = await link.receive(deadline)
@@ -183,11 +181,13 @@ class EpisodeBase:
     def _adopt(self, link: Link, started: wire.Started) -> None:
         self._transport.reached = True
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
+        self._max_message_bytes = started.max_message_bytes
         if self._begun:
             self.replays += 1
             for tag, request in self._history:
                 link.send(tag, request)
         else:
+            self._begun = True
             self._start.max_moves = started.max_moves  # a newer bundle may have another default
             self._start.replay.features_identity = started.features_identity
 
@@ -195,3 +195,11 @@ class EpisodeBase:
         link, self._link = self._link, None
         if link is not None:
             link.cancel()
+
+
+def _check_size(size: int, limit: int) -> None:
+    """The server would end the stream over it."""
+    if size > limit:
+        raise InvalidInput(
+            f"The request is too long: it has {size} bytes, and the message size limit is {limit}."
+        )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from grpc import StatusCode
 
 
@@ -63,6 +65,8 @@ _BY_CAUSE: dict[str, type[VlnseError]] = {
     "model_failure": ModelFailure,
     "memory": ServerFull,
 }
+# gRPC has no status of their own for these.
+_NO_CONNECTION = re.compile("failed to connect|all backends failing|resol|empty address list", re.IGNORECASE)
 
 
 class Unreachable(Unavailable):
@@ -74,7 +78,7 @@ def from_status(address: str, code: StatusCode, details: str) -> VlnseError:
         return InvalidInput(f"The request is past the server's limit on message size: {details}")
     if code in _BY_STATUS:
         return _BY_STATUS[code](details)
-    if "failed to connect" in details or "resol" in details:  # gRPC has no status of their own for these
+    if code == StatusCode.UNAVAILABLE and _NO_CONNECTION.search(details):
         return Unreachable(
             f"Cannot connect to {address}. Check that a server listens there, and that both sides agree "
             f"on TLS. ({details})"

@@ -167,6 +167,7 @@ class Started(google.protobuf.message.Message):
     MAX_STEPS_FIELD_NUMBER: builtins.int
     FEATURES_IDENTITY_FIELD_NUMBER: builtins.int
     WORDS_FIELD_NUMBER: builtins.int
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     truncated: builtins.bool
     """Whether the instruction was cut."""
@@ -175,6 +176,8 @@ class Started(google.protobuf.message.Message):
     """The state stops advancing after this many steps, so a replay needs no later ones."""
     features_identity: builtins.str
     """As in Description."""
+    max_message_bytes: builtins.int
+    """As in Limits. A larger request ends the stream."""
     @property
     def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The instruction, split at white space, if attention was asked for."""
@@ -188,8 +191,9 @@ class Started(google.protobuf.message.Message):
         max_steps: builtins.int = ...,
         features_identity: builtins.str = ...,
         words: collections.abc.Iterable[builtins.str] | None = ...,
+        max_message_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "features_identity", b"features_identity", "max_moves", b"max_moves", "max_steps", b"max_steps", "truncated", b"truncated", "words", b"words"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "features_identity", b"features_identity", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "truncated", b"truncated", "words", b"words"]) -> None: ...
 
 global___Started = Started
 

@@ -26,7 +26,11 @@ class Served:
         self.id, self.manifest, self.ensemble = bundle.id, bundle.manifest, bundle.ensemble
         self.spec = bundle.ensemble.spec
         self.features_identity = self.spec.features.model_dump_json()
+        self.needs_panorama = self.spec.needs_panorama
         self.episodes = 0
+        self.grows = any(
+            axis.length == "steps" for each in self.spec.members for axis in each.ragged.values()
+        )
 
         probe = self.ensemble.tokenize("go on . " * 10, truncate=True)
         began = time.monotonic()

@@ -1,7 +1,6 @@
 """The `vlnse-server` command."""
 
 import asyncio
-import gc
 import os
 import signal
 import sys
@@ -61,6 +60,7 @@ def serve(
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
+    from vlnse_client.tuning import tune_for_messages
     from vlnse_server.logs import configure_logs
     from vlnse_server.replica import Replica
     from vlnse_server.security import configure_security
@@ -82,7 +82,7 @@ def serve(
         drain_seconds=drain_seconds,
     )
     ports = Ports(host=host, port=port, metrics_host=metrics_host.strip("[]"), metrics_port=metrics_port)
-    gc.freeze()  # so that full collections do not pause steps to walk the imports
+    tune_for_messages()
     server = Server(Replica(bundle, device, limits), ports, security)
 
     async def serve_and_exit() -> None:

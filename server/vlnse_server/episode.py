@@ -27,6 +27,7 @@ class Episode:
             self._instruction.length * served.seconds_per_token,
             start.HasField("replay"),
         )
+        self._state_bytes = 0
         self._states: list[EpisodeState] = []  # before the last step, which may be taken back, and after it
 
     async def run(self) -> None:
@@ -54,10 +55,10 @@ class Episode:
     async def _begin(self) -> wire.Reply:
         replica, place, instruction = self._replica, self._place, self._instruction
         if turn := replica.admission.admit(place, self._start.wait):
-            await self._peer.wait_for(turn)
+            await turn
         began = time.monotonic()
-        state, _ = await self._peer.wait_for(
-            replica.workers.starts.submit(self._served, instruction, instruction.length, place.replay)
+        state, _ = await replica.workers.starts.submit(
+            self._served, instruction, instruction.length, place.replay
         )
         replica.admission.resize(place, STREAM_BYTES + state.nbytes)
         replica.admission.started(place)
@@ -69,6 +70,7 @@ class Episode:
             truncated=instruction.truncated,
             max_moves=self._max_moves,
             max_steps=replica.limits.max_steps,
+            max_message_bytes=replica.limits.max_message_bytes,
             features_identity=self._served.features_identity,
             words=instruction.words if self._start.attention else [],
         )
@@ -77,10 +79,8 @@ class Episode:
     async def _step(self, step: wire.Step, request_bytes: int) -> wire.Reply:
         replica, began = self._replica, time.monotonic()
         before = self._state_before(step.number)
-        seen, ids = read_observation(step.observation, self._served.spec, replica.limits)
-        outcome, timing = await self._peer.wait_for(
-            replica.workers.steps.submit(self._served, (before, seen))
-        )
+        seen, ids = read_observation(step.observation, self._served, replica.limits)
+        outcome, timing = await replica.workers.steps.submit(self._served, (before, seen))
 
         reply = wire.Reply()
         decision = reply.decision
@@ -90,9 +90,12 @@ class Episode:
         if self._start.attention:
             decision.attention.extend(outcome.attention().tolist())
 
-        # The two states share their memory of the text. The request is held as bytes, message and arrays.
-        kept = sum(tensor.nbytes for handle in before.handles for tensor in handle.state.values())
-        replica.admission.resize(self._place, STREAM_BYTES + outcome.state.nbytes + kept + 3 * request_bytes)
+        if self._served.grows or not before.steps:
+            # The two states share their memory of the text.
+            own = sum(tensor.nbytes for handle in before.handles for tensor in handle.state.values())
+            self._state_bytes = outcome.state.nbytes + own
+        # The request is held as bytes, as a message and as arrays.
+        replica.admission.resize(self._place, STREAM_BYTES + self._state_bytes + 3 * request_bytes)
         self._states = [before, outcome.state]
         replica.metrics.step_seconds.observe(time.monotonic() - began)
         replica.metrics.disagreement.observe(1 - decision.agreement)

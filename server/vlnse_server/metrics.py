@@ -6,10 +6,11 @@ from threading import Thread
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, make_wsgi_app
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from vlnse.errors import InputError
+from vlnse_server.histogram import Histogram, HistogramCollector
 from vlnse_server.refusals import FAULTS, STATUS
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -25,8 +26,15 @@ class Metrics:
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             return Gauge(f"vlnse_{name}", meaning, labels, registry=registry)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(f"vlnse_{name}", meaning, labels, registry=registry, buckets=buckets)
+        def histograms(
+            name: str, meaning: str, bounds: tuple[float, ...], *kinds: str
+        ) -> dict[str, Histogram]:
+            by_kind = {kind: Histogram(bounds) for kind in kinds}
+            registry.register(HistogramCollector(f"vlnse_{name}", meaning, by_kind))
+            return by_kind
+
+        def histogram(name: str, meaning: str, bounds: tuple[float, ...]) -> Histogram:
+            return histograms(name, meaning, bounds, "")[""]
 
         def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
             # Every series exists from the start, or rate() would miss its first event.
@@ -45,8 +53,8 @@ class Metrics:
         self.episode_bytes = gauge("episode_memory_bytes", "What open episodes hold.")
         self.budget_bytes = gauge("episode_memory_budget_bytes", "What open episodes may hold.")
         self.queue_depth = gauge("queue_depth", "Jobs waiting for a batch.", "kind")
-        self.queue_wait = histogram("queue_wait_seconds", "Waiting for a batch.", SECONDS, "kind")
-        self.batch_size = histogram("batch_size", "Episodes in a batch.", SIZES, "kind")
+        self.queue_wait = histograms("queue_wait_seconds", "Waiting for a batch.", SECONDS, "start", "step")
+        self.batch_size = histograms("batch_size", "Episodes in a batch.", SIZES, "start", "step")
         self.start_seconds = histogram("start_seconds", "From admission to Started.", SECONDS)
         self.step_seconds = histogram("step_seconds", "From a Step to its Decision.", SECONDS)
         self.disagreement = histogram("member_disagreement", "Share of members outvoted in a step.", SHARES)
@@ -71,6 +79,7 @@ def serve_http(host: str, port: int, metrics: Metrics, is_ready: Callable[[], bo
 
     class Server(ThreadingWSGIServer):
         address_family = AF_INET6 if ":" in host else AF_INET
+        request_queue_size = 128
 
         def handle_error(self, *_: object) -> None:
             """Health checkers hang up early."""

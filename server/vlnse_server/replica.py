@@ -8,6 +8,7 @@ from vlnse_server.bundles import Bundles
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
+from vlnse_server.peer import Peer
 from vlnse_server.refusals import FAULTS, Refused
 from vlnse_server.workers import HUNG, Workers
 
@@ -21,6 +22,7 @@ class Replica:
         self.bundles = Bundles(bundle, device, limits.memory_mb, metrics)
         self.workers = Workers(metrics, limits.hang_seconds)
         self.admission = Admission(limits, lambda: self.bundles.episode_budget)
+        self.peers: set[Peer] = set()
         self.draining = False
 
         metrics.ready.set_function(lambda: self.ready)
@@ -40,6 +42,8 @@ class Replica:
             raise Refused(*self._why_not_ready())
 
     def tick(self, seconds: float) -> None:
+        for peer in self.peers:
+            peer.tick(seconds)
         was_hung = self.workers.hung
         self.workers.watch(seconds)
         if self.workers.hung != was_hung:

@@ -1,6 +1,5 @@
 """From what the engine gives to what a client gets."""
 
-import heapq
 import math
 
 from vlnse.ensemble.engine import Outcome
@@ -20,12 +19,14 @@ def fill_decision(decision: wire.Decision, outcome: Outcome, ids: list[str], pas
             "The model's scores for this observation are not finite (NaN or infinity). Check the scale of "
             "its features.",
         )
-    top = heapq.nlargest(2, scores)
+    top = sorted(scores, reverse=True)
     best = scores.index(top[0])
     decision.scores.extend(scores)
+    agreeing = 0
     for own in members:
         decision.member_scores.extend(own)
-    decision.agreement = sum(own[best] == max(own) for own in members) / len(members)
+        agreeing += own[best] == max(own)
+    decision.agreement = agreeing / len(members)
     decision.margin = top[0] - top[1] if ids else math.inf
     decision.choice = len(ids)
     if past_limit:

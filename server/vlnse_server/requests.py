@@ -7,7 +7,6 @@ from google.protobuf.message import DecodeError
 
 from vlnse.arrays import Floats
 from vlnse.ensemble.engine import Instruction
-from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.errors import InputError
 from vlnse.feature_identity import FeatureIdentity
 from vlnse.observation import VIEWS, Observation
@@ -16,6 +15,7 @@ from vlnse_server.bundles import Served
 from vlnse_server.limits import Limits
 from vlnse_server.refusals import Refused, invalid
 
+FLOAT32 = np.dtype("<f4")
 ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
 MAX_HEADING, MAX_ELEVATION = 4 * math.pi + ROUNDING, math.pi / 2 + ROUNDING
 
@@ -49,25 +49,19 @@ def read_start(start: wire.Start, served: Served, limits: Limits) -> Instruction
         raise invalid(str(error)) from None
 
 
-def read_observation(
-    seen: wire.Observation, spec: EnsembleSpec, limits: Limits
-) -> tuple[Observation, list[str]]:
+def read_observation(seen: wire.Observation, served: Served, limits: Limits) -> tuple[Observation, list[str]]:
     """The observation, and its candidates' ids."""
-    if len(seen.candidates) > limits.max_candidates:
-        raise invalid(
-            f"There are {len(seen.candidates)} candidates, and the limit is {limits.max_candidates}."
-        )
-    _check_angles(seen.heading, seen.elevation, None)
-    width = spec.features.width
+    candidates, pose = seen.candidates, (seen.heading, seen.elevation)
+    if len(candidates) > limits.max_candidates:
+        raise invalid(f"There are {len(candidates)} candidates, and the limit is {limits.max_candidates}.")
+    _check_angles(*pose, None)
+    width = served.spec.features.width
     ids: list[str] = []
-    headings, elevations, rows = [], [], []
-    for candidate in seen.candidates:
-        name, heading, elevation, row = (
-            candidate.id,
-            candidate.heading,
-            candidate.elevation,
-            candidate.features,
-        )
+    angles: list[float] = []
+    rows = []
+    for candidate in candidates[:]:  # a slice is quicker than the iterator
+        name, heading, elevation = candidate.id, candidate.heading, candidate.elevation
+        row = candidate.features
         if not 0 < len(name) <= limits.max_id_chars:
             raise invalid(
                 f"A candidate's id must have 1 to {limits.max_id_chars} characters, not {len(name)}."
@@ -81,35 +75,32 @@ def read_observation(
                 f"{width} float32 values."
             )
         ids.append(name)
-        headings.append(heading)
-        elevations.append(elevation)
+        angles += (heading, elevation)
         rows.append(row)
-    features = _floats(b"".join(rows), width)
-    if not np.isfinite(features).all():
+    features = np.ndarray((len(rows), width), FLOAT32, b"".join(rows))
+    if not _is_finite(features):
         name = ids[np.isfinite(features).all(1).argmin()]
         raise invalid(f"The features of candidate {name!r} are not finite: they hold NaN or infinity.")
-    panorama = _read_panorama(seen.panorama, spec)
-    return Observation(
-        seen.heading, seen.elevation, features, np.array(headings), np.array(elevations), panorama
-    ), ids
+    both = np.array(angles)
+    return Observation(*pose, features, both[::2], both[1::2], _read_panorama(seen.panorama, served)), ids
 
 
-def _read_panorama(data: bytes, spec: EnsembleSpec) -> Floats | None:
-    width = spec.features.width
+def _read_panorama(data: bytes, served: Served) -> Floats | None:
+    width = served.spec.features.width
     if not data:
-        if spec.needs_panorama:
+        if served.needs_panorama:
             raise invalid(f"A member of this bundle needs the panorama, of shape ({VIEWS}, {width}).")
         return None
     if len(data) != 4 * VIEWS * width:
         raise invalid(f"The panorama has width {len(data) / 4 / VIEWS:.10g}, and the bundle needs {width}.")
-    panorama = _floats(data, width)
-    if not np.isfinite(panorama).all():
+    panorama = np.ndarray((VIEWS, width), FLOAT32, data)
+    if not _is_finite(panorama):
         raise invalid("The panorama is not finite: it holds NaN or infinity.")
     return panorama
 
 
-def _floats(data: bytes, width: int) -> Floats:
-    return np.frombuffer(data, "<f4").reshape(-1, width)
+def _is_finite(values: Floats) -> bool:
+    return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # twice as quick as all()
 
 
 def _check_angles(heading: float, elevation: float, candidate: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Continuous batching: whatever waits when a worker comes free is its next batch, with no timer.
+"""Continuous batching: whatever waits when a worker comes free is its next batch, with no timer when idle.
 
 Starts and steps each have a lane and a thread. A start costs five to twelve steps, so its threads
 have a lower priority: the operating system then runs steps first, and still leaves starts a share.
@@ -19,8 +19,10 @@ from vlnse_server.metrics import Metrics
 from vlnse_server.refusals import Refused
 
 STEP_BATCH = 32  # episodes
-START_BATCH = 160  # tokens
+START_BATCH = 320  # tokens. Episodes that start together go on to step together
 START_NICENESS = 5  # a quarter of a core that a step also wants
+LINGER = 0.2  # of the last batch's time
+SHORTEST_LINGER, LONGEST_LINGER = 0.002, 0.015  # seconds
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,15 +53,18 @@ class Lane(Generic[Item, Result]):
         worker: Executor,
         budget: int,
         metrics: Metrics,
+        others_busy: Callable[[], bool] = lambda: False,
     ) -> None:
         self.kind, self._work, self._worker, self._budget = kind, work, worker, budget
+        self._others_busy = others_busy
         self._urgent: deque[Job[Item, Result]] = deque()
         self._waiting: deque[Job[Item, Result]] = deque()
         self._running: list[Job[Item, Result]] = []
         self._task: asyncio.Task[None] | None = None
+        self._last_seconds = 0.0
         self.busy_seconds = 0.0  # on the present batch; the watchdog adds to it
-        self._queue_wait = metrics.queue_wait.labels(kind)
-        self._batch_size = metrics.batch_size.labels(kind)
+        self._queue_wait = metrics.queue_wait[kind]
+        self._batch_size = metrics.batch_size[kind]
         metrics.queue_depth.labels(kind).set_function(lambda: len(self._urgent) + len(self._waiting))
 
     @property
@@ -103,11 +108,24 @@ class Lane(Generic[Item, Result]):
 
     async def _run_until_empty(self) -> None:
         try:
+            await self._linger()
             while batch := self._take():
-                self._running = batch
+                self._running, began = batch, time.monotonic()
                 await self._run(batch)
+                self._last_seconds = time.monotonic() - began
+                await self._linger()
         finally:
             self._task, self._running = None, []
+
+    async def _linger(self) -> None:
+        """Let a burst of requests finish arriving, if the cores have other work meanwhile.
+
+        Every batch reads all the weights. Without this, the first of several clients that were
+        answered together would pay for that alone, and they would stay apart from then on.
+        """
+        seconds = min(LINGER * self._last_seconds, LONGEST_LINGER)
+        if seconds >= SHORTEST_LINGER and len(self._waiting) < self._budget and self._others_busy():
+            await asyncio.sleep(seconds)
 
     async def _run(self, batch: list[Job[Item, Result]]) -> None:
         began = time.monotonic()

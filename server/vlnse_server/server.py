@@ -1,7 +1,7 @@
 """The server's life: listen, keep watch, reload on SIGHUP, and drain on SIGTERM."""
 
 import asyncio
-import logging
+import math
 import signal
 import time
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from vlnse_server.security import Security, TokenGate
 from vlnse_server.service import SERVICE, navigator
 
 TICK_SECONDS = 0.1
+NOTICE_SECONDS = 5.0  # for which a draining server still answers health checks
 STALE_SECONDS = 5.0  # without a tick, the event loop itself is stuck
 
 OPTIONS = [
@@ -48,7 +49,8 @@ class Server:
         self._replica, self._ports, self._security = replica, ports, security
         self._health = health.aio.HealthServicer()
         self._reload_wanted = asyncio.Event()
-        self._drain_until = float("inf")
+        self._drain_until = self._close_door_at = math.inf
+        self._closing: asyncio.Task[None] | None = None
         self._ticked_at = time.monotonic()
 
     async def run(self, reload_at_once: bool) -> None:
@@ -75,7 +77,7 @@ class Server:
             token=bool(self._security.tokens),
         )
         reloads = asyncio.create_task(self._reload_when_asked())
-        await self._watch_until_drained()
+        await self._watch_until_drained(server)
         reloads.cancel()
         log("stopped", episodes_cut_off=replica.admission.episodes)
         await server.stop(TICK_SECONDS)  # lets the last replies out
@@ -112,7 +114,7 @@ class Server:
 
         return _address(host, serve_http(host, port, replica.metrics, is_ready).server_port)
 
-    async def _watch_until_drained(self) -> None:
+    async def _watch_until_drained(self, server: grpc.aio.Server) -> None:
         replica, published = self._replica, True
         while True:
             await asyncio.sleep(TICK_SECONDS)
@@ -123,6 +125,10 @@ class Server:
                 await self._publish_health()
             elif replica.draining and (not replica.admission.episodes or self._ticked_at > self._drain_until):
                 return
+            if self._ticked_at > self._close_door_at:
+                # GOAWAY, so that a client behind a TCP balancer opens its next connection elsewhere.
+                self._close_door_at = math.inf
+                self._closing = asyncio.create_task(server.stop(replica.limits.drain_seconds))
             await replica.bundles.sweep()
 
     async def _publish_health(self) -> None:
@@ -140,7 +146,8 @@ class Server:
         replica = self._replica
         seconds = 0.0 if replica.draining else replica.limits.drain_seconds
         replica.draining, self._drain_until = True, time.monotonic() + seconds
-        log("draining", logging.INFO, episodes=replica.admission.episodes, seconds=seconds)
+        self._close_door_at = time.monotonic() + NOTICE_SECONDS
+        log("draining", episodes=replica.admission.episodes, seconds=seconds)
 
 
 def _address(host: str, port: int) -> str:

@@ -23,14 +23,18 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
         return description(bundles.current, replica.limits, bundles.episode_budget).SerializeToString()
 
     async def navigate(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        peer = Peer(context)
+        replica.peers.add(peer)
         try:
-            await _converse(replica, Peer(context))
+            await _converse(replica, peer)
             return
         except Refused as error:
             cause, message = error.cause, str(error)
         except Exception as error:
             log("internal_error", logging.ERROR, error)
             cause, message = "internal", "The server failed. Its log says where."
+        finally:
+            replica.peers.discard(peer)
         replica.note(cause)
         context.set_code(STATUS[cause])
         context.set_details(message)

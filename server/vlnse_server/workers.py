@@ -23,7 +23,7 @@ class Workers:
         self._start_members = ThreadPoolExecutor(usable_cores(), "start-member", _lower_priority)
         starter, stepper = ThreadPoolExecutor(1, "start", _lower_priority), ThreadPoolExecutor(1, "step")
         self.starts = Lane("start", self._start, starter, START_BATCH, metrics)
-        self.steps = Lane("step", self._step, stepper, STEP_BATCH, metrics)
+        self.steps = Lane("step", self._step, stepper, STEP_BATCH, metrics, lambda: self.starts.busy)
         self.hung = False
 
     def watch(self, seconds: float) -> None:

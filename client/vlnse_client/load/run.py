@@ -13,6 +13,7 @@ import numpy as np
 
 from vlnse_client import AsyncClient
 from vlnse_client.load.traffic import Plan, Samples, Traffic
+from vlnse_client.tuning import tune_for_messages
 
 Report = dict[str, Any]
 
@@ -63,6 +64,7 @@ def sweep(plan: Plan, processes: int, limit_ms: float, on_trial: Callable[[Repor
 def _join(barrier: Any) -> None:
     global _all_ready
     _all_ready = barrier.wait
+    tune_for_messages()
 
 
 def _drive(plan: Plan) -> Samples:

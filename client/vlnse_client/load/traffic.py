@@ -57,7 +57,7 @@ class Traffic:
         self.plan, self.client = plan, client
         self.random = random.Random(plan.seed)
         self.samples = Samples()
-        self.observations = [self._observation(served, seed) for seed in range(16)]
+        self.observations = [synthetic_observation(served, plan.candidates, seed) for seed in range(16)]
         self.opens = time.monotonic() + plan.warmup
         self.closes = self.opens + plan.duration
 
@@ -121,11 +121,12 @@ class Traffic:
         phrases = self.random.choices(PHRASES, k=self.plan.words)
         return " ".join(", ".join(phrases).split()[: self.plan.words]).rstrip(",") + "."
 
-    def _observation(self, served: Description, seed: int) -> Observation:
-        views = np.random.default_rng(seed).random((VIEWS, served.feature_width), np.float32)
-        candidates = [
-            Candidate(f"c{index}", self.random.uniform(-math.pi, math.pi), 0.0, views[index % VIEWS])
-            for index in range(self.plan.candidates)
-        ]
-        heading = self.random.uniform(0, 2 * math.pi)
-        return Observation(heading, 0.0, candidates, views if served.needs_panorama else None)
+
+def synthetic_observation(served: Description, candidates: int, seed: int) -> Observation:
+    draw = np.random.default_rng(seed)
+    views = draw.random((VIEWS, served.feature_width), np.float32)
+    towards = [
+        Candidate(f"c{index}", draw.uniform(-math.pi, math.pi), 0.0, views[index % VIEWS])
+        for index in range(candidates)
+    ]
+    return Observation(draw.uniform(0, 2 * math.pi), 0.0, towards, views if served.needs_panorama else None)

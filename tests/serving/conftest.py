@@ -1,0 +1,49 @@
+import shutil
+
+import pytest
+
+from tests.members import make_bundle
+from tests.servers import serving
+from vlnse.bundle.loading import load_bundle
+from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
+from vlnse_client import Client
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    return make_bundle(tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="session")
+def mixed_bundle(tmp_path_factory):
+    """Its state grows with every step, it reads panoramas, and its features are narrower."""
+    return make_bundle(tmp_path_factory.mktemp("mixed"), width=16, archs=("past-action", "envdrop"))
+
+
+@pytest.fixture(scope="session")
+def twin_bundle(bundle, tmp_path_factory):
+    """The same scores under another id."""
+    twin = shutil.copytree(bundle, tmp_path_factory.mktemp("twin") / "twin.bundle")
+    spec = read_manifest(twin).ensemble
+    (twin / MANIFEST).unlink()
+    members = [member.model_copy(update={"name": f"twin-{member.name}"}) for member in spec.members]
+    write_manifest(twin, spec.model_copy(update={"members": members}), {})
+    return twin
+
+
+@pytest.fixture(scope="session")
+def ensemble(bundle):
+    return load_bundle(bundle, "cpu").ensemble
+
+
+@pytest.fixture(scope="session")
+def server(bundle):
+    """With default settings. Tests that harm a server start their own."""
+    with serving(bundle) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address) as connected:
+        yield connected

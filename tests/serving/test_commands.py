@@ -1,0 +1,107 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.servers import load
+from tests.commands import command_line, refusal, run
+from tests.servers import serving, wait_until
+from tests.serving.episodes import free_port
+from vlnse_client.load import run as load_run
+from vlnse_client.load.traffic import Plan
+
+ROOT = Path(__file__).parents[2]
+BRIEF = ("--duration", 1, "--warmup", 0.3)
+
+
+def test_describe(server):
+    assert "prevalent-1 (prevalent)" in run("vlnse-client", "describe", server.address).stdout
+    assert "Cannot connect" in refusal("vlnse-client", "describe", f"127.0.0.1:{free_port()}")
+
+
+def test_load_at_fixed_concurrency_on_several_processes(server):
+    before = server.metrics()["vlnse_step_seconds_count"]
+    report = load(server.address, "--concurrency", 3, "--processes", 2, "--think", 0.05, *BRIEF)
+    assert (report["status"], report["errors"], report["processes"]) == (0, {}, 2)
+    assert 0 < report["steps_per_s"] <= 3 / 0.05 + 3
+    assert report["steps_per_s"] <= server.metrics()["vlnse_step_seconds_count"] - before
+    assert 0 < report["step_ms"]["p50"] <= report["step_ms"]["p95"] <= report["step_ms"]["p99"]
+
+
+def test_load_counts_latency_from_when_a_start_was_due(server):
+    """The tester itself is paused. One that timed from the sending would see nothing amiss."""
+    before = server.metrics()["vlnse_start_seconds_count"]
+    command = command_line("vlnse-client", "load", server.address)
+    flags = ["--rate", "40", "--steps", "1", "--duration", "2", "--warmup", "0"]
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as tester:
+        wait_until(lambda: server.metrics()["vlnse_start_seconds_count"] > before)
+        tester.send_signal(signal.SIGSTOP)
+        time.sleep(1)
+        tester.send_signal(signal.SIGCONT)
+        table = {line.split()[0]: line.split()[1:] for line in tester.stdout}
+    assert 25 < float(table["offered"][0]) < 55
+    assert float(table["start"][1]) > 500
+
+
+def test_load_reports_errors_by_cause_and_fails(server):
+    report = load(server.address, "--rate", 20, "--candidates", 65, *BRIEF)
+    assert (report["status"], list(report["errors"]), report["steps_per_s"]) == (1, ["invalid_input"], 0)
+    assert "--concurrency, --rate or --sweep" in refusal("vlnse-client", "load", server.address)
+
+
+def test_the_sweep_closes_in_on_the_highest_rate(monkeypatch):
+    def measure(plan, _):
+        latency = {"p99": 10 if plan.rate <= 37 else 500}
+        return {"rate": plan.rate, "errors": {}, "start_ms": latency, "step_ms": {"p99": 1}}
+
+    monkeypatch.setattr(load_run, "measure", measure)
+    for first in (1, 200):
+        assert 37 / 1.1 <= load_run.sweep(Plan("", rate=first), 1, 100, id)["best_rate"] <= 37
+    assert load_run.sweep(Plan("", rate=8), 1, 5, id)["best_rate"] is None
+
+
+def test_the_sweep_stops_where_a_server_starts_refusing(bundle):
+    with serving(bundle, "--max-episodes", 6) as server:
+        flags = ("--rate", 32, "--steps", 1, "--think", 0.1, "--duration", 0.4, "--warmup", 0)
+        report = load(server.address, "--sweep", 5000, *flags)
+    refused = [trial["rate"] for trial in report["trials"] if trial["errors"]]
+    assert report["status"] == 0 and report["best_rate"] < min(refused) <= 1.1 * report["best_rate"]
+
+
+def test_the_robot_example(server):
+    assert "step 1:" in example(sys.executable, server.address)
+
+
+def test_the_grpcurl_example(server):
+    if not shutil.which("grpcurl"):
+        pytest.skip("grpcurl is not installed")
+    output = subprocess.check_output(["sh", ROOT / "examples" / "grpcurl.sh", server.address], text=True)
+    assert '"decision"' in output
+
+
+def test_the_light_client_on_python_39_with_protobuf_4(server, tmp_path):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    found = [
+        os.environ.get("VLNSE_PYTHON39"),
+        *pyenv.glob("versions/3.9*/bin/python"),
+        shutil.which("python3.9"),
+    ]
+    if not (old := next(filter(None, found), None)):
+        pytest.skip("no Python 3.9 in VLNSE_PYTHON39, pyenv or PATH")
+    subprocess.run([old, "-m", "venv", tmp_path], check=True)
+    oldest = ["protobuf==4.21.12", "grpcio==1.49.1", "numpy==1.21.6"]
+    subprocess.run(
+        [tmp_path / "bin/pip", "install", "-q", "--no-compile", ROOT / "client", *oldest], check=True
+    )
+    assert "step 1:" in example(tmp_path / "bin/python", server.address)
+    command = [tmp_path / "bin/vlnse-client", "load", server.address, "--concurrency", 2, *BRIEF]
+    subprocess.run(list(map(str, command)), check=True)
+
+
+def example(python, address):
+    return subprocess.check_output([python, "-I", ROOT / "examples" / "robot_loop.py", address], text=True)
