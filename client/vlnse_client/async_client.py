@@ -142,7 +142,7 @@ class _TaskStream(Stream):
             while self._requests:
                 request = self._requests.popleft()
                 await (self._call.done_writing() if request is None else self._call.write(request))
-        except (grpc.RpcError, asyncio.InvalidStateError):
+        except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
             return  # the reader reports why
         self._writer = None
 

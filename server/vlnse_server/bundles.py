@@ -14,7 +14,7 @@ from vlnse_server.logs import log
 from vlnse_server.memory import MB, memory_limit, resident_bytes, return_freed_memory
 from vlnse_server.metrics import Metrics
 
-LOADING = 1.5  # a bundle's memory while it loads, as a multiple of its files
+LOADING = 1.1  # a bundle's memory while it loads, as a multiple of its files
 WORKING_BYTES = 32 * MB  # for threads, buffers and a batch's activations
 BATCH_COPIES = 32  # a batch pads and copies its episodes' memory
 

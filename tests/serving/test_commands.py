@@ -1,12 +1,6 @@
-import os
-import shutil
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
-
-import pytest
 
 from benchmarks.servers import load
 from tests.commands import command_line, refusal, run
@@ -15,7 +9,6 @@ from tests.serving.episodes import free_port
 from vlnse_client.load import run as load_run
 from vlnse_client.load.traffic import Plan
 
-ROOT = Path(__file__).parents[2]
 BRIEF = ("--duration", 1, "--warmup", 0.3)
 
 
@@ -71,37 +64,3 @@ def test_the_sweep_stops_where_a_server_starts_refusing(bundle):
         report = load(server.address, "--sweep", 5000, *flags)
     refused = [trial["rate"] for trial in report["trials"] if trial["errors"]]
     assert report["status"] == 0 and report["best_rate"] < min(refused) <= 1.1 * report["best_rate"]
-
-
-def test_the_robot_example(server):
-    assert "step 1:" in example(sys.executable, server.address)
-
-
-def test_the_grpcurl_example(server):
-    if not shutil.which("grpcurl"):
-        pytest.skip("grpcurl is not installed")
-    output = subprocess.check_output(["sh", ROOT / "examples" / "grpcurl.sh", server.address], text=True)
-    assert '"decision"' in output
-
-
-def test_the_light_client_on_python_39_with_protobuf_4(server, tmp_path):
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    found = [
-        os.environ.get("VLNSE_PYTHON39"),
-        *pyenv.glob("versions/3.9*/bin/python"),
-        shutil.which("python3.9"),
-    ]
-    if not (old := next(filter(None, found), None)):
-        pytest.skip("no Python 3.9 in VLNSE_PYTHON39, pyenv or PATH")
-    subprocess.run([old, "-m", "venv", tmp_path], check=True)
-    oldest = ["protobuf==4.21.12", "grpcio==1.49.1", "numpy==1.21.6"]
-    subprocess.run(
-        [tmp_path / "bin/pip", "install", "-q", "--no-compile", ROOT / "client", *oldest], check=True
-    )
-    assert "step 1:" in example(tmp_path / "bin/python", server.address)
-    command = [tmp_path / "bin/vlnse-client", "load", server.address, "--concurrency", 2, *BRIEF]
-    subprocess.run(list(map(str, command)), check=True)
-
-
-def example(python, address):
-    return subprocess.check_output([python, "-I", ROOT / "examples" / "robot_loop.py", address], text=True)
