@@ -8,6 +8,7 @@ from torch import Tensor
 
 from benchmarks.plain import PlainEpisodes, PlainStep
 from vlnse.training.config import TrainConfig
+from vlnse.training.learner import Learner
 from vlnse.training.rewards import rewards
 from vlnse.training.rollout import Plan, sample
 from vlnse.training.tasks import Task
@@ -75,3 +76,18 @@ def _attention_error(task: Task, walk: list[int], step: PlainStep, row: int) -> 
     targets = torch.from_numpy(task.guide.targets(task.graph, task.path, walk))[:, 1:-1]
     scores = torch.cat([step.history_word_scores[row], step.word_scores[row, None]])[:, : targets.shape[1]]
     return ((scores.tanh() - targets) ** 2).mean()
+
+
+def plain_gradients(learner: Learner, plan: Plan, features: ViewFeatures) -> None:
+    learner.optimizer.zero_grad(set_to_none=False)
+    plain_loss(learner.config, learner.policy, learner.critic, plan, features).backward()
+
+
+def gradient_gap(learner: Learner, plan: Plan, features: ViewFeatures) -> float:
+    """The largest difference in any weight's gradient, relative to the largest gradient of all."""
+    learner.critic.eval()
+    learner.find_gradients(plan, features)
+    ours = [gradient.clone() for gradient in learner.gradients]
+    plain_gradients(learner, plan, features)
+    gap = max((one - other).abs().max().item() for one, other in zip(ours, learner.gradients, strict=True))
+    return gap / max(gradient.abs().max().item() for gradient in ours)

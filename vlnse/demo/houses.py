@@ -18,12 +18,9 @@ from vlnse.observation import VIEWS
 from vlnse.world.features import write_tsv
 from vlnse.world.graph import Graph, graph_file
 
-FURNITURE = [
-    *("sofa", "piano", "bed", "table", "desk", "mirror", "fridge", "oven", "sink", "bathtub", "fireplace"),
-    *("bookcase", "wardrobe", "television", "plant", "lamp", "clock", "painting", "rug", "armchair"),
-]
+FURNITURE = ("sofa", "piano", "bed", "table", "mirror", "fridge", "bathtub", "bookcase", "plant", "lamp")
 FEATURE_WIDTH = 32
-SIDE = 4  # rooms
+SIDE = 3  # rooms
 SPACING = 4.5  # metres. More than the success radius, so only the right room counts
 
 _GOING = ["walk to the {}", "go past the {}", "head for the {}", "pass the {}"]

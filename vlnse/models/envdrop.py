@@ -52,7 +52,12 @@ class EnvDrop(Policy):
             "feature_dropout": 0.3,
         },
         "small": {**_RECIPE, "model": {"hidden": 256, "embedding": 128, "dropout": 0.3, "max_moves": 15}},
-        "tiny": {**_RECIPE, "learning_rate": 1e-2, "model": {"embedding": 32, "pose_width": 16}},
+        "tiny": {
+            **_RECIPE,
+            "iterations": 180,
+            "learning_rate": 1e-2,
+            "model": {"embedding": 32, "pose_width": 16},
+        },
     }
     config: EnvDropConfig
 

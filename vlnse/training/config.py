@@ -104,7 +104,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "max_moves": 8,
         },
         "min_word_count": 1,
-        "iterations": 600,
+        "iterations": 360,
         "batch": 32,
         "length_pool": 16,
         "learning_rate": 2e-3,
@@ -115,7 +115,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "a2c_weight": 0.2,
         "feature_dropout": 0.0,
         "periods": 6,
-        "validate_every": 100,
+        "validate_every": 60,
     },
 }
 

@@ -21,8 +21,10 @@ class Learner:
         self.config, self.device, self.group = config, device, group
         self.policy, self.critic = policy.to(device), make_critic(policy.config.hidden).to(device)
         self.weights = [*policy.parameters(), *self.critic.parameters()]
-        for weight in self.weights:
-            weight.grad = torch.zeros_like(weight)  # so that all processes have the same ones to average
+        # Allocated once, which also gives all processes the same ones to average.
+        self.gradients = [torch.zeros_like(weight) for weight in self.weights]
+        for weight, gradient in zip(self.weights, self.gradients, strict=True):
+            weight.grad = gradient
         self.optimizer: torch.optim.Optimizer
         if config.optimizer == "adamw":
             self.optimizer = torch.optim.AdamW(self.weights, weight_decay=config.weight_decay, fused=True)
@@ -39,23 +41,28 @@ class Learner:
             rollout = roll_out(self.policy, plan, features)
         terms = losses(self.config, self.critic, plan, rollout)
         torch.stack([*terms.values()]).sum().backward()
-        self.group.average([weight.grad for weight in self.weights if weight.grad is not None])
+        self.group.average(self.gradients)
         return {name: term.item() for name, term in terms.items()}
+
+    def update(self, rate: float) -> float:
+        """Clip the policy's gradient and take a step. Returns that gradient's norm."""
+        norm = torch.nn.utils.clip_grad_norm_(
+            self.policy.parameters(), self.config.gradient_norm, foreach=True
+        )
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.optimizer.step()
+        return norm.item()
 
     def learn(self, plan: Plan, features: ViewFeatures, rate: float, iteration: int) -> dict[str, float]:
         terms = self.find_gradients(plan, features)
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.policy.parameters(), self.config.gradient_norm, foreach=True
-        ).item()
-        if not math.isfinite(norm + sum(terms.values())):
+        terms["gradient_norm"] = self.update(rate)
+        if not math.isfinite(sum(terms.values())):
             found = ", ".join(f"{name} {value:.3g}" for name, value in terms.items())
             raise InputError(
-                f"The loss or its gradient is not finite at iteration {iteration} ({found}). The run's saved "
-                "state is untouched. Start a new run with a lower learning_rate, and check the features."
+                f"The loss or its gradient is not finite at iteration {iteration} ({found}). What was saved "
+                "is untouched. Start a new run with a lower learning_rate, and check the features."
             )
-        self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.step()
-        return terms | {"gradient_norm": norm}
+        return terms
 
     def tensors(self) -> dict[str, Tensor]:
         """All that `restore` needs."""

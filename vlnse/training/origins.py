@@ -48,7 +48,7 @@ class Origin:
         policy.load_state_dict(fitting, strict=False)
         unused = self.weights.keys() - {source[key] for key in fitting}
         return [
-            f"{label} {len(keys)} tensors: {some_of({_part(key) for key in keys}, 12)}"
+            f"{label} {len(keys)} tensors: {some_of({_part(key) for key in keys}, 30)}"
             for label, keys in [
                 ("Loaded", fitting),
                 ("Left fresh", wanted.keys() - fitting),

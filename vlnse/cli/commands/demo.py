@@ -22,9 +22,7 @@ def command(
         return
     print()
     print_metrics(results)
-    print(
-        f"\nWith the instructions shuffled among episodes, success is {results['shuffled_sr']:.1f}%.\n{SYNTHETIC}"
-    )
+    print(f"\nWith the instructions shuffled, success is {results['shuffled_sr']:.1f}%.\n{SYNTHETIC}")
     print(f"\nThe files are in {out}. With {Path(sys.executable).parent} on your PATH, try:")
     for line in things_to_try(out):
         print(f"  {line}")

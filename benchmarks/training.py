@@ -1,0 +1,51 @@
+"""One full-size training iteration beside the plain baseline, in turns, on the same batches."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+import typer
+
+from benchmarks.plain_training import gradient_gap, plain_gradients
+from vlnse.distributed import Group
+from vlnse.training.config import resolve_config
+from vlnse.training.setup import set_up
+from vlnse.training.trainer import Trainer
+from vlnse.world.features import open_features
+
+
+def main(data: Path, features: Path, split: str = "val_unseen", iterations: int = 4) -> None:
+    """Dropout is off on both sides, so that gradients can be compared. Both take the optimiser's step."""
+    settings = {
+        "arch": "prevalent",
+        "preset": "paper",
+        "train_split": split,
+        "val_split": split,
+        "vocab": "google-bert/bert-base-uncased",
+        "feature_dropout": 0,
+        "model": {"dropout": 0, "attention_dropout": 0},
+    }
+    views = open_features(features)
+    trainer = Trainer(set_up(resolve_config(settings), data, views), Path(), torch.device("cpu"), Group())
+    learner = trainer.learner
+    gap = gradient_gap(learner, trainer.plan(1), views)  # also warms both
+    learner.update(0.0)
+
+    seconds = {"vlnse": 0.0, "plain": 0.0}
+    for iteration in range(2, 2 + iterations):
+        plan = trainer.plan(iteration)
+        for name, find in (("vlnse", type(learner).find_gradients), ("plain", plain_gradients)):
+            began = time.perf_counter()
+            find(learner, plan, views)
+            learner.update(0.0)  # a rate of 0 keeps the weights, and so the walks, the same for both
+            seconds[name] += (time.perf_counter() - began) / iterations
+    print(
+        json.dumps(
+            {"seconds": seconds, "times_faster": seconds["plain"] / seconds["vlnse"], "gradient_gap": gap}
+        )
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)

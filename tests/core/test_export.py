@@ -1,0 +1,110 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.commands import refusal
+from tests.core.authors import write_ensemble, write_member
+from tests.members import make_bundle, make_member
+from vlnse.bundle.loading import load_bundle
+from vlnse.bundle.manifest import read_manifest, write_manifest
+from vlnse.bundle.recording import load_recording, play, save_recording
+from vlnse.errors import InputError
+from vlnse_export import bundling
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return make_bundle(tmp_path_factory.mktemp("bundle"), members=1)
+
+
+@pytest.fixture
+def bundle(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "copy.bundle")
+
+
+def test_export_replaces_a_bundle_and_nothing_else(tmp_path):
+    ensemble, out = write_ensemble(tmp_path, write_member(tmp_path)[1]), tmp_path / "best.bundle"
+    first = bundling.export_ensemble(ensemble, out)
+    assert bundling.export_ensemble(ensemble, out).id == first.id
+    assert first.provenance["members"][0]["assumed"][0] == "arch prevalent"
+    assert all(path.stat().st_mode & 0o044 == ensemble.stat().st_mode & 0o044 for path in out.rglob("*"))
+
+    (out / "notes.txt").write_text("mine")
+    assert "notes.txt" in refusal("vlnse-export", "--ensemble", ensemble)
+    with pytest.raises(InputError, match="would be lost"):
+        bundling.export_ensemble(ensemble, tmp_path)
+    assert load_bundle(out).id == first.id
+
+
+def test_a_graph_that_differs_from_torch_is_refused_and_the_old_bundle_stays(bundle, monkeypatch):
+    before, export = read_manifest(bundle), bundling.export_graphs
+
+    def export_slightly_wrong(policy, folder):
+        wrong = make_member().policy
+        with torch.no_grad():
+            wrong.next_state_norm.bias += 0.05  # shows only from the second step on
+        export(wrong, folder)
+
+    monkeypatch.setattr(bundling, "export_graphs", export_slightly_wrong)
+    with pytest.raises(InputError, match="prevalent-0 differs from torch"):
+        bundling.export_members([make_member()], "sum", bundle, {})
+    assert load_bundle(bundle).manifest == before
+    assert list(bundle.parent.iterdir()) == [bundle]
+
+
+def test_damage_to_any_file_is_found(bundle):
+    for name in read_manifest(bundle).files:
+        whole = (bundle / name).read_bytes()
+        (bundle / name).write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+        with pytest.raises(InputError, match=f"{name} does not match"):
+            load_bundle(bundle)
+        (bundle / name).unlink()
+        with pytest.raises(InputError, match=f"{name} is missing"):
+            load_bundle(bundle)
+        (bundle / name).write_bytes(whole)
+
+
+def test_an_edited_or_newer_manifest_is_refused(bundle):
+    path = bundle / "manifest.json"
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored).replace('"max_moves": 15', '"max_moves": 16'))
+    with pytest.raises(InputError, match="its own checksum"):
+        load_bundle(bundle)
+    path.write_text(json.dumps(stored | {"version": 2}))
+    with pytest.raises(InputError, match="Upgrade vlnse"):
+        load_bundle(bundle)
+
+
+def test_loading_replays_the_recorded_episode(bundle):
+    spec, (script, scores) = read_manifest(bundle).ensemble, load_recording(bundle / "episode.npz")
+    save_recording(bundle / "episode.npz", script, [*scores[:-1], scores[-1] + 2e-4])
+    (bundle / "manifest.json").unlink()
+    write_manifest(bundle, spec, {})
+    with pytest.raises(InputError, match="misses the scores recorded"):
+        load_bundle(bundle)
+
+
+def test_a_loaded_bundle_no_longer_needs_its_files(tmp_path):
+    bundle = make_bundle(tmp_path, members=4, archs=["prevalent", "oscar", "past-action", "envdrop"])
+    ensemble, (script, scores) = load_bundle(bundle).ensemble, load_recording(bundle / "episode.npz")
+    for path in bundle.glob("*/*"):
+        with path.open("r+b") as file:  # in place, as `cp` overwrites
+            file.write(bytes(path.stat().st_size))
+    np.testing.assert_allclose(np.hstack(play(ensemble, [script])[0]), np.hstack(scores), rtol=0, atol=1e-4)
+
+
+def test_a_bundle_loads_without_torch_or_telemetry(bundle, tmp_path):
+    code = (
+        "import sys; from vlnse.bundle.loading import *; load_bundle(Path(sys.argv[1])); print(*sys.modules)"
+    )
+    (home := tmp_path / "home").mkdir()
+    result = subprocess.run(
+        [sys.executable, "-c", code, bundle], capture_output=True, check=True, env={"HOME": str(home)}
+    )
+    assert not {b"torch", b"huggingface_hub"} & set(result.stdout.split())
+    assert not list(home.iterdir())  # where ONNX Runtime's telemetry would store a device id

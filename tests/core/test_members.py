@@ -1,0 +1,210 @@
+import json
+import os
+import pickle
+import zipfile
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.core.authors import authors_checkpoint, write_ensemble, write_member
+from tests.members import make_member
+from vlnse.errors import InputError
+from vlnse.files import sha256
+from vlnse.members.ensemble_file import read_ensemble_file, write_ensemble_file
+from vlnse.members.loading import ensemble_spec, load_members
+from vlnse.members.snapshot import read_header, save_snapshot, write_tensor_file
+
+
+def load(folder, *entries, **fields):
+    return load_members(read_ensemble_file(write_ensemble(folder, *entries, **fields)).members)
+
+
+def assert_same_weights(found, expected, dtype=torch.float32):
+    wanted = {key: weight.to(dtype).float() for key, weight in expected.policy.state_dict().items()}
+    torch.testing.assert_close(dict(found.policy.state_dict()), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("arch", ["prevalent", "oscar", "envdrop"])
+def test_architecture_and_sizes_come_from_the_checkpoint(tmp_path, capsys, arch):
+    member, entry = write_member(tmp_path, arch, hidden=128, layers=3, width=20)
+    [found] = load(tmp_path, entry)
+    assert (found.policy.arch, found.policy.config) == (arch, member.policy.config)
+    assert found.tokenizer.definition == member.tokenizer.definition
+    assert_same_weights(found, member)
+    said = capsys.readouterr().err
+    assert f"assumed arch {arch}" in said
+    assert f"max_moves {35 if arch == 'envdrop' else 15}" in said
+
+
+def test_an_entry_gives_what_a_checkpoint_does_not_carry(tmp_path):
+    _, bert = write_member(tmp_path)
+    _, envdrop = write_member(tmp_path, "envdrop")
+    aware, other = load(
+        tmp_path,
+        bert | {"arch": "past-action", "max_tokens": 160, "max_moves": 30},
+        envdrop | {"subout": "tanh"},
+    )
+    assert (aware.spec.arch, aware.spec.max_tokens, aware.spec.max_moves) == ("past-action", 160, 30)
+    assert other.policy.config.subout == "tanh"
+    with pytest.raises(InputError, match="weights of a prevalent model"):
+        load(tmp_path, bert | {"arch": "oscar"})
+
+
+@pytest.mark.parametrize("form", ["module prefix", "legacy", "half", "gpu", "unused parts"])
+def test_checkpoints_as_people_have_them(tmp_path, form):
+    member, entry = write_member(tmp_path)
+    saved, path = authors_checkpoint(member), tmp_path / entry["path"]
+    weights = saved["vln_bert"]["state_dict"]
+    if form == "module prefix":
+        saved["vln_bert"]["state_dict"] = {f"module.{key}": weight for key, weight in weights.items()}
+    elif form == "half":
+        weights |= {key: weight.half() for key, weight in weights.items()}
+    elif form == "unused parts":
+        weights |= dict.fromkeys(
+            ["img_projection.weight", "vln_bert.addlayer.0.lang_inter.dense.bias"], torch.ones(1)
+        )
+    torch.save(saved, path, _use_new_zipfile_serialization=form != "legacy")
+    if form == "gpu":
+        with zipfile.ZipFile(path) as archive:
+            files = {name: archive.read(name) for name in archive.namelist()}
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, content in files.items():
+                archive.writestr(name, content.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0"))
+        assert b"cuda:0" in path.read_bytes()
+    assert_same_weights(load(tmp_path, entry)[0], member, torch.half if form == "half" else torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("key", "weight", "complaint"),
+    [
+        ("state_proj.bias", None, "lacks vln_bert/state_proj.bias"),
+        ("vln_bert.embeddings.word_embeddings.weight", None, "lacks .*word_embeddings.weight"),
+        ("object_head.weight", torch.ones(2), "does not: vln_bert/object_head.weight"),
+        ("state_proj.bias", torch.ones(3), r"state_proj.bias has shape \[3\]"),
+        ("state_proj.bias", torch.full((64,), torch.nan), "state_proj.bias holds NaN"),
+    ],
+)
+def test_a_wrong_key_is_named(tmp_path, key, weight, complaint):
+    member, entry = write_member(tmp_path)
+    saved = authors_checkpoint(member)
+    weights = saved["vln_bert"]["state_dict"] | {key: weight}
+    saved["vln_bert"]["state_dict"] = {name: value for name, value in weights.items() if value is not None}
+    torch.save(saved, tmp_path / entry["path"])
+    with pytest.raises(InputError, match=complaint):
+        load(tmp_path, entry)
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda value, path: path.write_bytes(pickle.dumps(value, 2))])
+def test_a_pickle_that_would_run_code_is_refused(tmp_path, save):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    save({"vln_bert": Trap()}, tmp_path / "model")
+    with pytest.raises(InputError, match="would run code"):
+        load(tmp_path, "model")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_files_that_are_not_members_are_refused(tmp_path):
+    member, entry = write_member(tmp_path)
+    torch.save({"bert.lalayer.0.output.dense.weight": torch.ones(2, 2)}, tmp_path / "pretraining")
+    torch.save(
+        {"vln_bert": {"state_dict": {"vln_bert.encoder.x_layers.0.w": torch.ones(2)}}}, tmp_path / "hamt"
+    )
+    save_file({"weight": torch.ones(2)}, tmp_path / "foreign")
+    save_snapshot(tmp_path / "snapshot", member)
+    (tmp_path / "cut snapshot").write_bytes((tmp_path / "snapshot").read_bytes()[:-100])
+    (tmp_path / "cut checkpoint").write_bytes((tmp_path / entry["path"]).read_bytes()[:-1000])
+    (tmp_path / "page").write_text("<html>Quota exceeded</html>")
+    (tmp_path / "empty").touch()
+    for name, complaint in {
+        "pretraining": "pretraining weights",
+        "hamt": "another project's",
+        "foreign": "not a vlnse snapshot",
+        "cut snapshot": "cut off",
+        "cut checkpoint": "cut off",
+        "page": "not a checkpoint",
+        "empty": "not a checkpoint",
+        ".": "is a folder",
+    }.items():
+        with pytest.raises(InputError, match=complaint):
+            load(tmp_path, name)
+
+
+def test_the_vocabulary_must_be_the_checkpoints(tmp_path):
+    _, entry = write_member(tmp_path, "envdrop")
+    with pytest.raises(InputError, match="does not carry its vocabulary"):
+        load(tmp_path, entry["path"])
+    with (tmp_path / entry["vocab"]).open("a") as file:
+        file.write("extra\n")
+    with pytest.raises(InputError, match=r"trained with (\d+) tokens"):
+        load(tmp_path, entry)
+
+
+def test_files_saved_on_windows_in_a_folder_with_accents(tmp_path):
+    (folder := tmp_path / "mes modèles").mkdir()
+    member, entry = write_member(folder, name="période 1")
+    path, vocabulary = write_ensemble(folder, entry), folder / entry["vocab"]
+    path.write_text(
+        json.dumps({"members": [entry]}, indent=1, ensure_ascii=False), "utf-8-sig", newline="\r\n"
+    )
+    vocabulary.write_text(vocabulary.read_text() + "\n", "utf-8-sig", newline="\r\n")
+    [found] = load_members(read_ensemble_file(path).members)
+    assert (found.name, found.tokenizer.definition) == ("période 1", member.tokenizer.definition)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('{"members": []}', "members: List should have at least 1"),
+        ('{"members": [{"path": "a", "vocabulary": "b"}]}', "members.0.vocabulary"),
+        ('{"members": ["a"], "vote": "max"}', "vote"),
+        ('{"members": ["a",]}', "line 1 column"),
+        ('{"version": 2, "members": ["a"], "new": 1}', "Upgrade vlnse"),
+    ],
+)
+def test_a_faulty_ensemble_file_is_explained(tmp_path, text, complaint):
+    (tmp_path / "best.json").write_text(text)
+    with pytest.raises(InputError, match=complaint):
+        read_ensemble_file(tmp_path / "best.json")
+
+
+def test_an_ensemble_file_stays_relative_to_its_folder(tmp_path):
+    _, entry = write_member(tmp_path)
+    write_ensemble_file(tmp_path / "deep" / "copy.json", read_ensemble_file(write_ensemble(tmp_path, entry)))
+    stored = json.loads((tmp_path / "deep" / "copy.json").read_text())
+    assert stored["members"] == [{"path": "../prevalent", "vocab": "../prevalent.txt"}]
+
+
+def test_a_member_that_was_overwritten_is_refused(tmp_path):
+    _, entry = write_member(tmp_path)
+    entry["sha256"] = sha256(tmp_path / entry["path"])
+    assert load(tmp_path, entry)
+    write_member(tmp_path, seed=1)
+    with pytest.raises(InputError, match="has changed since"):
+        load(tmp_path, entry)
+
+
+def test_the_authors_two_families_must_declare_their_features(tmp_path):
+    entries = [write_member(tmp_path, arch, width=2048)[1] for arch in ("prevalent", "envdrop")]
+    with pytest.raises(InputError, match="'places365' and 'imagenet'"):
+        ensemble_spec(load(tmp_path, *entries), "sum")
+    spec = ensemble_spec(load(tmp_path, *entries, features="imagenet"), "sum")
+    assert (spec.features.name, spec.max_moves, spec.needs_panorama) == ("imagenet", 35, True)
+    with pytest.raises(InputError, match="2048 and 32 wide"):
+        ensemble_spec(load(tmp_path, entries[0], write_member(tmp_path, "oscar")[1]), "sum")
+
+
+def test_a_snapshot_holds_the_whole_member(tmp_path):
+    member = make_member("envdrop", subout="tanh", max_moves=9)
+    save_snapshot(tmp_path / "one.safetensors", member)
+    [found] = load(tmp_path, "one.safetensors")
+    assert (found.name, found.policy.config, found.assumptions) == ("one", member.policy.config, ())
+    assert_same_weights(found, member)
+
+    newer = read_header(tmp_path / "one.safetensors").model_copy(update={"version": 2})
+    write_tensor_file(tmp_path / "newer", newer, {})
+    with pytest.raises(InputError, match="Upgrade vlnse"):
+        load(tmp_path, "newer")

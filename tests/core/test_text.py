@@ -1,0 +1,51 @@
+import re
+import string
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vlnse.errors import InputError
+from vlnse.text import tokenizer_from_texts, tokenizer_from_vocabulary
+
+BERT = tokenizer_from_vocabulary(
+    "word-pieces", ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "walk", "##ing", "cafe", "."]
+)
+
+
+def test_word_pieces_are_lower_case_and_unaccented():
+    tokens = BERT.encode("Walking  CAFÉ. zebra", 80)
+    assert tokens.ids.tolist() == [2, 4, 5, 6, 7, 1, 3]
+    assert tokens.words.tolist() == [-1, 0, 0, 1, 1, 2, -1]
+
+
+def test_a_cut_instruction_keeps_its_closing_mark():
+    assert not BERT.encode("walk walk", 4).truncated
+    tokens = BERT.encode("walk walk .", 4)
+    assert (tokens.ids.tolist(), tokens.truncated, tokens.full_length) == ([2, 4, 4, 3], True, 5)
+
+
+def test_marks_in_an_instruction_stay_text():
+    assert BERT.encode("[SEP] [CLS]", 80).ids.tolist() == [2, 1, 1, 1, 1, 1, 1, 3]
+
+
+def test_the_other_kind_of_vocabulary_is_refused():
+    with pytest.raises(InputError, match=r"lacks \[UNK\]"):
+        tokenizer_from_vocabulary("word-pieces", ["<PAD>", "<UNK>", "<EOS>"])
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.text("abZé7_ \t\r\n.,!?'\"()-/\\…", max_size=24))
+def test_envdrop_splits_text_by_its_rule(text):
+    expected = []
+    for run in filter(None, map(str.strip, re.findall(r"\w+|\W+", text.lower()))):
+        is_marks = set(run) <= set(string.punctuation) and set(run) != {"."}
+        expected += list(run) if is_marks else [run]
+    vocabulary = ["<PAD>", "<UNK>", "<EOS>", *dict.fromkeys(expected)]
+    ids = tokenizer_from_vocabulary("words", vocabulary).encode(text, 80).ids.tolist()
+    assert ids == [len(vocabulary), *map(vocabulary.index, expected), 2]
+
+
+def test_rare_words_are_left_out_of_a_new_vocabulary():
+    tokenizer = tokenizer_from_texts("words", ["go left", "Go right"], min_count=2)
+    assert tokenizer.encode("go left", 80).ids.tolist() == [4, 3, 1, 2]
