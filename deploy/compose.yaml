@@ -2,7 +2,7 @@
 name: vlnse
 
 x-confined: &confined
-  restart: unless-stopped
+  restart: always # after a SIGHUP, `unless-stopped` would count the container as stopped by hand
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 

@@ -4,7 +4,7 @@ metadata:
   name: vlnse
 spec:
   # Headless: the name gives every ready pod, and clients spread episodes over them. A cluster IP would
-  # tie each client's one connection to one pod, even while that pod drains.
+  # tie all of a client's episodes to one pod, since they share a connection.
   clusterIP: None
   selector: { app.kubernetes.io/name: vlnse }
   ports:

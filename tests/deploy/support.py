@@ -44,7 +44,8 @@ def new_venv(folder):
 
 def outside_environment(programs):
     """With no way back to the checkout or its venv. pip's own settings stay, to reach the package index."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV", "VLNSE_"))}
+    ours = ("PYTHON", "VIRTUAL_ENV", "VLNSE_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return kept | {"PATH": f"{programs}:{os.defpath}", "VLNSE_CACHE": str(programs.parent / "cache")}
 
 

@@ -40,11 +40,12 @@ def test_the_image_has_our_server_and_nothing_for_training(image):
 @pytest.mark.parametrize(
     "arguments", [compose_arguments(), pod()["containers"][0]["args"]], ids=["compose", "pod"]
 )
-def test_it_serves_with_tls_and_a_token_and_is_healthy_until_it_drains(image, arguments):
+def test_it_serves_with_tls_and_a_token_and_is_healthy_until_it_drains(image, arguments, tmp_path):
     command = image.command(*arguments)
     bundle = next(word for word in command if word.startswith("--bundle=")).partition("=")[2]
     trust = {"ca_file": image.root / "secrets/tls.crt"}
-    with serving(bundle, *LOOPBACK, program=command, env=image.env) as server:
+    env = image.env | dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME", "VLNSE_CACHE"), str(tmp_path))
+    with serving(bundle, *LOOPBACK, program=command, env=env) as server:
         assert image.health(server) == 0
         with Client(server.address, **trust) as stranger, pytest.raises(VlnseError, match="token"):
             stranger.describe()
@@ -58,6 +59,7 @@ def test_it_serves_with_tls_and_a_token_and_is_healthy_until_it_drains(image, ar
             episode.step(SEEN)
             assert (episode.steps, episode.replays) == (2, 0)
         assert server.process.wait(30) == 0
+    assert list(tmp_path.iterdir()) == []  # the root is read-only in a container
 
 
 def test_it_will_not_start_without_authentication(image):

@@ -7,6 +7,7 @@ import ssl
 import stat
 import subprocess
 
+import kubernetes_validate
 import pytest
 
 from tests.deploy.image import entrypoint
@@ -48,7 +49,7 @@ def test_prometheus_scrapes_every_replica_of_the_compose_file():
 
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_a_manifest_fits_the_schema_of_kubernetes(name):
-    pytest.importorskip("kubernetes_validate").validate(MANIFESTS[name], "1.34", strict=True)
+    kubernetes_validate.validate(MANIFESTS[name], "1.34", strict=True)
 
 
 def test_the_manifests_select_the_pods_and_name_their_ports():
