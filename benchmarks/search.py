@@ -11,7 +11,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, NamedTuple
@@ -106,45 +108,43 @@ def speed(
             print(f"exhaustive / beam: {every.seconds / beam.seconds:.2f}x")
 
 
+def write_full_size(folder: Path, texts: list[str], width: int, max_moves: int) -> None:
+    """20 candidates with seeded weights, half of them past-action."""
+    tokenizer = tokenizer_from_texts("word-pieces", texts, min_count=1)
+    for seed in range(20):
+        arch = ("prevalent", "past-action")[seed % 2]
+        member = make_member(arch, 768, 9, width, seed, step_layers=4, vocab_size=30522, max_moves=max_moves)
+        save_snapshot(folder / f"{seed}.safetensors", replace(member, tokenizer=tokenizer))
+
+
 @app.command()
 def memory(
     data: Data,
     features: Features,
     split: SplitName,
-    paths: Annotated[list[int] | None, Option(help="A subset's size; repeatable. Default: 4 and 8.")] = None,
-    candidates: int = 20,
+    paths: Annotated[list[int] | None, Option(help="A subset's size; repeatable. Default: 4 and 12.")] = None,
+    members: Annotated[Path | None, Option(help="A folder of candidates. Default: 20 seeded ones.")] = None,
+    max_moves: Annotated[int, Option(help="Of seeded members, which wander until they reach it.")] = 3,
     budget: Annotated[float, Option(help="The search's --memory.")] = 8.0,
-    size: int = 4,
-    max_moves: Annotated[int, Option(help="Seeded members wander, so this sets the time taken.")] = 15,
+    size: int = 2,
 ) -> None:
-    """Seeded full-size candidates, half of them past-action. It needs about 25 GB of temporary disk."""
-    entries, width = read_json(find_split(data, split)[1]), open_features(features).width
-    tokenizer = tokenizer_from_texts(
-        "word-pieces", [text for each in entries for text in each["instructions"]], 1
-    )
+    """Peak resident memory on subsets of a split. It needs about 25 GB of temporary disk."""
+    entries = read_json(find_split(data, split)[1])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for seed in range(candidates):
-            arch = ("prevalent", "past-action")[seed % 2]
-            member = make_member(
-                arch, 768, 9, width, seed, step_layers=4, vocab_size=30522, max_moves=max_moves
-            )
-            save_snapshot(folder / "members" / f"{seed}.safetensors", replace(member, tokenizer=tokenizer))
-        print(f"weights: {sum(each.stat().st_size for each in (folder / 'members').iterdir()) / 1e9:.1f} GB")
-        for count in paths or [4, 8]:
-            subset = random.Random(0).sample(entries, count)
-            write_json(folder / "subset.json", subset)
-            arguments = [
-                folder / "members",
-                "--data",
-                data,
-                "--features",
-                features,
-                "--split",
-                folder / "subset.json",
-            ]
+        if members is None:
+            members, texts = folder / "members", [text for each in entries for text in each["instructions"]]
+            # In another process, because a child's peak starts from its parent's.
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                pool.submit(
+                    write_full_size, members, texts, open_features(features).width, max_moves
+                ).result()
+        print(f"weights: {sum(each.stat().st_size for each in members.iterdir()) / 1e9:.1f} GB")
+        arguments = [members, "--data", data, "--features", features, "--memory", budget, "--size", size]
+        for count in paths or [4, 12]:
+            write_json(folder / "subset.json", subset := random.Random(0).sample(entries, count))
             label = f"{sum(len(each['instructions']) for each in subset)} episodes"
-            run_search(label, folder / "best.json", [*arguments, "--memory", budget, "--size", size])
+            run_search(label, folder / "best.json", [*arguments, "--split", folder / "subset.json"])
 
 
 if __name__ == "__main__":

@@ -116,16 +116,16 @@ def full_size(count):
 @pytest.mark.parametrize("episodes", [1, 2349, 45_000])
 def test_chunks_fit_the_budget_whatever_the_candidates_and_split(candidates, episodes):
     lengths, runtimes = [5 + place * 7 % 76 for place in range(episodes)], full_size(candidates)
-    chunks = plan(
-        8 * GB, runtimes, lengths, 14, Demand(3 * candidates, 7 * candidates, 4), processes=2
-    ).chunks
+    demand = Demand(3 * candidates, 7 * candidates, 4)
+    plans = [plan(8 * GB, runtimes, lengths, 14, demand, Group(rank, 2)) for rank in range(2)]
+    chunks = [chunk for each in plans for chunk in each.chunks]
     assert sorted(place for chunk in chunks for place in chunk) == list(range(episodes))
     tokens = max(len(chunk) * max(lengths[place] for place in chunk) for chunk in chunks)
     assert tokens * candidates * runtimes[0].token_bytes + 4 * runtimes[0].weight_bytes < 7 * GB
 
 
 def test_too_small_a_budget_is_refused_with_one_that_works():
-    arguments = (full_size(200), [80], 14, Demand(600, 1400, 4), 1)
+    arguments = (full_size(200), [80], 14, Demand(600, 1400, 4), Group())
     with pytest.raises(InputError, match="too little") as refused:
         plan(2 * GB, *arguments)
     enough = float(re.search(r"Give it ([\d.]+) ", str(refused.value))[1])

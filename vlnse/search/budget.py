@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vlnse.distributed import Group
 from vlnse.errors import InputError
 from vlnse.machine import usable_cores
 from vlnse.search.runtime import CandidateRuntime
@@ -14,11 +15,12 @@ _PROCESS = 0.6 * GB  # Python, torch, the split, and those observations
 _BATCH = 48 * 10**6  # the episode memory that one step gathers
 _WORKER = 0.15 * GB  # that, and a batch's activations
 _SLACK = 1.3  # for what the allocator holds back
-_MOST_EPISODES = 256  # larger chunks are no quicker, and an interruption would lose more
+# Larger chunks would pad more and be no quicker, and an interruption would lose more.
+_MOST_EPISODES, _MOST_TOKENS = 512, 20_000
 
 
 def step_batch(episode_bytes: int) -> int:
-    return max(8, min(128, _BATCH // max(1, episode_bytes)))
+    return max(8, min(256, _BATCH // max(1, episode_bytes)))
 
 
 def resident_weights(budget: float) -> float:
@@ -39,7 +41,7 @@ class Demand:
 class Plan:
     workers: int  # members that run side by side
     threads: int  # for each of them
-    chunks: list[list[int]]  # of places in the split
+    chunks: list[list[int]]  # this process's share, as places in the split
 
 
 def plan(
@@ -48,7 +50,7 @@ def plan(
     lengths: Sequence[int],
     width: int,
     demand: Demand,
-    processes: int,
+    group: Group,
 ) -> Plan:
     """`lengths` are the episodes' tokens, and `width` the most choices at a viewpoint."""
     free = budget - _PROCESS - sum(each.weight_bytes for each in runtimes if not each.parked)
@@ -72,10 +74,9 @@ def plan(
         raise InputError(
             f"--memory {budget / GB:g} is too little for this search. Give it {enough + 0.1:.1f} or more."
         )
-    rounds = -(-len(waiting) // (_MOST_EPISODES * processes))
-    most = -(-len(waiting) // (rounds * processes))  # so that every process gets as many chunks
-    chunks = []
+    waiting, chunks = waiting[group.rank :: group.size], []
     while waiting:
+        most = min(_MOST_EPISODES, _MOST_TOKENS // min(lengths[waiting[-1]], longest) + 1)
         count = min(most, len(waiting), int(room // episode_bytes(waiting[-1])))
         chunks.append([waiting.pop() for _ in range(count)])
     return Plan(workers, cores // workers, chunks)

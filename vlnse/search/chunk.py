@@ -61,10 +61,12 @@ class Chunk:
         tree, runtime = self.tree, self.runtimes[member]
         level = tree.levels[depth]
         episodes, slots = level.episodes[nodes], tree.slots_before(depth, nodes, member)
+        choices = level.choices[nodes]
         scores = np.full((len(nodes), tree.width), -np.inf, np.float32)
         with runtime.in_use():
             memory, states, batch = self._started.get(member) or self._start(member)
-            for part in np.array_split(np.arange(len(nodes)), -(-len(nodes) // batch)):
+            # Like numbers of choices share a batch, which spares padding.
+            for part in np.array_split(choices.argsort(kind="stable"), -(-len(nodes) // batch)):
                 seen = [
                     self._seen(tree.episodes[episode].scan, *pose)
                     for episode, pose in zip(
@@ -73,9 +75,7 @@ class Chunk:
                 ]
                 state, history = states.take(slots[part], depth)
                 own, following = runtime.step_rows(memory, episodes[part], state, seen)
-                if len(
-                    bad := np.flatnonzero(np.isfinite(own).sum(1) <= [len(each.features) for each in seen])
-                ):
+                if len(bad := np.flatnonzero(np.isfinite(own).sum(1) < choices[part])):
                     raise InputError(
                         f"{runtime.spec.name} gave scores that are not finite in episode "
                         f"{tree.episodes[episodes[part[bad[0]]]].id}. Check the features for very large "

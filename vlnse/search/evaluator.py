@@ -55,8 +55,7 @@ class SharedEvaluator:
             np.flatnonzero(np.array(lengths[each.tokenizer]) > each.spec.max_tokens) for each in runtimes
         ]
         longest = np.max(list(lengths.values()), axis=0).tolist()
-        self.plan = plan(budget, runtimes, longest, choices_at_most(split.graphs), demand, group.size)
-        self._chunks = self.plan.chunks[group.rank :: group.size]
+        self.plan = plan(budget, runtimes, longest, choices_at_most(split.graphs), demand, group)
 
     def metrics(self, teams: Sequence[Team], label: str, last: bool) -> list[dict[str, float]]:
         """One round. After the `last`, states and encodings are of no more use, and are deleted."""
@@ -65,9 +64,9 @@ class SharedEvaluator:
         for runtime in self.runtimes:
             runtime.threads = self.plan.threads
         totals, work = np.zeros((len(teams), len(Scores._fields)), np.int64), Counter[str]()
-        episodes = sum(map(len, self._chunks))
+        episodes = sum(map(len, self.plan.chunks))
         with progress(label, episodes, shown=self.group.is_main) as advance:
-            for places in self._chunks:
+            for places in self.plan.chunks:
                 file = self._file(places, name)
                 if not (resumed := file.exists()):
                     self._walk(places, teams, file, last)
@@ -90,7 +89,7 @@ class SharedEvaluator:
         """Of each episode, in the split's order, for an ensemble of an earlier round."""
         name, row = self._rounds[team]
         own: list[tuple[list[int], Doubles]] = []
-        for places in self._chunks:
+        for places in self.plan.chunks:
             endings = Endings(**load_arrays(self._file(places, name))["endings"])
             own.append((places, endings.scores[endings.rows[row]]))
         table = np.empty((len(self.split.episodes), len(Scores._fields)))

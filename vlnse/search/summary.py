@@ -53,7 +53,5 @@ def _comparison(side: Side, single: str) -> list[str]:
         for key in ("sr", "spl")
     ]
     if side.truncated:
-        lines.append(
-            f"  {side.truncated:,} instructions were longer than the members take, and lost their ends."
-        )
+        lines.append(f"  Instructions that were too long, and lost their end: {side.truncated:,}.")
     return lines

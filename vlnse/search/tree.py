@@ -29,6 +29,7 @@ class Level:
     episodes: Places  # (N,)
     parents: Places  # (N,), in the level before
     poses: Places  # (N, 2)
+    choices: Places  # (N,): the candidates there, and STOP
     children: Places  # (N, W): where each choice leads in the next level, or STOP, or UNKNOWN
     endings: Doubles  # (N, 8): the Scores of a walk that ends here, or NaN
     rows: Places  # (N, M): each member's row in the two arrays below, or UNKNOWN
@@ -82,11 +83,12 @@ class PrefixTree:
         first = len(self.levels[depth + 1].parents) if depth + 1 < len(self.levels) else 0
         added: list[tuple[int, ...]] = []
         children = []
-        for node, episode, place, scores in zip(
-            nodes.tolist(), level.episodes[nodes].tolist(), level.poses[nodes].tolist(), votes, strict=True
+        columns = (nodes, level.episodes[nodes], level.poses[nodes], level.choices[nodes])
+        for scores, node, episode, place, choices in zip(
+            votes, *(each.tolist() for each in columns), strict=True
         ):
             graph, pose = self.graphs[episode], Pose(*place)
-            candidate = choose(scores[: len(graph.neighbours[pose.viewpoint].views) + 1], graph, [pose])
+            candidate = choose(scores[:choices], graph, [pose])
             children.append(STOP if candidate is None else first + len(added))
             if candidate is not None:
                 added.append((episode, node, *move(graph, pose, candidate)))
@@ -122,10 +124,12 @@ class PrefixTree:
     def _level(self, prefixes: Sequence[tuple[int, ...]]) -> Level:
         """From each prefix's (episode, parent, viewpoint, view)."""
         table, count = np.array(prefixes, np.int32).reshape(-1, 4), len(prefixes)
+        choices = [len(self.graphs[episode].neighbours[at].views) + 1 for episode, _, at, _ in prefixes]
         return Level(
             episodes=table[:, 0],
             parents=table[:, 1],
             poses=table[:, 2:],
+            choices=np.array(choices, np.int32),
             children=np.full((count, self.width), UNKNOWN, np.int32),
             endings=np.full((count, len(Scores._fields)), np.nan),
             rows=np.full((count, self.members), UNKNOWN, np.int32),

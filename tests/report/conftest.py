@@ -1,0 +1,65 @@
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from tests.commands import run_json
+from vlnse.distributed import Group
+from vlnse.members.loading import load_members
+from vlnse.members.snapshot import save_snapshot
+from vlnse.search import findings
+from vlnse.search.candidates import find_candidates
+from vlnse.search.run import search
+from vlnse.search.strategy import Settings, ranked
+from vlnse.world.features import open_features
+from vlnse.world.splits import halves, load_split
+
+MARKUP = """</script><img src=x onerror="document.title='ran'"> <b>Walk</b> &amp; {{ 7 * 7 }} <!-- 去厨房"""
+
+
+@pytest.fixture(scope="session")
+def made(world, trained_run, tmp_path_factory):
+    """`vlnse report` on a held-out search of trained snapshots, with markup in their names and a text."""
+    folder, features = tmp_path_factory.mktemp("report"), open_features(world.features)
+    first, second = halves(load_split(world.data, "val_unseen"))
+    entries = json.loads((world.data / "R2R_val_unseen.json").read_text())
+    entries = [entry for entry in entries if entry["scan"] in second.scans]
+    entries[0]["instructions"][0] = MARKUP
+    (folder / "other.json").write_text(json.dumps(entries))
+    second = load_split(world.data, str(folder / "other.json"))
+
+    for member in load_members(find_candidates([trained_run])):
+        history = member.history.model_copy(update={"selected_on": first.scans})
+        save_snapshot(folder / "run" / f"<i>{member.name}.safetensors", replace(member, history=history))
+    with (
+        pytest.MonkeyPatch.context() as patch
+    ):  # a report needs several members, whether or not they win here
+        patch.setattr(findings, "ranked", lambda *each: sorted(ranked(*each), key=len, reverse=True))
+        best = folder / "best.json"
+        found = search(
+            [folder / "run"], first, world.features, best, Settings(size=3), Group(), holdout=second
+        )
+
+    inputs = ["--data", world.data, "--features", world.features, "--split", folder / "other.json"]
+    options = [
+        "--out",
+        folder / "best.html",
+        "--line-points",
+        2,
+        "--episodes",
+        40,
+        "--episode",
+        second.episodes[0].id,
+    ]
+    numbers = run_json("vlnse", "report", "--ensemble", best, *inputs, *options)
+    assert json.loads((folder / "best.report.json").read_text()) == numbers
+    return SimpleNamespace(
+        ensemble=best,
+        page=folder / "best.html",
+        numbers=numbers,
+        findings=found,
+        split=second,
+        features=features,
+        markup=MARKUP,
+    )

@@ -1,0 +1,42 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from vlnse.errors import InputError
+from vlnse.terminal import note
+
+
+def command(
+    ensemble: Annotated[Path, Option(help="An ensemble file whose members come from one run.")],
+    out: Annotated[Path | None, Option(help="Default: a/best.json gives a/best.average.safetensors.")] = None,
+) -> None:
+    """Average an ensemble's weights into one snapshot, which costs as little to serve as one member."""
+    from vlnse.files import check_writable
+    from vlnse.members.averaging import average, is_average, union
+    from vlnse.members.ensemble_file import read_ensemble_file
+    from vlnse.members.loading import load_members
+    from vlnse.members.snapshot import SUFFIX, save_snapshot
+    from vlnse.search.results import provenance_of
+
+    file = read_ensemble_file(ensemble)
+    paths = [Path(entry.path) for entry in file.members]
+    out = out or ensemble.with_name(f"{ensemble.stem}.average{SUFFIX}")
+    check_writable(out, keep=[ensemble, *paths])
+    if out.exists() and not is_average(out):
+        raise InputError(f"{out} exists, and is not an earlier average. Remove it, or choose another --out.")
+    member = average(load_members(file.members))
+    # The search that picked these members was a selection too.
+    found = provenance_of(file, ensemble)
+    selected_on = union([member.history.selected_on, found.selection.buildings if found else None])
+    save_snapshot(
+        out, replace(member, history=member.history.model_copy(update={"selected_on": selected_on}))
+    )
+    if len({path.parent for path in paths}) > 1:
+        note(
+            "The members are in different folders. Weights of separate runs usually average to a poor model."
+        )
+    print(
+        f'Wrote {out}. To evaluate or export it, list it in an ensemble file: {{"members": ["{out.name}"]}}'
+    )

@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
+from vlnse.errors import InputError
+from vlnse.terminal import note, print_json
+
+
+def command(
+    ensemble: Annotated[Path, Option(help="An ensemble file, such as a search's best.json.")],
+    data: Data,
+    features_file: Features,
+    split_name: SplitName,
+    out: Annotated[
+        Path | None, Option(help="The page. Default: a/best.json gives a/best.report.html.")
+    ] = None,
+    episodes: Annotated[int, Option(min=0, help="How many episodes to sample for the viewer.")] = 300,
+    episode: Annotated[list[str] | None, Option(help="An episode's id, to show as well; repeatable.")] = None,
+    line_points: Annotated[
+        int, Option(min=0, max=99, help="Points to evaluate between two members' weights; 0 for none.")
+    ] = 5,
+    between: Annotated[
+        tuple[int, int] | None,
+        Option(help="Those two members, counting from 1. Default: the best two of a run."),
+    ] = None,
+    device: Device = "auto",
+    drop_logits: DropLogits = False,
+    features_name: FeaturesName = None,
+    language: Language = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show why an ensemble is better than its members, as one HTML page and as JSON."""
+    from vlnse.ensemble.torch_runtime import choose_device
+    from vlnse.files import check_writable
+    from vlnse.report.page import numbers_path, write_report
+    from vlnse.report.study import Options, study
+    from vlnse.report.subject import load_subject
+    from vlnse.world.features import open_features
+    from vlnse.world.splits import load_split
+
+    out = out or ensemble.with_name(f"{ensemble.stem}.report.html")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(
+            f"--out names the page, so it must end in .html, and {out} does not. The JSON goes beside it."
+        )
+    for target in (out, numbers_path(out)):
+        check_writable(target, keep=[ensemble, Path(split_name)])
+    split = load_split(data, split_name, language)
+    subject = load_subject(ensemble)
+    width = subject.members[0].features.width
+    features = open_features(features_file, name=features_name, width=width, drop_logits=drop_logits)
+    options = Options(episodes=episodes, episode_ids=episode or (), line_points=line_points, between=between)
+    report = study(subject, split, features, choose_device(device), options)
+    write_report(out, report)
+    (note if as_json else print)(f"Wrote {out}, and its numbers to {numbers_path(out)}.")
+    if as_json:
+        print_json(report.model_dump())

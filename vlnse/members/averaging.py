@@ -1,0 +1,66 @@
+"""Several members' weights, averaged into one member."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from vlnse.errors import InputError
+from vlnse.members.loading import shared_features
+from vlnse.members.member import History, Member, empty_policy, fill
+from vlnse.members.snapshot import read_header
+
+
+def why_not_averageable(first: Member, second: Member) -> str | None:
+    if first.policy.arch != second.policy.arch:
+        return f"they are {first.policy.arch} and {second.policy.arch} models"
+    if first.tokenizer.definition != second.tokenizer.definition:
+        return "their vocabularies differ"
+    theirs = second.policy.config.model_dump()
+    for name, ours in first.policy.config.model_dump(exclude={"max_tokens", "max_moves"}).items():
+        if ours != theirs[name] and not name.endswith("dropout"):
+            return f"their {name} is {ours} and {theirs[name]}"
+    return None
+
+
+def average(members: Sequence[Member], shares: Sequence[float] | None = None) -> Member:
+    """`shares` add up to 1, and are equal by default. The limits are those of the members as an ensemble."""
+    first = members[0]
+    for other in members[1:]:
+        if reason := why_not_averageable(first, other):
+            raise InputError(
+                f"The weights of {first.name} and {other.name} cannot be averaged: {reason}. "
+                "Average snapshots of one run."
+            )
+    shares = shares or [1 / len(members)] * len(members)
+    weights = {key: torch.zeros_like(weight) for key, weight in first.policy.state_dict().items()}
+    for member, share in zip(members, shares, strict=True):
+        for key, weight in member.policy.state_dict().items():
+            if weight.is_floating_point():
+                weights[key].add_(weight, alpha=share)
+            else:
+                weights[key] = weight
+    limits = {
+        "max_tokens": min(member.spec.max_tokens for member in members),
+        "max_moves": max(member.spec.max_moves for member in members),
+    }
+    policy = empty_policy(type(first.policy), first.policy.config.model_copy(update=limits))
+    history = History(
+        trained_on=union([member.history.trained_on for member in members]),
+        selected_on=union([member.history.selected_on for member in members]),
+        notes={"average_of": [member.name for member in members]},
+    )
+    features = shared_features([(member.name, member.features) for member in members])
+    return Member("average", fill(policy, weights, "The average"), first.tokenizer, features, history)
+
+
+def union(buildings: Sequence[Sequence[str] | None]) -> list[str] | None:
+    """Unknown if any part is."""
+    return None if None in buildings else sorted({scan for part in buildings for scan in part or ()})
+
+
+def is_average(path: Path) -> bool:
+    try:
+        return "average_of" in read_header(path).history.notes
+    except InputError:
+        return False

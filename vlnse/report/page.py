@@ -1,0 +1,50 @@
+"""A report as one HTML page that loads nothing else."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vlnse.files import atomic, write_json
+from vlnse.report.charts import line_chart, search_chart
+from vlnse.report.record import Report
+
+
+def numbers_path(page: Path) -> Path:
+    """Always ends in report.json, so that best.html's numbers cannot replace best.json."""
+    return page.with_suffix(".json" if page.stem.endswith("report") else ".report.json")
+
+
+def render(report: Report) -> str:
+    style, script = (
+        (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+        for name in ("page.css", "viewer.js")
+    )
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["count"] = "{:,.0f}".format
+    templates.filters["fixed"] = "{:.2f}".format
+    templates.filters["percent"] = lambda part, whole: f"{100 * part / whole:.1f}%" if whole else "n/a"
+    return templates.get_template("page.html").render(
+        report=report,
+        viewer=report.viewer.model_dump()
+        | {"names": [each.name for each in report.members], "vote": report.vote},
+        line_chart=report.line and line_chart(report.line, report.ensemble.metrics["sr"]),
+        search_chart=report.search and search_chart(report.search),
+        style=style,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def write_report(page: Path, report: Report) -> None:
+    write_json(numbers_path(page), report.model_dump(), indent=None)
+    with atomic(page) as draft:
+        draft.write_text(render(report), encoding="utf-8")

@@ -1,0 +1,130 @@
+"""Walks a split with an ensemble and with each of its members, and gathers a report's numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlnse.ensemble.engine import Outcome
+from vlnse.ensemble.evaluation import Evaluation, evaluate
+from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.members.member import Member
+from vlnse.report import episodes, outcomes
+from vlnse.report.line import possible_ends, trace_line
+from vlnse.report.record import Agent, Comparison, Report
+from vlnse.report.subject import Subject
+from vlnse.search.comparison import paired_gain, why_not_held_out
+from vlnse.terminal import progress
+from vlnse.world.features import ViewFeatures
+from vlnse.world.metrics import summarise
+from vlnse.world.splits import Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    episodes: int = 300  # sampled for the viewer
+    episode_ids: Sequence[str] = ()  # shown as well
+    line_points: int = 5
+    between: tuple[int, int] | None = None
+
+
+class _Walked:
+    def __init__(self, name: str, evaluation: Evaluation):
+        self.name, self.evaluation, self.scores = name, evaluation, evaluation.scores()
+        self.metrics = summarise(self.scores)
+        self.succeeded = np.array([each.sr for each in self.scores], bool)
+
+    def agent(self, long_moves: int) -> Agent:
+        long = outcomes.long_navigations(self.evaluation, self.succeeded, long_moves)
+        return Agent(
+            name=self.name, metrics=self.metrics, long_navigations=long, truncated=self.evaluation.truncated
+        )
+
+
+def study(
+    subject: Subject, split: Split, features: ViewFeatures, device: torch.device, options: Options
+) -> Report:
+    split.require_goals()
+    members, file = subject.members, subject.file
+    shown = episodes.places_of(split, options.episode_ids)
+    pairs = possible_ends(members, [Path(entry.path) for entry in file.members], options.between)
+    points = options.line_points if pairs else 0
+    everyone = subject.members_and_single
+
+    with progress(split.name, (len(everyone) + len(members) + points) * len(split.episodes)) as advance:
+
+        def walk(name: str, team: Sequence[Member], **hooks: Any) -> _Walked:
+            engine = torch_ensemble(team, file.vote, device)
+            done = evaluate(
+                engine, split, features, advance=lambda count: advance(count * len(team)), **hooks
+            )
+            return _Walked(name, done)
+
+        singles = [walk(member.name, [member]) for member in everyone]
+        alone = singles[: len(members)]
+        succeeded = np.array([each.succeeded for each in alone])
+        steps: dict[int, list[episodes.Step]] = {
+            place: [] for place in shown | episodes.sample(outcomes.differ(succeeded), options.episodes)
+        }
+        meter = outcomes.LikenessMeter(len(members))
+        together = walk(subject.name, members, on_step=partial(_watch, meter, steps))
+        metrics = [each.metrics for each in alone]
+        line = (
+            trace_line(members, metrics, pairs, points, lambda each: walk("", [each]).metrics)
+            if points
+            else None
+        )
+
+    long_moves = outcomes.long_moves(split, max(member.spec.max_moves for member in members))
+    return Report(
+        split=split.name,
+        vote=file.vote,
+        ensemble=together.agent(long_moves),
+        members=[each.agent(long_moves) for each in alone],
+        comparison=_compare(subject, split, together, singles, long_moves),
+        differences=outcomes.differences(split, succeeded),
+        failure_overlap=outcomes.overlaps(succeeded, together.succeeded),
+        buildings=outcomes.buildings(split, succeeded, together.succeeded),
+        long_moves=long_moves,
+        likeness=meter.result(),
+        line=line,
+        search=subject.table,
+        viewer=episodes.viewer(split, steps, [(each.evaluation, each.scores) for each in [*alone, together]]),
+    )
+
+
+def _watch(
+    meter: outcomes.LikenessMeter, steps: dict[int, list[episodes.Step]], place: int, outcome: Outcome
+) -> None:
+    meter.add(outcome)
+    if place in steps:
+        steps[place].append(episodes.step_of(outcome))
+
+
+def _compare(
+    subject: Subject, split: Split, together: _Walked, singles: Sequence[_Walked], long_moves: int
+) -> Comparison:
+    selection = subject.provenance.selection if subject.provenance else None
+    if selection and subject.single is not None:
+        place, chosen_on = subject.single, selection.split
+    else:
+        place = max(
+            range(len(singles)), key=lambda each: (singles[each].metrics["sr"], singles[each].metrics["spl"])
+        )
+        chosen_on = split.name
+    histories = [(member.name, member.history) for member in subject.members_and_single]
+    caveat = why_not_held_out(split.scans, selection.buildings if selection else None, histories)
+    if caveat is None and subject.single is None:
+        caveat = "the single member was chosen on these buildings"
+    return Comparison(
+        single=singles[place].agent(long_moves),
+        member=place if place < len(subject.members) else None,
+        chosen_on=chosen_on,
+        gain=paired_gain(split, together.scores, singles[place].scores),
+        held_out=caveat is None,
+        caveat=caveat,
+    )
