@@ -63,7 +63,7 @@ def export_members(
         errors = worst_errors(list(chain(*found)), list(chain(*expected)))
         if errors.max() > TOLERANCE:
             raise InputError(
-                f"The exported {members[errors.argmax()].name} differs from torch by {errors.max():.2g}, "
+                f"The exported {members[int(errors.argmax())].name} differs from torch by {errors.max():.2g}, "
                 f"and {TOLERANCE:g} is the most allowed. No bundle was written."
             )
         save_recording(draft / RECORDING, scripts[0], expected[0])
