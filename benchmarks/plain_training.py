@@ -26,7 +26,7 @@ def plain_loss(config: TrainConfig, policy: Any, critic: Any, plan: Plan, featur
 def _rollout_loss(
     config: TrainConfig, policy: Any, critic: Any, plan: Plan, features: ViewFeatures, sampled: bool
 ) -> Tensor:
-    chosen = np.flatnonzero(plan.sampled == sampled)
+    chosen = np.flatnonzero(plan.sampled == sampled).tolist()
     tasks, rows = [plan.tasks[row] for row in chosen], range(len(chosen))
     world = Simulator({task.graph.scan: task.graph for task in tasks}, features, [t.episode for t in tasks])
     episodes = PlainEpisodes(policy, [task.tokens for task in tasks])

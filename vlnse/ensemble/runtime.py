@@ -43,7 +43,7 @@ class Runtime(ABC):
     def start(self, instructions: Sequence[Ints]) -> list[Handle]:
         lengths = [(len(tokens), 0) for tokens in instructions]
         memory, state = (self.split(part, lengths) for part in self._encode(pack_text(instructions)))
-        return [Handle(*parts, *length) for *parts, length in zip(memory, state, lengths, strict=True)]
+        return [Handle(memory[row], state[row], *length) for row, length in enumerate(lengths)]
 
     def step(self, handles: Sequence[Handle], batch: ObservationBatch[np.ndarray]) -> Stepped:
         scores, word_scores, state = self._step(

@@ -83,14 +83,14 @@ PRESETS: dict[str, dict[str, Any]] = {
             "dropout": 0.1,
             "attention_dropout": 0.0,
         },
-        "iterations": 4000,
+        "iterations": 3000,
         "batch": 32,
         "length_pool": 16,
         "learning_rate": 1e-3,
         "warmup": 100,
         "gradient_norm": 5.0,
         "feature_dropout": 0.3,
-        "validate_every": 200,
+        "validate_every": 150,
     },
     "tiny": {
         "model": {
