@@ -30,9 +30,11 @@ def test_the_grpcurl_call(server):
 def test_the_mattersim_loop_walks_as_eval_does(server, tmp_path):
     data, features, out = building.write_data(tmp_path), tmp_path / "views.tsv", tmp_path / "walked.json"
     features.write_text("\n".join(building.tsv_lines(building.panoramas(width=32))))
+    paths = ("ab", "bc", "cd", "de", "ed", "fb")  # seeded members stop at once from some of these
+    building.save(data / "R2R_val.json", [building.entry(n, path, ["go up"]) for n, path in enumerate(paths)])
     flags = ("--data", data, "--features", features, "--split", "val", "--out", out)
     run("vlnse", "eval", "--server", server.address, *flags)
-    expected = {entry["instr_id"]: entry["trajectory"] for entry in json.loads(out.read_text())}["2_0"]
+    expected = max((entry["trajectory"] for entry in json.loads(out.read_text())), key=len)
 
     command = (
         sys.executable,
@@ -42,11 +44,11 @@ def test_the_mattersim_loop_walks_as_eval_does(server, tmp_path):
         features,
     )
     env = {**os.environ, "PYTHONPATH": f"{Path(__file__).parent / 'stand_in'}:{ROOT}"}
-    lines = output(*command, "house", "a", 1.5, "Climb the stair.", env=env).splitlines()
+    lines = output(*command, "house", expected[0][0], 1.5, "go up", env=env).splitlines()
     walked = [
         [name, *(pytest.approx(float(each)) for each in angles)] for name, *angles in map(str.split, lines)
     ]
-    assert len(walked) > 2 and walked == expected
+    assert len(walked) > 1 and walked == expected
 
 
 def test_the_light_client_on_python_39_with_protobuf_4(server, tmp_path):

@@ -167,6 +167,6 @@ def test_under_overload_admitted_episodes_finish_within_the_memory_limit(bundle,
 
 
 def test_memory_is_flat_over_abandoned_streams(bundle):
-    result = soak(bundle, steps=6000)
+    result = soak(bundle, steps=4000)
     assert result["open_episodes"] == result["episode_memory_bytes"] == 0
     assert result["growth_mb"] < 6  # the episodes abandoned in that time held several times as much

@@ -82,7 +82,7 @@ def test_a_bad_or_oversized_bundle_leaves_the_old_one_serving(bundle, twin_bundl
     write_manifest(huge, read_manifest(twin_bundle).ensemble, {})
 
     link = point(tmp_path / "live", bundle)
-    with serving(link, "--memory-mb", 500, "--device", "cpu") as server, Client(server.address) as client:
+    with serving(link, "--memory-mb", 400, "--device", "cpu") as server, Client(server.address) as client:
         before = client.describe()
         for bad, reason in (
             (damaged, "checksum"),
