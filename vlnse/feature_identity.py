@@ -28,7 +28,9 @@ class FeatureIdentity(Record):
                     return f"their values differ at viewpoint {key}"
             return None
         if self.encoder and other.encoder:
-            return None if self.encoder == other.encoder else "they come from different picture encoders"
+            # "source" is only where the weights were found. Their checksum is in the record too.
+            same = self.encoder | {"source": None} == other.encoder | {"source": None}
+            return None if same else "they come from different picture encoders"
         if self.name and other.name and self.name.casefold() != other.name.casefold():
             return f"they are {self.name!r} and {other.name!r}"
         return None

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vlnse.arrays import Doubles, Floats, Ints
 
 # A panorama's view 12 * row + column; rows look down, level and up, and columns turn clockwise from +y.
 VIEWS = 36
+VIEW_ANGLE = np.pi / 6  # between columns, and between rows
 VIEW_HEADINGS: Doubles = np.tile(np.arange(12) * np.pi / 6, 3)
 VIEW_ELEVATIONS: Doubles = np.repeat(np.arange(-1, 2) * np.pi / 6, 12)
 
@@ -60,6 +62,14 @@ class ObservationBatch(NamedTuple, Generic[A]):
     @property
     def packing(self) -> Packing[A]:
         return Packing(self.slots, self.mask, self.cells)
+
+
+def nearest_view(heading: ArrayLike, elevation: ArrayLike) -> Ints:
+    """The view that shows a direction, given in the map's frame."""
+    half = 0.5 + 1e-6  # so that rounding does not decide a tie, such as 45 degrees
+    column = np.floor(np.asarray(heading) / VIEW_ANGLE + half) % 12
+    row = np.clip(np.floor(np.asarray(elevation) / VIEW_ANGLE + half), -1, 1) + 1
+    return np.asarray(12 * row + column, np.int64)
 
 
 def packing_of(lengths: Sequence[int]) -> Packing[np.ndarray]:

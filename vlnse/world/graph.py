@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from vlnse.arrays import Bools, Doubles, Ints
 from vlnse.errors import InputError
 from vlnse.files import parse, read_json
-
-VIEW_ANGLE = np.pi / 6  # between a panorama's columns, and between its rows
+from vlnse.observation import nearest_view
 
 
 class Neighbours(NamedTuple):
@@ -26,12 +24,6 @@ class Neighbours(NamedTuple):
     views: Ints  # (C,), the view of the panorama that shows each
     headings: Doubles  # (C,), in the map's frame, in [0, 2 pi)
     elevations: Doubles  # (C,)
-
-
-def nearest_view(heading: ArrayLike, elevation: ArrayLike) -> Ints:
-    column = np.floor(np.asarray(heading) / VIEW_ANGLE + 0.5) % 12
-    row = np.clip(np.floor(np.asarray(elevation) / VIEW_ANGLE + 0.5), -1, 1) + 1
-    return np.asarray(12 * row + column, np.int64)
 
 
 class Graph:
