@@ -29,7 +29,9 @@ def test_the_grpcurl_call(server):
 
 def test_the_mattersim_loop_walks_as_eval_does(server, tmp_path):
     data, features, out = building.write_data(tmp_path), tmp_path / "views.tsv", tmp_path / "walked.json"
-    features.write_text("\n".join(building.tsv_lines(building.panoramas(width=32))))
+    # Strong features of both signs, so that some moves outscore STOP.
+    rows = [(scan, name, 100 * (views - 1)) for scan, name, views in building.panoramas(width=32)]
+    features.write_text("\n".join(building.tsv_lines(rows)))
     paths = ("ab", "bc", "cd", "de", "ed", "fb")  # seeded members stop at once from some of these
     building.save(data / "R2R_val.json", [building.entry(n, path, ["go up"]) for n, path in enumerate(paths)])
     flags = ("--data", data, "--features", features, "--split", "val", "--out", out)
