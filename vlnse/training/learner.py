@@ -1,6 +1,7 @@
 """A policy, its critic and their optimiser: one iteration at a time."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from vlnse.machine import reuse_freed_memory
 from vlnse.models.policy import Policy
 from vlnse.training.config import TrainConfig
 from vlnse.training.losses import losses, make_critic
+from vlnse.training.pooled_gradients import pooled_gradients
 from vlnse.training.rollout import Plan, roll_out
 from vlnse.world.features import ViewFeatures
 
@@ -37,10 +39,12 @@ class Learner:
         """Leaves the processes' mean gradients on the weights, and returns this one's losses."""
         self.policy.train()
         self.optimizer.zero_grad(set_to_none=False)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            rollout = roll_out(self.policy, plan, features)
-        terms = losses(self.config, self.critic, plan, rollout)
-        torch.stack([*terms.values()]).sum().backward()
+        # Pooling hides the weights from autocast, which would then convert them anew at every step.
+        with nullcontext() if self.bf16 else pooled_gradients(self.policy):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                rollout = roll_out(self.policy, plan, features)
+            terms = losses(self.config, self.critic, plan, rollout)
+            torch.stack([*terms.values()]).sum().backward()
         self.group.average(self.gradients)
         return {name: term.item() for name, term in terms.items()}
 
