@@ -18,12 +18,14 @@ from vlnse.files import atomic, read_json, sha256
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import Member
+from vlnse.pictures.spec import recorded_encoder
 from vlnse.terminal import progress
 from vlnse_export.graphs import export_graphs
 from vlnse_export.scripts import varied_scripts
 
 
-def export_ensemble(ensemble_file: Path, out: Path) -> Manifest:
+def export_ensemble(ensemble_file: Path, out: Path, encoder: str | bool = True) -> Manifest:
+    """`encoder` is where the members' picture encoder is now, or whether to include the recorded one."""
     file = read_ensemble_file(ensemble_file)
     _check_replaceable(out)
     members = load_members(file.members)
@@ -42,15 +44,27 @@ def export_ensemble(ensemble_file: Path, out: Path) -> Manifest:
             for entry, member in zip(file.members, members, strict=True)
         ],
     }
-    return export_members(members, file.vote, out, provenance)
+    return export_members(members, file.vote, out, provenance, encoder)
 
 
 def export_members(
-    members: Sequence[Member], vote: Vote, out: Path, provenance: dict[str, JsonValue]
+    members: Sequence[Member],
+    vote: Vote,
+    out: Path,
+    provenance: dict[str, JsonValue],
+    encoder: str | bool = True,
 ) -> Manifest:
     reference = torch_ensemble(members, vote)
     scripts = varied_scripts(reference.spec)
-    with atomic(out) as draft, progress("Exporting", len(members) + 1) as advance:
+    features, source = reference.spec.features, encoder if isinstance(encoder, str) else None
+    pictures = bool(source or (encoder and recorded_encoder(features.encoder, "The members' encoder")))
+    with atomic(out) as draft, progress("Exporting", pictures + len(members) + 1) as advance:
+        if pictures:
+            from vlnse_export.encoder import export_encoder, find_encoder  # transformers is slow to import
+
+            draft.mkdir()
+            provenance = provenance | {"encoder_error": export_encoder(find_encoder(features, source), draft)}
+            advance(1)
         for index, member in enumerate(members):
             folder = member_folder(draft, index)
             folder.mkdir(parents=True)
@@ -62,8 +76,9 @@ def export_members(
         found = play(open_graphs(draft, reference.spec, "cpu"), scripts)
         errors = worst_errors(list(chain(*found)), list(chain(*expected)))
         if errors.max() > TOLERANCE:
+            worst = members[int(errors.argmax())]
             raise InputError(
-                f"The exported {members[int(errors.argmax())].name} differs from torch by {errors.max():.2g}, "
+                f"The exported {worst.name} differs from torch by {errors.max():.2g}, "
                 f"and {TOLERANCE:g} is the most allowed. No bundle was written."
             )
         save_recording(draft / RECORDING, scripts[0], expected[0])

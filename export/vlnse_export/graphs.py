@@ -41,8 +41,10 @@ def export_graphs(policy: Policy, folder: Path) -> None:
         result = policy.step(inputs["memory"], inputs["state"], ObservationBatch(**inputs["seen"]))
         return {"step": {"scores": result.scores, "word_scores": result.word_scores}, "next": result.state}
 
-    _trace(policy, encode, {"text": text._asdict()}, folder / ENCODE_GRAPH)
-    _trace(policy, step, {"memory": memory, "state": state, "seen": seen._asdict()}, folder / STEP_GRAPH)
+    _trace_groups(policy, encode, {"text": text._asdict()}, folder / ENCODE_GRAPH)
+    _trace_groups(
+        policy, step, {"memory": memory, "state": state, "seen": seen._asdict()}, folder / STEP_GRAPH
+    )
 
 
 class _Flat(nn.Module):
@@ -64,7 +66,7 @@ def _flatten(groups: Groups) -> Tensors:
     }
 
 
-def _trace(policy: Policy, function: Callable[[Groups], Groups], example: Groups, path: Path) -> None:
+def _trace_groups(policy: Policy, function: Callable[[Groups], Groups], example: Groups, path: Path) -> None:
     def varying(full_name: str) -> dict[int, str]:
         group, name = full_name.split("/", 1)
         if group in ("text", "seen"):
@@ -75,22 +77,31 @@ def _trace(policy: Policy, function: Callable[[Groups], Groups], example: Groups
             axes = (0, policy.ragged[name].axis) if name in policy.ragged else (0,)
         return {axis: f"{full_name}:{axis}" for axis in axes}
 
+    with torch.no_grad():
+        inputs, outputs = _flatten(example), _flatten(function(example))
+    axes = {name: varying(name) for name in inputs | outputs}
+    trace(_Flat(policy, function, example), inputs, list(outputs), axes, path)
+
+
+def trace(
+    module: nn.Module, inputs: Tensors, outputs: list[str], axes: dict[str, dict[int, str]], path: Path
+) -> None:
+    """`axes` names those that vary, for each input and output."""
     with (
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
         tempfile.TemporaryDirectory(dir=path.parent) as scratch,
     ):
         traced = Path(scratch) / path.name  # past 2 GB, the exporter writes a file for each weight beside it
-        inputs, outputs = _flatten(example), _flatten(function(example))
         # This exporter takes a second where torch.export takes a minute, and keeps an LSTM as one
         # operator. Whatever it gets wrong, verification refuses.
         torch.onnx.export(
-            _Flat(policy, function, example).eval(),
+            module.eval(),
             tuple(inputs.values()),
             str(traced),
             input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_axes={name: varying(name) for name in inputs | outputs},
+            output_names=outputs,
+            dynamic_axes=axes,
             opset_version=OPSET,
             dynamo=False,
         )

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from vlnse.bundle.manifest import RECORDING, TOKENIZER, Manifest, member_folder, read_manifest, verify_files
+from vlnse.bundle.manifest import (
+    RECORDING,
+    TOKENIZER,
+    Manifest,
+    check_unchanged,
+    member_folder,
+    read_manifest,
+    verify_files,
+)
 from vlnse.bundle.recording import TOLERANCE, load_recording, play, worst_errors
 from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.onnx_runtime import OnnxRuntime
@@ -38,8 +46,7 @@ def load_bundle(path: Path, device: str = "auto") -> Bundle:
             f"{path}: on {ensemble.provider}, {manifest.ensemble.members[errors.argmax()].name} misses the "
             f"scores recorded at export by {errors.max():.2g}. Try another --device, or export again."
         )
-    if read_manifest(path).id != manifest.id:
-        raise InputError(f"{path} was replaced while it was loading. Load it again.")
+    check_unchanged(path, manifest)
     return Bundle(path, manifest, ensemble)
 
 

@@ -69,6 +69,11 @@ def verify_files(bundle: Path, manifest: Manifest) -> None:
             raise InputError(f"{bundle / name} does not match its checksum. {DAMAGED}")
 
 
+def check_unchanged(bundle: Path, manifest: Manifest) -> None:
+    if read_manifest(bundle).id != manifest.id:
+        raise InputError(f"{bundle} was replaced while it was loading. Load it again.")
+
+
 def _measure(bundle: Path, names: list[str]) -> dict[str, StoredFile]:
     def measure(name: str) -> StoredFile:
         return StoredFile(bytes=(bundle / name).stat().st_size, sha256=sha256(bundle / name))

@@ -1,0 +1,84 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from benchmarks.painting import scenery
+from tests.commands import refusal
+from tests.pictures.support import write_encoder
+from vlnse.errors import InputError
+from vlnse.pictures.extraction import extract_features
+from vlnse.pictures.store import Store
+from vlnse.world.features import open_features
+
+
+@pytest.fixture
+def images(photos, tmp_path):
+    return shutil.copytree(photos, tmp_path / "images/flat").parent
+
+
+def test_the_file_records_its_encoder(views, encoder):
+    assert (len(views), views.width) == (3, 32)
+    assert views.identity.encoder == encoder.spec.model_dump(mode="json")
+
+
+def test_turning_a_photo_by_30_degrees_moves_its_features_one_column(views):
+    hall, turned = (views.panorama("flat", name).reshape(3, 12, -1) for name in ("hall", "turned"))
+    np.testing.assert_allclose(turned, np.roll(hall, -1, axis=1), atol=1e-5)
+    assert np.abs(turned - hall).max(2).min() > 1e-2
+
+
+def test_an_interrupted_run_resumes_to_the_same_file(images, encoder_folder, views, tmp_path, monkeypatch):
+    out, add = tmp_path / "out/views.hdf5", Store.add
+
+    def add_and_stop(*arguments):
+        add(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Store, "add", add_and_stop)
+        extract_features(images, str(encoder_folder), out)
+    assert not out.exists()
+    assert extract_features(images, str(encoder_folder), out).encoded == 2
+    assert open_features(out).digest == views.digest
+    assert list(out.parent.iterdir()) == [out]
+    assert extract_features(images, str(encoder_folder), out).encoded == 0
+
+
+def test_a_later_run_encodes_what_changed_and_loses_nothing(images, encoder_folder, views, tmp_path):
+    out = shutil.copy(views.path, tmp_path / "views.hdf5")
+    (images / "flat/turned.png").replace(images / "flat/hall.png")
+    scenery(64, 32).save(images / "flat/attic.jpeg")
+    (images / "flat/._attic.jpeg").write_text("a Mac's")
+    (images / "flat/notes.txt").write_text("mine")
+    moved = shutil.copytree(encoder_folder, tmp_path / "moved")
+    assert extract_features(images, str(moved), out)[1:] == (4, 2)
+    found = open_features(out)
+    for name, before in [("hall", "turned"), ("turned", "turned"), ("küche", "küche")]:
+        assert np.array_equal(found.panorama("flat", name), views.panorama("flat", before))
+
+
+def test_other_files_and_other_encoders_features_are_left_alone(images, views, tmp_path):
+    other = write_encoder(tmp_path / "other", seed=1)
+    (tmp_path / "mine.hdf5").write_text("mine")
+    for out, reason in [(views.path, "another encoder"), (tmp_path / "mine.hdf5", "would be lost")]:
+        before = out.read_bytes()
+        with pytest.raises(InputError, match=reason):
+            extract_features(images, str(other), out)
+        assert out.read_bytes() == before
+
+
+def test_bad_pictures_are_named_together_before_the_encoder_loads(images, tmp_path):
+    (images / "flat/cut.png").write_bytes((images / "flat/hall.png").read_bytes()[:5000])
+    scenery(64, 48).save(images / "flat/snap.jpg")
+    scenery(64, 32).save(images / "flat/web.webp")
+    said = refusal("vlnse", "features", images, "--encoder", tmp_path, "--out", tmp_path / "views.hdf5")
+    assert all(part in said for part in ("cut.png is cut off", "snap.jpg has 64 x 48", "web.webp is neither"))
+
+
+def test_wrong_layouts_are_refused(images, tmp_path):
+    with pytest.raises(InputError, match="no pictures at <scan>/<viewpoint>"):
+        extract_features(images / "flat", str(tmp_path), tmp_path / "views.hdf5")
+    scenery(64, 32).save(images / "flat/hall.jpg")
+    with pytest.raises(InputError, match="both show flat_hall"):
+        extract_features(images, str(tmp_path), tmp_path / "views.hdf5")

@@ -1,0 +1,56 @@
+"""A bundle's picture encoder, under ONNX Runtime. One serves all the members."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+from vlnse.arrays import Floats
+from vlnse.bundle.manifest import Manifest, check_unchanged
+from vlnse.bundle.recording import TOLERANCE, worst_errors
+from vlnse.ensemble.onnx_runtime import open_session
+from vlnse.errors import InputError
+from vlnse.machine import usable_cores
+from vlnse.pictures.spec import EncoderSpec, Pixels, recorded_encoder
+
+GRAPH, RECORDING = "encoder/encoder.onnx", "encoder/view.npz"
+
+
+class OnnxEncoder:
+    seconds_per_view = 0.0  # as measured when it was loaded
+
+    def __init__(self, bundle: Path, spec: EncoderSpec, device: str) -> None:
+        self.spec = spec
+        self._session = open_session(bundle / GRAPH, device, usable_cores())
+
+    def encode(self, pixels: Pixels) -> Floats:
+        """(N, height, width, 3) to (N, D)."""
+        features: Floats = self._session.run(None, {"pixels": pixels})[0]
+        return features
+
+    def error(self, pixels: Pixels, expected: Floats) -> float:
+        """To compare with TOLERANCE."""
+        return float(worst_errors([self.encode(pixels)], [expected]).max())
+
+
+def bundled_encoder(manifest: Manifest) -> EncoderSpec | None:
+    stored = manifest.ensemble.features.encoder if GRAPH in manifest.files else None
+    return recorded_encoder(stored, f"Bundle {manifest.id}")
+
+
+def open_encoder(bundle: Path, manifest: Manifest, device: str) -> OnnxEncoder | None:
+    """Call it after load_bundle, which checks the files. Evaluation has no use for it."""
+    if (spec := bundled_encoder(manifest)) is None:
+        return None
+    encoder = OnnxEncoder(bundle, spec, device)
+    began = time.monotonic()
+    with np.load(bundle / RECORDING) as recorded:
+        error = encoder.error(recorded["pixels"], recorded["features"])
+    encoder.seconds_per_view = time.monotonic() - began
+    check_unchanged(bundle, manifest)
+    if error > TOLERANCE:
+        raise InputError(
+            f"{bundle}: the picture encoder misses the features recorded at export by {error:.2g}. "
+            "Try another --device, or export again."
+        )
+    return encoder

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from vlnse.cli.options import AsJson, Device
+from vlnse.terminal import print_json
+
+
+def command(
+    images: Annotated[
+        Path, Argument(help="Holds 2:1 panoramas as <scan>/<viewpoint>.jpg or .png, or Matterport's scans.")
+    ],
+    encoder: Annotated[
+        str, Option(help="A transformers vision model's name or folder, such as facebook/dinov2-small.")
+    ],
+    out: Annotated[Path, Option(help="The HDF5 file. The same command resumes it, or adds new pictures.")],
+    data: Annotated[
+        Path | None, Option(help="For skyboxes: the folder with connectivity/, which has their poses.")
+    ] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Cut the 36 views of each viewpoint from its pictures, and encode them."""
+    from vlnse.pictures.extraction import extract_features
+
+    spec, viewpoints, encoded = extract_features(images, encoder, out, data, device)
+    if as_json:
+        print_json({"viewpoints": viewpoints, "encoded": encoded, "encoder": spec.model_dump(mode="json")})
+    else:
+        print(
+            f"{out} holds {viewpoints} viewpoints ({encoded} encoded now), {spec.width} wide, by {spec.name}."
+        )

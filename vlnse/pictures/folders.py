@@ -1,0 +1,110 @@
+"""Finding each viewpoint's pictures in a folder: a panorama, or Matterport's skybox."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, Field
+
+from vlnse.arrays import Doubles
+from vlnse.errors import InputError
+from vlnse.files import parse, read_json
+from vlnse.pictures.decoding import Picture, read_panorama, read_picture
+from vlnse.pictures.projection import WHOLE, Box, cut_panorama, cut_skybox
+from vlnse.world.graph import graph_file
+
+# Those after the first three are found only to be refused by name.
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".avif", ".bmp", ".gif", ".heic", ".tif", ".tiff", ".webp"}
+_SKYBOX = re.compile(r"(.+)_skybox(.*)")
+_FACES = [f"{number}_sami" for number in range(6)]
+_STRIP = "_small"  # the six side by side, as the simulator's downsizing script leaves them
+
+
+@dataclass(frozen=True)
+class Viewpoint:
+    key: str  # <scan>_<viewpoint>
+    files: list[Path]
+    rotation: Doubles | None = None  # (3, 3), a skybox's pose; None for a panorama
+
+    def checksum(self) -> str:
+        """Of all that decides its views. It refuses pictures whose headers are wrong."""
+        digest = hashlib.sha256(b"" if self.rotation is None else self.rotation.tobytes())
+        for picture in self._read():
+            digest.update(picture.data)
+        return digest.hexdigest()
+
+    def views(self, window: Box = WHOLE) -> Iterator[Image.Image]:
+        images = [picture.decode() for picture in self._read()]
+        if self.rotation is None:
+            return cut_panorama(images[0], window=window)
+        if len(images) == 1:
+            size = images[0].height
+            images = [images[0].crop((face * size, 0, (face + 1) * size, size)) for face in range(6)]
+        return cut_skybox(images, self.rotation, window)
+
+    def _read(self) -> list[Picture]:
+        read = read_panorama if self.rotation is None else read_picture
+        pictures = [read(file.read_bytes(), str(file)) for file in self.files]
+        size = max(pictures[0].height, 2)
+        for picture in pictures if self.rotation is not None else []:
+            if (picture.width, picture.height) != (6 // len(pictures) * size, size):
+                raise InputError(
+                    f"{picture.name} has {picture.width} x {picture.height} pixels. A skybox needs six "
+                    "square faces of one size."
+                )
+        return pictures
+
+
+def find_viewpoints(images: Path, data: Path | None) -> list[Viewpoint]:
+    """`data` holds connectivity/, whose poses say which way each skybox faces."""
+    if not images.is_dir():
+        raise InputError(f"{images} is not a folder. Give the one that holds <scan>/<viewpoint>.jpg.")
+    found = [viewpoint for scan in sorted(images.glob("[!.]*/")) for viewpoint in _in_scan(scan, data)]
+    if not found:
+        raise InputError(
+            f"{images} has no pictures at <scan>/<viewpoint>.jpg or .png, and no skyboxes at "
+            "<scan>/matterport_skybox_images/. Put each building's pictures in a folder named after it."
+        )
+    by_key: dict[str, Viewpoint] = {}
+    for viewpoint in found:
+        if (first := by_key.setdefault(viewpoint.key, viewpoint)) is not viewpoint:
+            raise InputError(f"{first.files[0]} and {viewpoint.files[0]} both show {first.key}. Keep one.")
+    return found
+
+
+def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
+    skyboxes: dict[str, dict[str, Path]] = defaultdict(dict)
+    for file in sorted([*scan.glob("[!.]*"), *scan.glob("matterport_skybox_images/[!.]*")]):
+        if file.suffix.lower() not in _SUFFIXES:
+            continue
+        if match := _SKYBOX.fullmatch(file.stem):
+            skyboxes[match[1]][match[2]] = file
+        else:
+            yield Viewpoint(f"{scan.name}_{file.stem}", [file])
+    if not skyboxes:
+        return
+    if data is None or not (graph := graph_file(data, scan.name)).is_file():
+        raise InputError(
+            f"{scan} holds skyboxes, and only their poses say which way they face. Give --data, the "
+            f"folder with connectivity/{scan.name}_connectivity.json."
+        )
+    poses = {node.image_id: node.pose for node in parse(list[_Pose], read_json(graph), graph)}
+    for name, parts in skyboxes.items():
+        if name not in poses:
+            continue  # the simulator has no such viewpoint either
+        missing = [face for face in _FACES if face not in parts]
+        if missing and _STRIP not in parts:
+            raise InputError(f"{scan} lacks the face {name}_skybox{missing[0]}.jpg. Download it again.")
+        files = [parts[_STRIP]] if missing else [parts[face] for face in _FACES]
+        yield Viewpoint(f"{scan.name}_{name}", files, np.reshape(poses[name], (4, 4))[:3, :3])
+
+
+class _Pose(BaseModel, coerce_numbers_to_str=True):
+    image_id: str
+    pose: Annotated[list[float], Field(min_length=16, max_length=16)]
