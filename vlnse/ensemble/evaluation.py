@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from vlnse.arrays import Floats
 from vlnse.ensemble.engine import Ensemble, EpisodeState, Instruction, Outcome
 from vlnse.errors import InputError
 from vlnse.feature_identity import FeatureIdentity
+from vlnse.terminal import note
 from vlnse.world.episodes import Episode
 from vlnse.world.features import ViewFeatures
 from vlnse.world.graph import Graph
@@ -18,6 +20,8 @@ from vlnse.world.splits import Split
 
 BATCH = 64  # episodes that step together
 START_TOKENS = 1024  # tokens encoded together; more would only fall out of the cache
+
+_note_once = cache(note)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split
         raise InputError(
             f"The members' view features are not those of --features: {reason}. Give the features that the "
             'members were trained on, or correct "features" in the ensemble file.'
+        )
+    if wanted.name and not (wanted.probes or wanted.encoder or features.identity.name):
+        _note_once(
+            f"Assumed that {features.path.name} holds the members' {wanted.name} features. It does not say."
         )
     features.require(split)
 

@@ -56,8 +56,6 @@ def command(
         engine = _load(ensemble, bundle, device)
         wanted, walk = engine.spec.features, partial(evaluate, engine)
     features = open_features(features_file, name=features_name, width=wanted.width)
-    if wanted.name and not wanted.probes and not features.identity.name:
-        note(f"Assumed that {features_file.name} holds the members' {wanted.name} features; it does not say.")
     with progress(split.name, len(split.episodes)) as advance:
         evaluation = walk(split, features, no_revisit=no_revisit, advance=advance)
 
