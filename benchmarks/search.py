@@ -31,9 +31,9 @@ from vlnse.members.snapshot import save_snapshot
 from vlnse.search.results import Table, Work, provenance_of, read_table, table_path
 from vlnse.terminal import new_app, run
 from vlnse.text import tokenizer_from_texts
-from vlnse.world.features import open_features
+from vlnse.world.features import ViewFeatures, open_features
 from vlnse.world.layout import find_split
-from vlnse.world.splits import load_split
+from vlnse.world.splits import Split, load_split
 
 app = new_app(__doc__)
 
@@ -65,13 +65,40 @@ def run_search(label: str, out: Path, arguments: Sequence[object]) -> Searched:
     return result
 
 
+def compare_with_plain(
+    beam: Searched, folder: Path, episodes: Split, views: ViewFeatures, sample: int
+) -> None:
+    entries = [each.entry.resolved(folder.resolve()) for each in beam.table.candidates]
+    seconds = encodes = steps = 0.0
+    for size in range(1, len(beam.table.by_size) + 1):
+        tried = [each for each in beam.table.ensembles if len(each.members) == size]
+        times, counts = [], []
+        for each in random.Random(0).sample(tried, min(sample, len(tried))):
+            ensemble = torch_ensemble(load_members([entries[place] for place in each.members]))
+            started = time.perf_counter()
+            evaluation = evaluate(ensemble, episodes, views)
+            metrics = evaluation.metrics()
+            times.append(time.perf_counter() - started)
+            counts.append(size * sum(min(len(walk), ensemble.spec.max_moves) for walk in evaluation.walks))
+            gap = max(abs(value - each.metrics[key]) for key, value in metrics.items())
+            print(f"  plain {each.members}: {times[-1]:.1f} s; metrics within {gap:.0e} of the search's")
+        seconds += len(tried) * fmean(times)
+        steps += len(tried) * fmean(counts)
+        encodes += len(tried) * size * len(episodes.episodes)
+    print(
+        f"plain, from {sample} of each size: {seconds:,.0f} s, {encodes:,.0f} member-encodes, "
+        f"{steps:,.0f} member-steps\nplain / beam: {seconds / beam.seconds:.1f}x",
+        flush=True,
+    )
+
+
 @app.command()
 def speed(
     runs: list[Path],
     data: Data,
     features: Features,
     split: SplitName,
-    sample: Annotated[int, Option(min=1, help="Ensembles of each size to evaluate plainly.")] = 2,
+    sample: Annotated[int, Option(min=0, help="Ensembles of each size to evaluate plainly.")] = 2,
     exhaustive: bool = True,
 ) -> None:
     """The plain side is `eval`'s own loop in a warm process, so it pays for no start-up or loading."""
@@ -79,30 +106,8 @@ def speed(
     arguments = [*runs, "--data", data, "--features", features, "--split", split]
     with tempfile.TemporaryDirectory() as folder:
         beam = run_search("beam", Path(folder, "beam.json"), arguments)
-        entries = [each.entry.resolved(Path(folder).resolve()) for each in beam.table.candidates]
-        seconds = encodes = steps = 0.0
-        for size in range(1, len(beam.table.by_size) + 1):
-            tried = [each for each in beam.table.ensembles if len(each.members) == size]
-            times, counts = [], []
-            for each in random.Random(0).sample(tried, min(sample, len(tried))):
-                ensemble = torch_ensemble(load_members([entries[place] for place in each.members]))
-                started = time.perf_counter()
-                evaluation = evaluate(ensemble, episodes, views)
-                metrics = evaluation.metrics()
-                times.append(time.perf_counter() - started)
-                counts.append(
-                    size * sum(min(len(walk), ensemble.spec.max_moves) for walk in evaluation.walks)
-                )
-                gap = max(abs(value - each.metrics[key]) for key, value in metrics.items())
-                print(f"  plain {each.members}: {times[-1]:.1f} s; metrics within {gap:.0e} of the search's")
-            seconds += len(tried) * fmean(times)
-            steps += len(tried) * fmean(counts)
-            encodes += len(tried) * size * len(episodes.episodes)
-        print(
-            f"plain, from {sample} of each size: {seconds:,.0f} s, {encodes:,.0f} member-encodes, "
-            f"{steps:,.0f} member-steps\nplain / beam: {seconds / beam.seconds:.1f}x",
-            flush=True,
-        )
+        if sample:
+            compare_with_plain(beam, Path(folder), episodes, views, sample)
         if exhaustive:
             every = run_search("exhaustive", Path(folder, "all.json"), [*arguments, "--exhaustive"])
             print(f"exhaustive / beam: {every.seconds / beam.seconds:.2f}x")

@@ -1,6 +1,8 @@
 """How a search divides its memory: weights, workers, and the episodes that are in hand at once."""
 
+import ctypes
 import os
+import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +23,16 @@ _MOST_EPISODES, _MOST_TOKENS = 512, 20_000
 
 def step_batch(episode_bytes: int) -> int:
     return max(8, min(256, _BATCH // max(1, episode_bytes)))
+
+
+def release_freed_memory(budget: float) -> None:
+    """glibc keeps each thread's peak, so those of different chunks add up.
+
+    Memory that is given back costs time to get again, so this waits until the budget is in sight.
+    """
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > 0.6 * budget:
+        trim(0)
 
 
 def resident_weights(budget: float) -> float:

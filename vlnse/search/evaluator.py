@@ -12,7 +12,7 @@ from vlnse.arrays import Doubles, Ints
 from vlnse.distributed import Group
 from vlnse.ensemble.evaluation import instruction_text
 from vlnse.ensemble.spec import Vote
-from vlnse.search.budget import Demand, plan
+from vlnse.search.budget import Demand, plan, release_freed_memory
 from vlnse.search.chunk import Chunk
 from vlnse.search.runtime import CandidateRuntime
 from vlnse.search.storage import key_of, load_arrays, save_arrays
@@ -43,7 +43,7 @@ class SharedEvaluator:
         group: Group,
     ):
         self.runtimes, self.split, self.features, self.rule = runtimes, split, features, rule
-        self.folder, self.group = folder, group
+        self.budget, self.folder, self.group = budget, folder, group
         self.work: Counter[str] = Counter()  # encodes and steps in all, and the resumed_steps among them
         self._rounds: dict[Team, tuple[str, int]] = {}  # each ensemble's round, and its place in that
 
@@ -70,6 +70,7 @@ class SharedEvaluator:
                 file = self._file(places, name)
                 if not (resumed := file.exists()):
                     self._walk(places, teams, file, last)
+                    release_freed_memory(self.budget)
                 saved = load_arrays(file)
                 totals += _totals(Endings(**saved["endings"]))
                 encodes, steps = saved["work"]["counts"].tolist()

@@ -13,7 +13,7 @@ from vlnse.files import Record
 from vlnse.search.budget import Demand
 from vlnse.search.walking import Team
 
-Metrics: TypeAlias = dict[str, float]
+Metrics: TypeAlias = dict[str, int | float]  # so that the count of episodes stays whole in JSON
 Metric: TypeAlias = Literal["sr", "spl"]
 Evaluate: TypeAlias = Callable[[Sequence[Team], str, bool], list[Metrics]]  # SharedEvaluator.metrics
 
