@@ -61,6 +61,7 @@ async def drive(address, go_on, period=0.0):
 
 
 @pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")
+@pytest.mark.alone
 def test_no_episode_is_lost_or_changed(bundle, twin_bundle, tmp_path):
     link = point(tmp_path / "live", bundle)
     dice, harm, harmed = random.Random(0), {"drop": 0.0, "delay": 0.0}, Counter()
