@@ -7,10 +7,11 @@ demo: .venv/installed
 	$(BIN)/vlnse demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m alone
+	$(BIN)/pytest -m "not alone and not slow" -n 2 --dist loadgroup --durations 10
 
-test-all: .venv/installed-dev
-	$(BIN)/pytest
+test-all: test
+	$(BIN)/pytest -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

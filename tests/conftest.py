@@ -3,6 +3,17 @@ from pathlib import Path
 
 import pytest
 
+# Tests run side by side, where torch's threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep tests that share a costly fixture in one process: those of a file, and all that read the demo."""
+    with_demo = {item.path for item in items if "demo" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("demo" if item.path in with_demo else item.path.stem))
+
 
 @pytest.fixture(scope="session")
 def reference():

@@ -66,6 +66,10 @@ def sha256(path: Path) -> str:
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a path at which to build a file or folder. It becomes `target` only if the block succeeds."""
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise InputError(
+            f"{target} is a device or a pipe, which writing would replace. Name an ordinary file."
+        )
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", suffix=".partial", dir=target.parent) as name:
         draft = Path(name) / target.name

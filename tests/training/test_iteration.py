@@ -1,9 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.plain_training import gradient_gap
 from tests.training.small_world import brief_trainer
+from vlnse.errors import InputError
 from vlnse.training.rollout import roll_out
 
 NO_DROPOUT = ("model.dropout=0", "feature_dropout=0")
@@ -60,3 +63,31 @@ def test_mixed_precision_keeps_float32_weights_and_a_similar_loss(world):
         assert {weight.dtype for weight in trainer.learner.weights} == {torch.float32}
     assert losses[0] != losses[1]
     np.testing.assert_allclose(*losses, rtol=0.02)
+
+
+def test_augmented_data_may_hold_only_token_ids(world, tmp_path):
+    item = json.loads((world.data / "R2R_val_unseen.json").read_text())[0]
+    del item["instructions"]
+
+    def trainer_on(ids):
+        (tmp_path / "aug.json").write_text(json.dumps([item | {"instr_id": "1_0", "instr_enc": ids}]))
+        return brief_trainer(world, f"augmented={tmp_path / 'aug.json'}")
+
+    assert trainer_on([2, 9, 8, 3, 0, 0]).plan(2).tasks[0].tokens.tolist() == [2, 9, 8, 3]
+    with pytest.raises(InputError, match="not from this model's vocabulary"):
+        trainer_on([101, 3328, 102])
+
+
+def test_correction_points_along_the_shortest_way(world):
+    trainer = brief_trainer(world, *NO_DROPOUT, "imitation_weight=0", "a2c_weight=0", "correction_weight=1")
+    plan = trainer.plan(1)
+    rollout, expected = roll_out(trainer.learner.policy, plan, trainer.setup.features), 0
+    visits = [
+        (row, here) for row, walk in enumerate(rollout.walks) for here in walk[: sum(rollout.episodes == row)]
+    ]
+    for (row, here), scores in zip(visits, rollout.scores, strict=True):
+        graph, goal = plan.tasks[row].graph, plan.tasks[row].path[-1]
+        options = [*graph.neighbours[here].viewpoints, None]
+        expected -= scores.log_softmax(0)[options.index([*graph.shortest_path(here, goal), None][1])].item()
+    found = trainer.learner.find_gradients(plan, trainer.setup.features)
+    assert found == pytest.approx({"correction": expected / len(plan.tasks)})

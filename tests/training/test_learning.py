@@ -1,6 +1,5 @@
 """The pipeline end to end, on generated houses."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,19 +29,9 @@ def test_the_demo_leaves_other_folders_alone(tmp_path):
 
 
 def test_the_other_architectures_learn_too(world, tmp_path):
-    def best_success(arch, *flags):
+    def best_success(arch):
         data = ("--data", world.data, "--features", world.features, "--out", tmp_path / arch)
-        run(
-            "vlnse",
-            "train",
-            "--arch",
-            arch,
-            "--preset",
-            "tiny",
-            *data,
-            *flags,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-        )
+        run("vlnse", "train", "--arch", arch, "--preset", "tiny", *data)
         return max(read_header(path).history.metrics["sr"] for path in snapshots_of(tmp_path / arch))
 
     with ThreadPoolExecutor(2) as pool:

@@ -1,5 +1,4 @@
 import json
-import os
 import resource
 import subprocess
 
@@ -63,11 +62,8 @@ def test_kills_and_a_full_disk_change_nothing(world, tmp_path):
     broken = tmp_path / "broken"
     brief_run(world, tmp_path / "unbroken", *settings)
     arguments = train_arguments(world, broken, *settings)
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
 
-    with subprocess.Popen(
-        command_line("vlnse", *arguments), stderr=subprocess.DEVNULL, env=environment
-    ) as training:
+    with subprocess.Popen(command_line("vlnse", *arguments), stderr=subprocess.DEVNULL) as training:
         try:
             wait_until(lambda: snapshots_of(broken), 120)
         finally:
