@@ -14,6 +14,7 @@ from vlnse_client.errors import (
     UsageError,
     VlnseError,
 )
+from vlnse_client.frames import heading_from_quaternion, observation_from_pose
 from vlnse_client.observation import Candidate, Observation
 
 __all__ = [
@@ -36,4 +37,6 @@ __all__ = [
     "Unavailable",
     "UsageError",
     "VlnseError",
+    "heading_from_quaternion",
+    "observation_from_pose",
 ]

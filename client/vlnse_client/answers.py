@@ -35,6 +35,7 @@ class Decision:
     compute_seconds: float  # on the server, running that batch
     total_seconds: float  # as the caller saw it, with the network and any replay
     batch_size: int
+    features: NDArray[np.float32] | None = None  # (C, D), the candidates', if the step had pictures
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Limits:
     max_message_bytes: int
     max_steps: int
     idle_seconds: float
+    max_picture_pixels: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Description:
     feature_width: int
     features_name: str | None
     features_identity: str  # JSON
+    encoder: str | None  # None where the bundle takes no pictures
     needs_panorama: bool
     max_moves: int
     max_tokens: int
@@ -90,13 +93,20 @@ def decode_decision(message: wire.Decision, started: wire.Started, total_seconds
         compute_seconds=message.compute_seconds,
         total_seconds=total_seconds,
         batch_size=message.batch_size,
+        features=_features(message.encoded) if message.HasField("encoded") else None,
     )
+
+
+def _features(encoded: wire.Observation) -> NDArray[np.float32]:
+    rows = [np.frombuffer(candidate.features, "<f4") for candidate in encoded.candidates]
+    return np.array(rows, np.float32) if rows else np.zeros((0, 0), np.float32)
 
 
 def decode_description(message: wire.Description) -> Description:
     values = _same_named(Description, message)
     values["members"] = [Member(member.name, member.arch) for member in message.members]
     values["features_name"] = message.features_name or None
+    values["encoder"] = message.encoder or None
     values["limits"] = Limits(**_same_named(Limits, message.limits))
     return Description(**values)
 

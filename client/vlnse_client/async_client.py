@@ -13,7 +13,7 @@ import grpc
 from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
 from vlnse_client.errors import UsageError
-from vlnse_client.observation import Observation
+from vlnse_client.observation import Observation, has_pictures, with_pictures_read
 from vlnse_client.transport import DESCRIBE, NAVIGATE, Ended, Stream, Transport
 
 
@@ -24,6 +24,8 @@ class AsyncEpisode(EpisodeBase):
         """Decide on one observation. A step that raises or is cancelled counts as never sent."""
         if not self._begun:
             raise UsageError("The episode has not started. Await it, or enter it with `async with`.")
+        if has_pictures(observation):  # reading and compressing would hold up the loop's other episodes
+            observation = await asyncio.to_thread(with_pictures_read, observation)
         return await self._step(observation, timeout)
 
     async def close(self) -> None:

@@ -20,12 +20,13 @@ from vlnse_client.errors import (
     from_refusal,
 )
 from vlnse_client.link import START, Link
-from vlnse_client.observation import Observation, encode_step
+from vlnse_client.observation import Observation, encode_step, has_pictures
 from vlnse_client.transport import Transport
 
 WAIT_SECONDS = 600.0  # the default deadline of a start that waits its turn
 MAX_START_BYTES = 2**20
 MAX_ABANDONED = 2  # steps that raised and are still unanswered; past this, the next waits for them
+SMALLER = " Send pictures as JPEG, or scale them down. A bundle with no encoder takes no pictures at all."
 
 
 class EpisodeBase:
@@ -85,11 +86,17 @@ class EpisodeBase:
             began, deadline = time.monotonic(), self._transport.deadline(timeout)
             self._tag += 1
             request = encode_step(observation, len(self._history) + 1, self._tag)
-            _check_size(len(request), self._max_message_bytes)
+            if len(request) > self._max_message_bytes:
+                _check_size(len(request), self._max_message_bytes, SMALLER * has_pictures(observation))
             started, reply = await self._exchange(self._tag, request, deadline)
             if reply.HasField("refusal"):
                 raise from_refusal(reply.refusal.cause, reply.refusal.message)
             decision = decode_decision(reply.decision, started, time.monotonic() - began)
+            if decision.features is not None:  # a replay then costs no upload, decoding or encoding
+                step = wire.Step(
+                    number=len(self._history) + 1, tag=self._tag, observation=reply.decision.encoded
+                )
+                request = wire.Request(step=step).SerializeToString()
             # Only now does the step count. Otherwise the next takes its number, and replaces it.
             if len(self._history) < started.max_steps:
                 self._history.append((self._tag, request))
@@ -197,9 +204,9 @@ class EpisodeBase:
             link.cancel()
 
 
-def _check_size(size: int, limit: int) -> None:
+def _check_size(size: int, limit: int, remedy: str = "") -> None:
     """The server would end the stream over it."""
     if size > limit:
         raise InvalidInput(
-            f"The request is too long: it has {size} bytes, and the message size limit is {limit}."
+            f"The request is too long: it has {size} bytes, and the message size limit is {limit}.{remedy}"
         )

@@ -234,6 +234,8 @@ class Observation(google.protobuf.message.Message):
     ELEVATION_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
     PANORAMA_FIELD_NUMBER: builtins.int
+    PANORAMA_PICTURE_FIELD_NUMBER: builtins.int
+    PANORAMA_HEADING_FIELD_NUMBER: builtins.int
     heading: builtins.float
     """The agent's own, in the map's frame, where heading 0 is +y. Headings past 4 pi and elevations past
     pi / 2, either way, are refused as probably being degrees.
@@ -242,6 +244,14 @@ class Observation(google.protobuf.message.Message):
     panorama: builtins.bytes
     """36 x D little-endian float32, if Description.needs_panorama. View 12 * row + column looks at
     elevation (row - 1) * pi / 6 and heading column * pi / 6, in the map's frame.
+    """
+    panorama_picture: builtins.bytes
+    """A JPEG or PNG, if Description.encoder is set: equirectangular, 2:1, with headings growing to the
+    right. It stands in for `panorama`, and shows each candidate that has no features or picture.
+    """
+    panorama_heading: builtins.float
+    """The map heading of that picture's centre column, and required with it. For a camera that is fixed to
+    the robot and faces forwards, it equals `heading`.
     """
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
@@ -254,8 +264,12 @@ class Observation(google.protobuf.message.Message):
         elevation: builtins.float = ...,
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
         panorama: builtins.bytes = ...,
+        panorama_picture: builtins.bytes = ...,
+        panorama_heading: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "panorama_heading", b"panorama_heading"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_panorama_heading", b"_panorama_heading"]) -> typing.Literal["panorama_heading"] | None: ...
 
 global___Observation = Observation
 
@@ -267,6 +281,7 @@ class Candidate(google.protobuf.message.Message):
     HEADING_FIELD_NUMBER: builtins.int
     ELEVATION_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    PICTURE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Not empty, and unique within the observation."""
     heading: builtins.float
@@ -275,6 +290,8 @@ class Candidate(google.protobuf.message.Message):
     """From the horizon."""
     features: builtins.bytes
     """D little-endian float32: the view towards the candidate."""
+    picture: builtins.bytes
+    """Or that view as a JPEG or PNG, if Description.encoder is set: about 4:3, and 60 degrees high."""
     def __init__(
         self,
         *,
@@ -282,8 +299,9 @@ class Candidate(google.protobuf.message.Message):
         heading: builtins.float = ...,
         elevation: builtins.float = ...,
         features: builtins.bytes = ...,
+        picture: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["elevation", b"elevation", "features", b"features", "heading", b"heading", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["elevation", b"elevation", "features", b"features", "heading", b"heading", "id", b"id", "picture", b"picture"]) -> None: ...
 
 global___Candidate = Candidate
 
@@ -305,6 +323,7 @@ class Decision(google.protobuf.message.Message):
     COMPUTE_SECONDS_FIELD_NUMBER: builtins.int
     BATCH_SIZE_FIELD_NUMBER: builtins.int
     ATTENTION_FIELD_NUMBER: builtins.int
+    ENCODED_FIELD_NUMBER: builtins.int
     number: builtins.int
     tag: builtins.int
     choice: builtins.int
@@ -333,6 +352,10 @@ class Decision(google.protobuf.message.Message):
     def attention(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The members' mean attention to each of Started.words, if asked for."""
 
+    @property
+    def encoded(self) -> global___Observation:
+        """Only if the step had pictures: its observation, with their features in their place."""
+
     def __init__(
         self,
         *,
@@ -350,8 +373,10 @@ class Decision(google.protobuf.message.Message):
         compute_seconds: builtins.float = ...,
         batch_size: builtins.int = ...,
         attention: collections.abc.Iterable[builtins.float] | None = ...,
+        encoded: global___Observation | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["encoded", b"encoded"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
 
 global___Decision = Decision
 
@@ -419,6 +444,7 @@ class Description(google.protobuf.message.Message):
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     PRECISION_FIELD_NUMBER: builtins.int
+    ENCODER_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -434,6 +460,8 @@ class Description(google.protobuf.message.Message):
     max_moves: builtins.int
     max_tokens: builtins.int
     precision: builtins.str
+    encoder: builtins.str
+    """The name of the picture encoder. Empty where there is none, and steps must carry features."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
@@ -453,9 +481,10 @@ class Description(google.protobuf.message.Message):
         max_tokens: builtins.int = ...,
         limits: global___Limits | None = ...,
         precision: builtins.str = ...,
+        encoder: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "precision", b"precision", "provider", b"provider", "vote", b"vote"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "precision", b"precision", "provider", b"provider", "vote", b"vote"]) -> None: ...
 
 global___Description = Description
 
@@ -490,6 +519,7 @@ class Limits(google.protobuf.message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     MAX_STEPS_FIELD_NUMBER: builtins.int
     IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_PICTURE_PIXELS_FIELD_NUMBER: builtins.int
     max_episodes: builtins.int
     episode_memory_bytes: builtins.int
     """What open episodes may hold, all together."""
@@ -502,6 +532,8 @@ class Limits(google.protobuf.message.Message):
     max_steps: builtins.int
     """The most that Start.max_moves may ask for."""
     idle_seconds: builtins.float
+    max_picture_pixels: builtins.int
+    """Width times height, for each picture."""
     def __init__(
         self,
         *,
@@ -514,7 +546,8 @@ class Limits(google.protobuf.message.Message):
         max_message_bytes: builtins.int = ...,
         max_steps: builtins.int = ...,
         idle_seconds: builtins.float = ...,
+        max_picture_pixels: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episode_memory_bytes", b"episode_memory_bytes", "idle_seconds", b"idle_seconds", "max_candidates", b"max_candidates", "max_episodes", b"max_episodes", "max_instruction_chars", b"max_instruction_chars", "max_message_bytes", b"max_message_bytes", "max_queue", b"max_queue", "max_queue_seconds", b"max_queue_seconds", "max_steps", b"max_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episode_memory_bytes", b"episode_memory_bytes", "idle_seconds", b"idle_seconds", "max_candidates", b"max_candidates", "max_episodes", b"max_episodes", "max_instruction_chars", b"max_instruction_chars", "max_message_bytes", b"max_message_bytes", "max_picture_pixels", b"max_picture_pixels", "max_queue", b"max_queue", "max_queue_seconds", b"max_queue_seconds", "max_steps", b"max_steps"]) -> None: ...
 
 global___Limits = Limits

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.errors import InvalidInput
+from vlnse_client.pictures import Picture, picture_bytes
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -26,7 +27,9 @@ class Candidate:
     id: str
     heading: float  # relative to the agent's, clockwise
     elevation: float  # from the horizon
-    features: ArrayLike  # (D,), the view towards it
+    # The view towards it is one of these two, or else is cut from the observation's panorama_picture.
+    features: ArrayLike | None = None  # (D,)
+    picture: Picture | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,32 @@ class Observation:
     elevation: float
     candidates: Sequence[Candidate]  # STOP is not among them
     panorama: ArrayLike | None = None  # (36, D) in the map's frame, if a member needs it
+    panorama_picture: Picture | None = None  # equirectangular, 2:1; it stands in for `panorama` too
+    panorama_heading: float | None = None  # the map heading of that picture's centre column
+
+
+def has_pictures(observation: Observation) -> bool:
+    try:
+        if observation.panorama_picture is not None:
+            return True
+        return any(candidate.picture is not None for candidate in observation.candidates)
+    except (AttributeError, TypeError):
+        return False  # encode_step says what is wrong with it
+
+
+def with_pictures_read(observation: Observation) -> Observation:
+    """The same, with every picture as a file's bytes. This is the slow part of encoding a step."""
+
+    def read(picture: Picture | None) -> bytes | None:
+        return None if picture is None else picture_bytes(picture)
+
+    try:
+        candidates = [replace(each, picture=read(each.picture)) for each in observation.candidates]
+        return replace(
+            observation, candidates=candidates, panorama_picture=read(observation.panorama_picture)
+        )
+    except (AttributeError, TypeError):
+        return observation
 
 
 def encode_step(observation: Observation, number: int, tag: int) -> bytes:
@@ -47,6 +76,10 @@ def encode_step(observation: Observation, number: int, tag: int) -> bytes:
         parts.append(_ANGLES.pack(0x09, observation.heading, 0x11, observation.elevation))
         size = _ANGLES.size
         for candidate in observation.candidates:
+            if candidate.features is None or candidate.picture is not None:
+                parts.append(_pictured_candidate(candidate, observation))
+                size += len(parts[-1])
+                continue
             features = np.asarray(candidate.features, _FLOAT32, "C")
             if features.ndim != 1:
                 raise InvalidInput(
@@ -65,6 +98,12 @@ def encode_step(observation: Observation, number: int, tag: int) -> bytes:
             head = _frame(wire.Observation.PANORAMA_FIELD_NUMBER, panorama.nbytes)
             parts += (head, panorama)
             size += len(head) + panorama.nbytes
+        if observation.panorama_picture is not None:
+            data, heading = picture_bytes(observation.panorama_picture), observation.panorama_heading
+            parts.append(
+                wire.Observation(panorama_picture=data, panorama_heading=heading).SerializeToString()
+            )
+            size += len(parts[-1])
     except (AttributeError, OverflowError, TypeError, ValueError, struct.error) as error:
         raise InvalidInput(
             "A step takes an Observation whose candidates have text ids, and whose angles and features "
@@ -73,6 +112,22 @@ def encode_step(observation: Observation, number: int, tag: int) -> bytes:
     step = wire.Step(number=number, tag=tag).SerializeToString()
     step += _frame(wire.Step.OBSERVATION_FIELD_NUMBER, size)
     return b"".join([_frame(wire.Request.STEP_FIELD_NUMBER, len(step) + size), step, *parts])
+
+
+def _pictured_candidate(candidate: Candidate, observation: Observation) -> bytes:
+    if candidate.features is not None:
+        raise InvalidInput(f"Candidate {candidate.id!r} has both features and a picture. Give one of them.")
+    if candidate.picture is None and observation.panorama_picture is None:
+        raise InvalidInput(
+            f"Candidate {candidate.id!r} needs features or a picture, or the observation a panorama_picture."
+        )
+    message = wire.Candidate(
+        id=candidate.id,
+        heading=float(candidate.heading),
+        elevation=float(candidate.elevation),
+        picture=b"" if candidate.picture is None else picture_bytes(candidate.picture),
+    ).SerializeToString()
+    return _frame(wire.Observation.CANDIDATES_FIELD_NUMBER, len(message)) + message
 
 
 @lru_cache(1024)

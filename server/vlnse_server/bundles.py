@@ -7,22 +7,28 @@ import time
 import weakref
 from pathlib import Path
 
+from vlnse.bundle.encoder import OnnxEncoder, open_encoder
 from vlnse.bundle.loading import Bundle, load_bundle
 from vlnse.bundle.manifest import Manifest, read_manifest, verify_files
 from vlnse.errors import InputError
+from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.memory import MB, memory_limit, resident_bytes, return_freed_memory
 from vlnse_server.metrics import Metrics
+from vlnse_server.priority import PICTURE_NICENESS, nice_pool
 
 LOADING = 1.1  # a bundle's memory while it loads, as a multiple of its files
 WORKING_BYTES = 32 * MB  # for threads, buffers and a batch's activations
 BATCH_COPIES = 32  # a batch pads and copies its episodes' memory
+ENCODER_BYTES = 128 * MB  # the activations of a batch of views
+PIXEL_BYTES = 12  # while a picture is decoded, converted and cut
 
 
 class Served:
     """A loaded bundle, with what admission must know before it runs a start."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, encoder: OnnxEncoder | None, max_picture_pixels: int) -> None:
+        self.encoder = encoder
         self.id, self.manifest, self.ensemble = bundle.id, bundle.manifest, bundle.ensemble
         self.spec = bundle.ensemble.spec
         self.features_identity = self.spec.features.model_dump_json()
@@ -39,6 +45,8 @@ class Served:
         self.bytes_per_token = state.nbytes // probe.length
         longest = self.bytes_per_token * max(member.max_tokens for member in self.spec.members)
         self.nbytes = self.manifest.nbytes + BATCH_COPIES * longest
+        if encoder:
+            self.nbytes += ENCODER_BYTES + PIXEL_BYTES * max_picture_pixels
 
     def note_start(self, tokens: int, seconds: float) -> None:
         sample = min(seconds / tokens, 3 * self.seconds_per_token)  # one pause must not shut the door
@@ -46,9 +54,10 @@ class Served:
 
 
 class Bundles:
-    def __init__(self, path: Path, device: str, memory_mb: int | None, metrics: Metrics) -> None:
+    def __init__(self, path: Path, device: str, limits: Limits, metrics: Metrics) -> None:
         self._path, self._device, self._metrics = path, device, metrics
-        available = memory_limit()
+        self._max_picture_pixels = limits.max_picture_pixels
+        available, memory_mb = memory_limit(), limits.memory_mb
         self._limit = min(memory_mb * MB, available) if memory_mb else int(0.9 * available)
         self._retired: list[tuple[weakref.ref[Served], str, int]] = []
         self._loading_bytes = 0
@@ -102,7 +111,10 @@ class Bundles:
                 log("unloaded", bundle=entry[1])
 
     def _load(self) -> Served:
-        served = Served(load_bundle(self._path.resolve(), self._device))
+        bundle = load_bundle(self._path.resolve(), self._device)
+        with nice_pool(1, "load-encoder", PICTURE_NICENESS) as pool:
+            encoder = pool.submit(open_encoder, bundle.path, bundle.manifest, self._device).result()
+        served = Served(bundle, encoder, self._max_picture_pixels)
         return_freed_memory()
         return served
 

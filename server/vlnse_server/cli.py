@@ -11,7 +11,7 @@ from typer import Option
 
 from vlnse.cli.options import Device
 from vlnse.terminal import new_app, run
-from vlnse_server.limits import Limits
+from vlnse_server.limits import PICTURE_MESSAGE_BYTES, Limits
 
 app = new_app()
 
@@ -41,8 +41,11 @@ def serve(
     ] = Limits.max_queue_seconds,
     max_candidates: Annotated[int, Option(min=1, help="In a step.")] = Limits.max_candidates,
     max_message_bytes: Annotated[
-        int, Option(min=1024, max=2**30, help="In a request.")
-    ] = Limits.max_message_bytes,
+        int | None, Option(min=1024, max=2**30, help="In a request. By default 4 MiB, or 32 with an encoder.")
+    ] = None,
+    max_picture_pixels: Annotated[
+        int, Option(min=1, max=80_000_000, help="Width times height, for each picture.")
+    ] = Limits.max_picture_pixels,
     idle_seconds: Annotated[
         float, Option(min=0.01, help="Drop a silent episode; its client replays it.")
     ] = Limits.idle_seconds,
@@ -60,6 +63,8 @@ def serve(
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
+    from vlnse.bundle.encoder import bundled_encoder
+    from vlnse.bundle.manifest import read_manifest
     from vlnse_client.tuning import tune_for_messages
     from vlnse_server.logs import configure_logs
     from vlnse_server.replica import Replica
@@ -70,13 +75,17 @@ def serve(
     # For a name, gRPC is content with any one of its addresses, and would miss a taken port.
     host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     security = configure_security(host, tls_cert, tls_key, client_ca, token_file, insecure)
+    usual_bytes = (
+        PICTURE_MESSAGE_BYTES if bundled_encoder(read_manifest(bundle)) else Limits.max_message_bytes
+    )
     limits = Limits(
         memory_mb=memory_mb,
         max_episodes=max_episodes,
         max_queue=max_queue,
         max_queue_seconds=max_queue_seconds,
         max_candidates=max_candidates,
-        max_message_bytes=max_message_bytes,
+        max_message_bytes=max_message_bytes or usual_bytes,
+        max_picture_pixels=max_picture_pixels,
         idle_seconds=idle_seconds,
         hang_seconds=hang_seconds,
         drain_seconds=drain_seconds,

@@ -6,6 +6,7 @@ from vlnse.ensemble.engine import EpisodeState
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import Place
 from vlnse_server.peer import Peer
+from vlnse_server.pictures import Pictures, has_pictures
 from vlnse_server.refusals import Refused, invalid
 from vlnse_server.replica import Replica
 from vlnse_server.replies import fill_decision
@@ -79,7 +80,13 @@ class Episode:
     async def _step(self, step: wire.Step, request_bytes: int) -> wire.Reply:
         replica, began = self._replica, time.monotonic()
         before = self._state_before(step.number)
-        seen, ids = read_observation(step.observation, self._served, replica.limits)
+        observation = step.observation
+        if pictured := has_pictures(observation):
+            pictures = Pictures(observation, self._served, replica.limits)
+            held = STREAM_BYTES + (self._state_bytes or before.nbytes) + 3 * request_bytes
+            replica.admission.resize(self._place, held + pictures.nbytes)
+            pictures.fill_in(await replica.workers.pictures.features(self._served, pictures.sent))
+        seen, ids = read_observation(observation, self._served, replica.limits)
         outcome, timing = await replica.workers.steps.submit(self._served, (before, seen))
 
         reply = wire.Reply()
@@ -87,6 +94,8 @@ class Episode:
         fill_decision(decision, outcome, ids, outcome.state.steps > self._max_moves)
         decision.number, decision.tag, decision.bundle = outcome.state.steps, step.tag, self._served.id
         decision.queue_seconds, decision.compute_seconds, decision.batch_size = timing
+        if pictured:
+            decision.encoded.CopyFrom(observation)
         if self._start.attention:
             decision.attention.extend(outcome.attention().tolist())
 
@@ -97,7 +106,9 @@ class Episode:
         # The request is held as bytes, as a message and as arrays.
         replica.admission.resize(self._place, STREAM_BYTES + self._state_bytes + 3 * request_bytes)
         self._states = [before, outcome.state]
-        replica.metrics.step_seconds.observe(time.monotonic() - began)
+        (replica.metrics.picture_step_seconds if pictured else replica.metrics.step_seconds).observe(
+            time.monotonic() - began
+        )
         replica.metrics.disagreement.observe(1 - decision.agreement)
         return reply
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PICTURE_MESSAGE_BYTES = 32 * 2**20  # the default for max_message_bytes where the bundle takes pictures
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -13,6 +15,7 @@ class Limits:
     max_instruction_chars: int = 8192
     max_id_chars: int = 256
     max_message_bytes: int = 4 * 2**20  # 64 candidates and a panorama, 2,048 wide, are 0.8 MB
+    max_picture_pixels: int = 8192 * 4096
     max_steps: int = 256
     idle_seconds: float = 600.0
     start_seconds: float = 10.0  # between opening a stream and sending its Start

@@ -14,6 +14,7 @@ from vlnse_server.histogram import Histogram, HistogramCollector
 from vlnse_server.refusals import FAULTS, STATUS
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+LANES = ("start", "step", "decode", "encode")
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 SHARES = (0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 1)
 
@@ -53,10 +54,11 @@ class Metrics:
         self.episode_bytes = gauge("episode_memory_bytes", "What open episodes hold.")
         self.budget_bytes = gauge("episode_memory_budget_bytes", "What open episodes may hold.")
         self.queue_depth = gauge("queue_depth", "Jobs waiting for a batch.", "kind")
-        self.queue_wait = histograms("queue_wait_seconds", "Waiting for a batch.", SECONDS, "start", "step")
-        self.batch_size = histograms("batch_size", "Episodes in a batch.", SIZES, "start", "step")
+        self.queue_wait = histograms("queue_wait_seconds", "Waiting for a batch.", SECONDS, *LANES)
+        self.batch_size = histograms("batch_size", "Episodes, pictures or views in a batch.", SIZES, *LANES)
         self.start_seconds = histogram("start_seconds", "From admission to Started.", SECONDS)
         self.step_seconds = histogram("step_seconds", "From a Step to its Decision.", SECONDS)
+        self.picture_step_seconds = histogram("picture_step_seconds", "The same, with pictures.", SECONDS)
         self.disagreement = histogram("member_disagreement", "Share of members outvoted in a step.", SHARES)
         self.episodes = counter("episodes", "Episodes started.", "kind", ("new", "replay"))
         self.reloads = counter("reloads", "Reloads.", "result", ("loaded", "unchanged", "failed"))

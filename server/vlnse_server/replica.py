@@ -19,8 +19,8 @@ class Replica:
     def __init__(self, bundle: Path, device: str, limits: Limits) -> None:
         self.limits = limits
         self.metrics = metrics = Metrics()
-        self.bundles = Bundles(bundle, device, limits.memory_mb, metrics)
-        self.workers = Workers(metrics, limits.hang_seconds)
+        self.bundles = Bundles(bundle, device, limits, metrics)
+        self.workers = Workers(metrics, limits.hang_seconds, limits.max_picture_pixels)
         self.admission = Admission(limits, lambda: self.bundles.episode_budget)
         self.peers: set[Peer] = set()
         self.draining = False

@@ -53,6 +53,7 @@ def description(served: Served, limits: Limits, episode_budget: int) -> wire.Des
         needs_panorama=spec.needs_panorama,
         max_moves=spec.max_moves,
         max_tokens=spec.max_tokens,
+        encoder=served.encoder.spec.name if served.encoder else "",
         limits=wire.Limits(
             max_episodes=limits.max_episodes,
             episode_memory_bytes=max(episode_budget, 0),
@@ -63,5 +64,6 @@ def description(served: Served, limits: Limits, episode_budget: int) -> wire.Des
             max_message_bytes=limits.max_message_bytes,
             max_steps=limits.max_steps,
             idle_seconds=limits.idle_seconds,
+            max_picture_pixels=limits.max_picture_pixels,
         ),
     )

@@ -89,7 +89,10 @@ def _read_panorama(data: bytes, served: Served) -> Floats | None:
     width = served.spec.features.width
     if not data:
         if served.needs_panorama:
-            raise invalid(f"A member of this bundle needs the panorama, of shape ({VIEWS}, {width}).")
+            picture = ", or a panorama_picture" if served.encoder else ""
+            raise invalid(
+                f"A member of this bundle needs the panorama, of shape ({VIEWS}, {width}){picture}."
+            )
         return None
     if len(data) != 4 * VIEWS * width:
         raise invalid(f"The panorama has width {len(data) / 4 / VIEWS:.10g}, and the bundle needs {width}.")

@@ -20,7 +20,6 @@ from vlnse_server.refusals import Refused
 
 STEP_BATCH = 32  # episodes
 START_BATCH = 320  # tokens. Episodes that start together go on to step together
-START_NICENESS = 5  # a quarter of a core that a step also wants
 LINGER = 0.2  # of the last batch's time
 SHORTEST_LINGER, LONGEST_LINGER = 0.002, 0.015  # seconds
 

@@ -17,7 +17,7 @@ GRAPH, RECORDING = "encoder/encoder.onnx", "encoder/view.npz"
 
 
 class OnnxEncoder:
-    seconds_per_view = 0.0  # as measured when it was loaded
+    seconds_per_view = 0.0  # in the last batch
 
     def __init__(self, bundle: Path, spec: EncoderSpec, device: str) -> None:
         self.spec = spec
@@ -25,7 +25,9 @@ class OnnxEncoder:
 
     def encode(self, pixels: Pixels) -> Floats:
         """(N, height, width, 3) to (N, D)."""
+        began = time.monotonic()
         features: Floats = self._session.run(None, {"pixels": pixels})[0]
+        self.seconds_per_view = (time.monotonic() - began) / len(pixels)
         return features
 
     def error(self, pixels: Pixels, expected: Floats) -> float:
@@ -43,10 +45,8 @@ def open_encoder(bundle: Path, manifest: Manifest, device: str) -> OnnxEncoder |
     if (spec := bundled_encoder(manifest)) is None:
         return None
     encoder = OnnxEncoder(bundle, spec, device)
-    began = time.monotonic()
     with np.load(bundle / RECORDING) as recorded:
         error = encoder.error(recorded["pixels"], recorded["features"])
-    encoder.seconds_per_view = time.monotonic() - began
     check_unchanged(bundle, manifest)
     if error > TOLERANCE:
         raise InputError(

@@ -1,0 +1,86 @@
+"""A step's pictures are replaced by their features. From there on it is a step like any other."""
+
+from vlnse.arrays import Floats
+from vlnse.observation import VIEWS, nearest_view
+from vlnse_client import navigator_pb2 as wire
+from vlnse_server.bundles import Served
+from vlnse_server.limits import Limits
+from vlnse_server.picture_lanes import Sent
+from vlnse_server.refusals import invalid
+from vlnse_server.requests import FLOAT32, MAX_HEADING, read_observation
+
+
+def has_pictures(seen: wire.Observation) -> bool:
+    return bool(seen.panorama_picture) or any(candidate.picture for candidate in seen.candidates)
+
+
+class Pictures:
+    """Takes the pictures out of `seen` and checks the rest of it, before they have cost anything."""
+
+    def __init__(self, seen: wire.Observation, served: Served, limits: Limits) -> None:
+        if served.encoder is None:
+            raise invalid(
+                f"Bundle {served.id} has no picture encoder, and features from any other encoder than the "
+                "members' own would give confident nonsense. Send features, or serve a bundle whose members "
+                "were trained on a file from `vlnse features` and exported with their encoder."
+            )
+        self._seen, self.sent = seen, list[Sent]()
+        self._own: list[wire.Candidate] = []  # those with pictures
+        self._cut: list[wire.Candidate] = []  # those that the panorama must show
+        panorama, heading = seen.panorama_picture, _panorama_heading(seen)
+        seen.ClearField("panorama_picture")
+        seen.ClearField("panorama_heading")
+
+        blank = bytes(FLOAT32.itemsize * served.spec.features.width)
+        for candidate in seen.candidates[: limits.max_candidates]:  # more are refused below
+            name = repr(candidate.id[: limits.max_id_chars])
+            if data := candidate.picture:
+                if candidate.features:
+                    raise invalid(f"Candidate {name} has both features and a picture. Send one of them.")
+                self.sent.append(Sent(f"The picture of candidate {name}", data))
+                self._own.append(candidate)
+                candidate.picture, candidate.features = b"", blank
+            elif panorama and not candidate.features:
+                self._cut.append(candidate)
+                candidate.features = blank
+        self._whole = bool(panorama) and served.needs_panorama
+        if self._whole:
+            seen.panorama = blank * VIEWS
+        read_observation(seen, served, limits)
+
+        # As in training, a candidate is shown by the nearest of the 36 views in the map's frame.
+        self._showing = [int(nearest_view(seen.heading + each.heading, each.elevation)) for each in self._cut]
+        self._views = sorted(range(VIEWS) if self._whole else set(self._showing))
+        if panorama:
+            self.sent.append(Sent("The panorama", panorama, heading, self._views))
+        width, height = served.encoder.spec.preprocessing.crop
+        self.nbytes = 3 * width * height * sum(each.count for each in self.sent)  # waiting for the encoder
+
+    def fill_in(self, features: list[Floats]) -> None:
+        """`features` has a row for each view of `sent`."""
+        rows = [row.astype(FLOAT32).tobytes() for row in features]
+        for candidate, row in zip(self._own, rows, strict=False):
+            candidate.features = row
+        by_view = dict(zip(self._views, rows[len(self._own) :], strict=True))
+        for candidate, view in zip(self._cut, self._showing, strict=True):
+            candidate.features = by_view[view]
+        if self._whole:
+            self._seen.panorama = b"".join(by_view.values())
+
+
+def _panorama_heading(seen: wire.Observation) -> float:
+    if not seen.panorama_picture:
+        return 0.0
+    if seen.panorama:
+        raise invalid("The observation has both panorama features and a panorama_picture. Send one of them.")
+    if not seen.HasField("panorama_heading"):
+        raise invalid(
+            "A panorama_picture needs panorama_heading, the map heading of its centre column. For a camera "
+            "that turns with the robot and faces forwards, that is the robot's own heading."
+        )
+    if not abs(seen.panorama_heading) <= MAX_HEADING:
+        raise invalid(
+            f"panorama_heading is {seen.panorama_heading:g}, and must be finite and within 4 pi: is it in "
+            "degrees? Send radians."
+        )
+    return seen.panorama_heading
