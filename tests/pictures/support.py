@@ -14,14 +14,14 @@ MARKER_COLOURS = np.array(
 )
 
 
-def write_encoder(folder, seed=0):
+def write_encoder(folder, seed=0, model=None):
     """It reads only the middle of a view, which keeps cutting cheap."""
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1], layer_type="basic")
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        transformers.ResNetModel(config).save_pretrained(folder)
+        (model or transformers.ResNetModel(config)).save_pretrained(folder)
     processor = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 96}, "resample": 2}
-    processor["crop_size"] = {"height": 16, "width": 16}
+    processor |= {"crop_size": {"height": 16, "width": 16}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
 
