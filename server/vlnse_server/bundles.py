@@ -31,7 +31,12 @@ class Served:
         self.encoder = encoder
         self.id, self.manifest, self.ensemble = bundle.id, bundle.manifest, bundle.ensemble
         self.spec = bundle.ensemble.spec
-        self.features_identity = self.spec.features.model_dump_json()
+        features = self.spec.features
+        if (
+            features.encoder
+        ):  # its source may be a folder on the trainer's machine, which clients need not see
+            features = features.model_copy(update={"encoder": features.encoder | {"source": None}})
+        self.features_identity = features.model_dump_json()
         self.needs_panorama = self.spec.needs_panorama
         self.episodes = 0
         self.grows = any(

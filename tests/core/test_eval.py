@@ -84,7 +84,10 @@ def test_features_of_another_origin_are_refused(world, tmp_path):
 
 def test_no_walk_passes_the_move_limit(world):
     members = [make_member(seed=seed, max_moves=limit) for seed, limit in ((1, 2), (2, 3))]
-    evaluation = evaluate(
-        torch_ensemble(members), load_split(world.data, "val_unseen:a"), open_features(world.features)
-    )
-    assert max(map(len, evaluation.walks)) == 1 + 3
+    split, features = load_split(world.data, "val_unseen:a"), open_features(world.features)
+
+    def never_stop(row, outcome):
+        outcome.scores[-1] = -np.inf
+
+    evaluation = evaluate(torch_ensemble(members), split, features, on_step=never_stop)
+    assert set(map(len, evaluation.walks)) == {1 + 3}

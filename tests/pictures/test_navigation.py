@@ -104,4 +104,4 @@ def test_a_model_trained_on_pictures_navigates_from_pictures_alone(tmp_path):
         )
     print(f"success {success:.0%} of {len(unseen.episodes)}, and {misled:.0%} with a false camera_yaw")
     assert success >= 0.8
-    assert misled <= success - 0.25  # the instructions' turns alone get it most of the way
+    assert misled <= success / 2
