@@ -102,6 +102,8 @@ def test_bad_input_is_refused_and_nothing_is_lost(refused, seeded, split, featur
     assert "but the members need" in refused(narrow)
     with pytest.raises(InputError, match="more than 250,000"):
         demand_of(60, Settings(exhaustive=True))
+    with pytest.raises(InputError, match="allow only 2"):
+        demand_of(2, Settings(min_size=3))
 
 
 def test_a_member_whose_scores_overflow_is_named(houses, split, features, tmp_path):

@@ -16,6 +16,7 @@ from vlnse_export.bundling import export_ensemble
 
 def test_the_demo_follows_language_in_unseen_houses(demo):
     assert demo["synthetic"]
+    assert len(demo["members"]) >= 3
     assert demo["sr"] >= 80
     assert demo["shuffled_sr"] <= demo["sr"] / 2
     assert {"best.json", "best.bundle", "run", "data"} <= {

@@ -47,10 +47,13 @@ def run_demo(folder: Path) -> dict[str, Any]:
     config = resolve_config({"arch": "prevalent", "preset": "tiny", "val_split": "val_seen"})
     train(set_up(config, world.data, features), folder / "run", torch.device("cpu"), Group())
 
-    note("\n3/5  Searching for the best ensemble of those snapshots.")
+    note("\n3/5  Searching for the best ensemble of at least three of those snapshots.")
+    settings = Settings(
+        min_size=3
+    )  # one snapshot can master these houses, and would have nobody to vote with
     best = folder / "best.json"
     findings = search(
-        [folder / "run"], load_split(world.data, "val_seen"), world.features, best, Settings(), Group()
+        [folder / "run"], load_split(world.data, "val_seen"), world.features, best, settings, Group()
     )
     note(summary.as_text(findings, best))
 

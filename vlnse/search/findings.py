@@ -57,7 +57,7 @@ def gather_findings(
     out: Path,
 ) -> Findings:
     sizes = best_by_size(tried, settings)
-    single, chosen = sizes[0], ranked(sizes, tried, settings.metric)[0]
+    single, chosen = sizes[0], ranked(sizes[settings.min_size - 1 :], tried, settings.metric)[0]
 
     @cache
     def scores(on: SharedEvaluator, team: Team) -> list[Scores]:

@@ -23,6 +23,7 @@ MOST_ENSEMBLES = 250_000
 class Settings(Record):
     beam: PositiveInt = 3
     size: PositiveInt = 4
+    min_size: PositiveInt = 1  # smaller ensembles are tried, but not chosen
     exhaustive: bool = False
     metric: Metric = "sr"
     vote: Vote = "sum"
@@ -36,6 +37,10 @@ def ranked(teams: Iterable[Team], tried: Mapping[Team, Metrics], metric: Metric)
 
 def demand_of(candidates: int, settings: Settings) -> Demand:
     largest = min(settings.size, candidates)
+    if settings.min_size > largest:
+        raise InputError(
+            f"--min-size is {settings.min_size}, but --size and the candidates allow only {largest}."
+        )
     rounds = [comb(candidates, size) for size in range(1, largest + 1)]
     if not settings.exhaustive:
         rounds = [min(count, settings.beam * (candidates - smaller)) for smaller, count in enumerate(rounds)]

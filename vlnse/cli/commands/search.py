@@ -21,6 +21,7 @@ def command(
     out: Annotated[Path, Option(help="The ensemble file to write.")] = Path("best.json"),
     beam: Annotated[int, Option(min=1, help="How many ensembles of each size to build on.")] = 3,
     size: Annotated[int, Option(min=1, help="The most members in an ensemble.")] = 4,
+    min_size: Annotated[int, Option(min=1, help="The fewest members to choose.")] = 1,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Try every ensemble up to --size.")] = False,
     metric: Annotated[Literal["sr", "spl"], Option(help="What to maximise. The other breaks ties.")] = "sr",
     vote: Annotated[Literal["sum", "mean-probability"], Option(help="How members' scores combine.")] = "sum",
@@ -52,7 +53,9 @@ def command(
     from vlnse.search.run import search
     from vlnse.search.strategy import Settings
 
-    settings = Settings(beam=beam, size=size, exhaustive=exhaustive, metric=metric, vote=vote)
+    settings = Settings(
+        beam=beam, size=size, min_size=min_size, exhaustive=exhaustive, metric=metric, vote=vote
+    )
     with process_group() as group:
         findings = search(
             sources,
