@@ -27,3 +27,9 @@ def reuse_freed_memory(megabytes: int = 64) -> None:
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, megabytes << 20)
         mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed inside its heaps, where a container still counts it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -55,10 +55,6 @@ class Tokenizer:
         keep = [*range(min(len(encoding), max_tokens) - 1), -1]
         return Tokens(text, np.array(encoding.ids)[keep], np.array(encoding.offsets)[keep], len(encoding))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        pieces = (self._tokenizer.id_to_token(token) or "" for token in ids)
-        return " ".join(pieces).replace(" ##", "")
-
 
 def tokenizer_from_vocabulary(kind: TextKind, vocabulary: Sequence[str]) -> Tokenizer:
     """`vocabulary` is the lines of a vocabulary file."""

@@ -11,9 +11,10 @@ from vlnse.bundle.encoder import OnnxEncoder, open_encoder
 from vlnse.bundle.loading import Bundle, load_bundle
 from vlnse.bundle.manifest import Manifest, read_manifest, verify_files
 from vlnse.errors import InputError
+from vlnse.machine import return_freed_memory
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
-from vlnse_server.memory import MB, memory_limit, resident_bytes, return_freed_memory
+from vlnse_server.memory import MB, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics
 from vlnse_server.priority import PICTURE_NICENESS, nice_pool
 

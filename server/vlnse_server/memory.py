@@ -1,6 +1,5 @@
 """How much memory this process has, and may have."""
 
-import ctypes
 import os
 import resource
 import sys
@@ -28,9 +27,3 @@ def resident_bytes() -> int:
     if sys.platform == "linux":
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak, which macOS gives in bytes
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what is freed inside its heaps, where a container still counts it."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,6 +1,5 @@
 """How a search divides its memory: weights, workers, and the episodes that are in hand at once."""
 
-import ctypes
 import os
 import resource
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 
 from vlnse.distributed import Group
 from vlnse.errors import InputError
-from vlnse.machine import usable_cores
+from vlnse.machine import return_freed_memory, usable_cores
 from vlnse.search.runtime import CandidateRuntime
 
 GB = 10**9
@@ -30,9 +29,8 @@ def release_freed_memory(budget: float) -> None:
 
     Memory that is given back costs time to get again, so this waits until the budget is in sight.
     """
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if trim and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > 0.6 * budget:
-        trim(0)
+    if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > 0.6 * budget:
+        return_freed_memory()
 
 
 def resident_weights(budget: float) -> float:
