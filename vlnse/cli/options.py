@@ -11,6 +11,12 @@ SplitName = Annotated[str, Option("--split", help="A split's name, such as val_u
 Language = Annotated[
     str | None, Option("--language", help="For RxR: keep instructions in this language, such as en or en-IN.")
 ]
+RunFolder = Annotated[Path, Option("--out", help="The run's folder. The same command resumes it.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting, such as model.hidden=256.")
+]
+Iterations = Annotated[int | None, Option("--iterations", help="In place of the preset's.")]
+Seed = Annotated[int | None, Option("--seed", help="[default: 0]")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"], Option("--device", help="auto takes CUDA where that works.")
 ]

@@ -7,7 +7,7 @@ import torch
 
 from vlnse.errors import InputError
 from vlnse.members.loading import shared_features
-from vlnse.members.member import History, Member, empty_policy, fill
+from vlnse.members.member import Member, empty_policy, fill, shared_history
 from vlnse.members.snapshot import read_header
 
 
@@ -45,18 +45,9 @@ def average(members: Sequence[Member], shares: Sequence[float] | None = None) ->
         "max_moves": max(member.spec.max_moves for member in members),
     }
     policy = empty_policy(type(first.policy), first.policy.config.model_copy(update=limits))
-    history = History(
-        trained_on=union([member.history.trained_on for member in members]),
-        selected_on=union([member.history.selected_on for member in members]),
-        notes={"average_of": [member.name for member in members]},
-    )
+    history = shared_history(members).model_copy(update={"notes": {"average_of": [m.name for m in members]}})
     features = shared_features([(member.name, member.features) for member in members])
     return Member("average", fill(policy, weights, "The average"), first.tokenizer, features, history)
-
-
-def union(buildings: Sequence[Sequence[str] | None]) -> list[str] | None:
-    """Unknown if any part is."""
-    return None if None in buildings else sorted({scan for part in buildings for scan in part or ()})
 
 
 def is_average(path: Path) -> bool:

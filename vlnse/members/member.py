@@ -1,5 +1,6 @@
 """A trained policy with all that is needed to run it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,18 @@ class Member:
             needs_panorama=policy.needs_panorama,
             ragged=policy.ragged,
         )
+
+
+def union(buildings: Sequence[Sequence[str] | None]) -> list[str] | None:
+    """Unknown if any part is."""
+    return None if None in buildings else sorted({scan for part in buildings for scan in part or ()})
+
+
+def shared_history(members: Sequence[Member]) -> History:
+    return History(
+        trained_on=union([member.history.trained_on for member in members]),
+        selected_on=union([member.history.selected_on for member in members]),
+    )
 
 
 class _NoInitialisation(TorchFunctionMode):

@@ -16,7 +16,7 @@ class OscarConfig(BertConfig):
 class Oscar(RecurrentBert):
     arch = "oscar"
     Config = OscarConfig
-    presets = {"small": {"model": {"text_layers": 3}}, "tiny": {"model": {"text_layers": 2}}}
+    presets = {"small": {"model": {"text_layers": 2}}, "tiny": {"model": {"text_layers": 2}}}
 
     def __init__(self, config: OscarConfig):
         super().__init__(config, config.text_layers, view_dropout=0.0)

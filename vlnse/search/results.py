@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vlnse.files import Record, check_version, parse, read_json
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
+from vlnse.members.member import History, Member, shared_history, union
 from vlnse.search.comparison import Interval
 from vlnse.search.strategy import Metrics, Settings, ranked
 from vlnse.search.walking import Team
@@ -99,6 +100,13 @@ def provenance_of(file: EnsembleFile, source: Path) -> Provenance | None:
     check_version(value, VERSION, source)
     found = parse(Provenance, value, f"{source}, provenance")
     return found if found.digests == [entry.sha256 for entry in file.members] else None
+
+
+def joint_history(file: EnsembleFile, source: Path, members: Sequence[Member]) -> History:
+    """The buildings behind whatever is made from an ensemble. Picking its members was a selection too."""
+    found, history = provenance_of(file, source), shared_history(members)
+    selected_on = union([history.selected_on, found.selection.buildings if found else None])
+    return history.model_copy(update={"selected_on": selected_on})
 
 
 def table_path(out: Path) -> Path:

@@ -44,6 +44,7 @@ class TrainConfig(Record):
     imitation_weight: NonNegativeFloat = 0.5
     a2c_weight: NonNegativeFloat = 1.0
     correction_weight: NonNegativeFloat = 0.0  # cross-entropy towards the goal, along sampled walks
+    distillation_weight: NonNegativeFloat = 0.0  # towards an ensemble's scores; `vlnse distill` sets it
     attention_weight: NonNegativeFloat = 0.5  # for architectures that keep a history
     entropy_weight: NonNegativeFloat = 0.01
     discount: float = Field(0.9, ge=0, le=1)
@@ -67,7 +68,7 @@ class TrainConfig(Record):
 
     @property
     def samples(self) -> bool:
-        return bool(self.a2c_weight or self.correction_weight)
+        return bool(self.a2c_weight or self.correction_weight or self.distillation_weight)
 
 
 # An architecture takes those sizes that its config has, and adds its own `presets` to these.
@@ -77,20 +78,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": {
             "hidden": 128,
             "heads": 2,
-            "feed_forward": 256,
-            "text_layers": 2,
-            "step_layers": 2,
-            "dropout": 0.1,
+            "feed_forward": 128,
+            "text_layers": 1,
+            "step_layers": 1,
+            "dropout": 0.0,
             "attention_dropout": 0.0,
         },
-        "iterations": 3000,
+        "iterations": 1500,
         "batch": 32,
         "length_pool": 16,
-        "learning_rate": 1e-3,
-        "warmup": 100,
+        "learning_rate": 2e-3,
+        "warmup": 40,
+        "final_rate": 0.3,
         "gradient_norm": 5.0,
-        "feature_dropout": 0.3,
-        "validate_every": 150,
+        "correction_weight": 0.25,
+        "feature_dropout": 0.2,
+        "validate_every": 75,
     },
     "tiny": {
         "model": {
@@ -150,6 +153,15 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
             both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
             result[key] = merged(result[key], value) if both_tables else value
     return result
+
+
+def chosen_settings(file: Path | None, assignments: Sequence[str] | None, **flags: Any) -> dict[str, Any]:
+    """What the user asked for: a flag wins over `--set`, and that over `--config`."""
+    return merged(
+        read_config_file(file) if file else {},
+        read_assignments(assignments or []),
+        {name: value for name, value in flags.items() if value is not None},
+    )
 
 
 def read_config_file(path: Path) -> dict[str, Any]:

@@ -14,13 +14,21 @@ from vlnse.training.config import TrainConfig
 from vlnse.training.losses import losses, make_critic
 from vlnse.training.pooled_gradients import pooled_gradients
 from vlnse.training.rollout import Plan, roll_out
+from vlnse.training.teacher import Teacher
 from vlnse.world.features import ViewFeatures
 
 
 class Learner:
-    def __init__(self, config: TrainConfig, policy: Policy, device: torch.device, group: Group):
+    def __init__(
+        self,
+        config: TrainConfig,
+        policy: Policy,
+        device: torch.device,
+        group: Group,
+        teacher: Teacher | None = None,
+    ):
         reuse_freed_memory(2000)  # an iteration frees all its activations at once
-        self.config, self.device, self.group = config, device, group
+        self.config, self.device, self.group, self.teacher = config, device, group, teacher
         self.policy, self.critic = policy.to(device), make_critic(policy.config.hidden).to(device)
         self.weights = [*policy.parameters(), *self.critic.parameters()]
         # Allocated once, which also gives all processes the same ones to average.
@@ -43,7 +51,8 @@ class Learner:
         with nullcontext() if self.bf16 else pooled_gradients(self.policy):
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
                 rollout = roll_out(self.policy, plan, features)
-            terms = losses(self.config, self.critic, plan, rollout)
+            taught = self.teacher.probabilities(plan, rollout, features) if self.teacher else None
+            terms = losses(self.config, self.critic, plan, rollout, taught)
             torch.stack([*terms.values()]).sum().backward()
         self.group.average(self.gradients)
         return {name: term.item() for name, term in terms.items()}

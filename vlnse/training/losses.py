@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vlnse.arrays import Bools, Ints
+from vlnse.arrays import Bools, Floats, Ints
 from vlnse.training.config import TrainConfig
 from vlnse.training.rewards import discounted_returns, rewards
 from vlnse.training.rollout import Plan, Rollout
@@ -15,8 +15,10 @@ def make_critic(hidden: int) -> nn.Module:
     return nn.Sequential(nn.Linear(hidden, 512), nn.ReLU(), nn.Dropout(0.5), nn.Linear(512, 1), nn.Flatten(0))
 
 
-def losses(config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout) -> dict[str, Tensor]:
-    """The weighted terms, by name. Their sum is what is minimised."""
+def losses(
+    config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout, taught: Floats | None
+) -> dict[str, Tensor]:
+    """The weighted terms, by name. Their sum is what is minimised. `taught` is a teacher's probabilities."""
     sampled = plan.sampled[rollout.episodes]
     batch = max(plan.sampled.sum(), (~plan.sampled).sum())  # episodes in one rollout
     terms = {}
@@ -26,6 +28,10 @@ def losses(config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout)
     if config.correction_weight:
         total = _cross_entropy(rollout.scores, sampled, _towards_goal(plan, rollout))
         terms["correction"] = config.correction_weight * total / batch
+    if taught is not None:
+        terms["distillation"] = (
+            config.distillation_weight * _divergence(rollout.scores, sampled, taught) / batch
+        )
     if config.a2c_weight:
         terms["a2c"] = config.a2c_weight * _a2c(config, critic, plan, rollout, sampled)
     if config.attention_weight and rollout.history_word_scores is not None:
@@ -40,6 +46,13 @@ def _rows(values: Tensor, chosen: Bools) -> Tensor:
 def _cross_entropy(scores: Tensor, chosen: Bools, actions: Ints) -> Tensor:
     targets = torch.as_tensor(actions, device=scores.device)
     return functional.cross_entropy(_rows(scores, chosen), targets, reduction="sum")
+
+
+def _divergence(scores: Tensor, chosen: Bools, probabilities: Floats) -> Tensor:
+    own = _rows(scores, chosen).log_softmax(1)
+    return functional.kl_div(
+        own.masked_fill(own.isneginf(), 0), own.new_tensor(probabilities), reduction="sum"
+    )
 
 
 def _visited(rollout: Rollout, row: int) -> list[int]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlnse.ensemble.evaluation import check_features
 from vlnse.errors import InputError, unknown_name
 from vlnse.files import parse
-from vlnse.members.member import History
+from vlnse.members.member import History, union
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
@@ -20,6 +21,7 @@ from vlnse.training.config import TrainConfig, preset_sizes
 from vlnse.training.guidance import with_clauses
 from vlnse.training.origins import Origin, read_origin, vocabulary_named
 from vlnse.training.run_folder import RunRecord
+from vlnse.training.teacher import Teacher
 from vlnse.world.features import ViewFeatures
 from vlnse.world.splits import Split, load_split
 
@@ -35,6 +37,7 @@ class Setup:
     tokenizer: Tokenizer
     origin: Origin | None
     guidance: str | None  # where the attention loss's sub-instructions come from
+    teacher: Teacher | None
 
     def fresh_policy(self, seed: int) -> tuple[Policy, list[str]]:
         """And what to say of its weights."""
@@ -45,13 +48,13 @@ class Setup:
         return policy, self.origin.load_into(policy) if self.origin else ["Starting from random weights."]
 
     def history(self) -> History:
-        """A member that training starts from brings its own buildings, or our ignorance of them."""
-        before = self.origin.history if self.origin else History(trained_on=[], selected_on=[])
+        """Members that training starts or learns from bring their buildings, or our ignorance of them."""
+        before = [source.history for source in (self.origin, self.teacher) if source]
         trained = [scan for split in self.splits for scan in split.scans]
         selected = self.validation.scans if self.config.snapshots == "best" else []
         return History(
-            trained_on=None if before.trained_on is None else sorted({*before.trained_on, *trained}),
-            selected_on=None if before.selected_on is None else sorted({*before.selected_on, *selected}),
+            trained_on=union([trained, *(history.trained_on for history in before)]),
+            selected_on=union([selected, *(history.selected_on for history in before)]),
             val_split=self.validation.name,
             notes=self._notes() | {"config": self.config.model_dump(mode="json")},
         )
@@ -62,13 +65,17 @@ class Setup:
         )
         contents["val_split"], contents["features"] = self.validation.digest, self.features.digest
         contents["vocab"] = hashlib.sha256(self.tokenizer.definition.encode()).hexdigest()
+        if self.teacher:
+            contents["the ensemble"] = self.teacher.digest
         return RunRecord(config=self.config, contents=contents, notes=self._notes())
 
     def _notes(self) -> dict[str, Any]:
         return {"sub_instructions": self.guidance} if self.guidance else {}
 
 
-def set_up(config: TrainConfig, data: Path, features: ViewFeatures) -> Setup:
+def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Teacher | None = None) -> Setup:
+    if bool(config.distillation_weight) != bool(teacher):
+        raise InputError("distillation_weight must be above 0 for `vlnse distill`, and 0 for `vlnse train`.")
     kind = architecture(config.arch)
     if typos := config.model.keys() - kind.Config.model_fields.keys():
         raise unknown_name(f"{config.arch} model setting", min(typos), kind.Config.model_fields)
@@ -82,6 +89,8 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures) -> Setup:
     for split in (*splits, validation):
         split.require_goals()
         features.require(split)
+    if teacher:
+        check_features(teacher.spec.features, features, real)
 
     origin = read_origin(config.init, config.vocab) if config.init else None
     if origin:
@@ -105,7 +114,7 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures) -> Setup:
     base = parse(kind.Config, preset_sizes(config) | inherited | given, "Model settings").model_dump()
     model = parse(kind.Config, base | _limits(real, tokenizer, base) | config.model | given, "Model settings")
     config = config.model_copy(update={"model": model.model_dump()})
-    return Setup(config, splits, validation, features, tokenizer, origin, guidance)
+    return Setup(config, splits, validation, features, tokenizer, origin, guidance, teacher)
 
 
 def _limits(split: Split, tokenizer: Tokenizer, model: dict[str, Any]) -> dict[str, int]:

@@ -53,7 +53,9 @@ class Trainer:
     def __init__(self, setup: Setup, run: Path, device: torch.device, group: Group):
         self.setup, self.config, self.run, self.device, self.group = setup, setup.config, run, device, group
         policy, self.origin_report = setup.fresh_policy(self._seed())
-        self.learner = Learner(self.config, policy, device, group)
+        self.learner = Learner(self.config, policy, device, group, setup.teacher)
+        if setup.teacher:
+            setup.teacher.move_to(device)
         self.streams = [
             TaskStream(split, setup.tokenizer, self.config, bool(setup.guidance), index)
             for index, split in enumerate(setup.splits)
@@ -138,7 +140,7 @@ class Trainer:
             and schedule.ends_period(self.config, iteration - 1)
         ):
             policy, _ = self.setup.fresh_policy(self._seed(iteration))
-            self.learner = Learner(self.config, policy, self.device, self.group)
+            self.learner = Learner(self.config, policy, self.device, self.group, self.setup.teacher)
 
     def _validate(self) -> dict[str, float]:
         setup = self.setup

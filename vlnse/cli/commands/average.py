@@ -14,11 +14,11 @@ def command(
 ) -> None:
     """Average an ensemble's weights into one snapshot, which costs as little to serve as one member."""
     from vlnse.files import check_writable
-    from vlnse.members.averaging import average, is_average, union
+    from vlnse.members.averaging import average, is_average
     from vlnse.members.ensemble_file import read_ensemble_file
     from vlnse.members.loading import load_members
     from vlnse.members.snapshot import SUFFIX, save_snapshot
-    from vlnse.search.results import provenance_of
+    from vlnse.search.results import joint_history
 
     file = read_ensemble_file(ensemble)
     paths = [Path(entry.path) for entry in file.members]
@@ -26,13 +26,9 @@ def command(
     check_writable(out, keep=[ensemble, *paths])
     if out.exists() and not is_average(out):
         raise InputError(f"{out} exists, and is not an earlier average. Remove it, or choose another --out.")
-    member = average(load_members(file.members))
-    # The search that picked these members was a selection too.
-    found = provenance_of(file, ensemble)
-    selected_on = union([member.history.selected_on, found.selection.buildings if found else None])
-    save_snapshot(
-        out, replace(member, history=member.history.model_copy(update={"selected_on": selected_on}))
-    )
+    members = load_members(file.members)
+    member, joint = average(members), joint_history(file, ensemble, members)
+    save_snapshot(out, replace(member, history=joint.model_copy(update={"notes": member.history.notes})))
     if len({path.parent for path in paths}) > 1:
         note(
             "The members are in different folders. Weights of separate runs usually average to a poor model."

@@ -3,21 +3,30 @@ from typing import Annotated
 
 from typer import Option
 
-from vlnse.cli.options import Data, Device, DropLogits, Features, FeaturesName, Language
+from vlnse.cli.options import (
+    Assignments,
+    Data,
+    Device,
+    DropLogits,
+    Features,
+    FeaturesName,
+    Iterations,
+    Language,
+    RunFolder,
+    Seed,
+)
 
 
 def command(
     data: Data,
     features_file: Features,
-    out: Annotated[Path, Option(help="The run's folder. The same command resumes it.")],
+    out: RunFolder,
     arch: Annotated[str | None, Option(help="prevalent, oscar, past-action or envdrop.")] = None,
     preset: Annotated[str | None, Option(help="paper, small or tiny.")] = None,
     config_file: Annotated[
         Path | None, Option("--config", help="Settings over the preset's: TOML or JSON.")
     ] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting, such as model.hidden=256.")
-    ] = None,
+    assignments: Assignments = None,
     train_split: Annotated[str | None, Option(help="A name or a file.  [default: train]")] = None,
     val_split: Annotated[
         str | None, Option(help="Chooses the snapshots; val_unseen:a is a fixed half.  [default: val_unseen]")
@@ -32,8 +41,8 @@ def command(
         str | None, Option(help="For past-action's attention loss: an FGR2R file, clauses or none.")
     ] = None,
     snapshots: Annotated[str | None, Option(help="best, cyclic or restart.  [default: best]")] = None,
-    iterations: Annotated[int | None, Option(help="In place of the preset's.")] = None,
-    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    iterations: Iterations = None,
+    seed: Seed = None,
     language: Language = None,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
@@ -41,31 +50,27 @@ def command(
 ) -> None:
     """Train a policy, keeping one snapshot from each period. Runs data-parallel under torchrun."""
     from vlnse.distributed import process_group
-    from vlnse.training.config import merged, read_assignments, read_config_file, resolve_config
+    from vlnse.training.config import chosen_settings, resolve_config
     from vlnse.training.setup import set_up
     from vlnse.training.trainer import train
     from vlnse.world.features import open_features
 
-    flags = {
-        "arch": arch,
-        "preset": preset,
-        "train_split": train_split,
-        "val_split": val_split,
-        "augmented": augmented,
-        "init": init,
-        "sub_instructions": sub_instructions,
-        "snapshots": snapshots,
-        "iterations": iterations,
-        "seed": seed,
-        "language": language,
-    }
-    config = resolve_config(
-        merged(
-            read_config_file(config_file) if config_file else {},
-            read_assignments(assignments or []),
-            {name: value for name, value in flags.items() if value is not None},
-        )
+    chosen = chosen_settings(
+        config_file,
+        assignments,
+        arch=arch,
+        preset=preset,
+        train_split=train_split,
+        val_split=val_split,
+        augmented=augmented,
+        init=init,
+        sub_instructions=sub_instructions,
+        snapshots=snapshots,
+        iterations=iterations,
+        seed=seed,
+        language=language,
     )
+    config = resolve_config(chosen)
     with process_group() as group:
         chosen_device = group.device(device)
         features = open_features(features_file, name=features_name, drop_logits=drop_logits)

@@ -1,0 +1,1 @@
+"""The paper's claims, tested on R2R: `python -m study --help`."""

@@ -1,0 +1,61 @@
+"""Runs commands side by side, a core each, and remembers the finished ones so that a study can resume."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vlnse.errors import InputError
+from vlnse.files import read_json, write_json
+from vlnse.terminal import note
+
+
+class Job(NamedTuple):
+    name: str
+    command: Sequence[object]  # starts with the name of one of our programs
+    needs: Sequence[str] = ()
+
+
+def run_all(jobs: Sequence[Job], logs: Path, workers: int) -> None:
+    """Earlier jobs go first, among those whose needs are met."""
+    waiting, done = list(jobs), set[str]()
+    running: dict[Future[None], str] = {}
+    with ThreadPoolExecutor(workers) as pool:
+        while waiting or running:
+            for job in [job for job in waiting if done.issuperset(job.needs)][: workers - len(running)]:
+                waiting.remove(job)
+                running[pool.submit(run, job, logs)] = job.name
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                future.result()
+                done.add(running.pop(future))
+
+
+def run(job: Job, logs: Path) -> None:
+    program, *arguments = command = list(map(str, job.command))
+    record, log = logs / f"{job.name}.json", logs / f"{job.name}.log"
+    if record.exists() and read_json(record)["command"] == command:
+        return
+    note(shlex.join(command))
+    logs.mkdir(parents=True, exist_ok=True)
+    began = time.time()
+    with log.open("w") as errors:
+        result = subprocess.run(
+            [Path(sys.executable).with_name(program), *arguments],
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        )
+    if result.returncode:
+        raise InputError(f"{job.name} failed. {log} ends:\n{log.read_text()[-1000:]}")
+    seconds = time.time() - began
+    write_json(record, {"command": command, "began": began, "seconds": seconds, "output": result.stdout})
+
+
+def record_of(name: str, logs: Path) -> dict[str, Any]:
+    return dict(read_json(logs / f"{name}.json"))

@@ -1,0 +1,62 @@
+"""One member learns from an ensemble: a training run whose only loss is the teacher's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlnse.distributed import Group
+from vlnse.files import sha256
+from vlnse.members.ensemble_file import EnsembleFile, MemberEntry, write_ensemble_file
+from vlnse.training.config import TrainConfig, merged, resolve_config
+from vlnse.training.setup import set_up
+from vlnse.training.teacher import Teacher
+from vlnse.training.trainer import train
+from vlnse.world.features import ViewFeatures
+
+STUDENT = "student.json"
+_ONLY_THE_TEACHER = {
+    "distillation_weight": 1.0,
+    "imitation_weight": 0.0,
+    "a2c_weight": 0.0,
+    "correction_weight": 0.0,
+    "attention_weight": 0.0,
+    "feature_dropout": 0.0,
+    "final_rate": 0.0,
+    "periods": 1,
+}
+_AS_THE_MEMBER = ("preset", "train_split", "val_split", "language")
+
+
+def distill(
+    teacher: Teacher,
+    chosen: Mapping[str, Any],
+    data: Path,
+    features: ViewFeatures,
+    run: Path,
+    device: torch.device,
+    group: Group,
+) -> Path | None:
+    """Train, or resume. The main process gets an ensemble file that lists the student alone."""
+    setup = set_up(distillation_config(teacher, chosen), data, features, teacher)
+    snapshots = train(setup, run, device, group)
+    if not group.is_main:
+        return None
+    student = MemberEntry(path=str(snapshots[-1].absolute()), sha256=sha256(snapshots[-1]))
+    write_ensemble_file(run / STUDENT, EnsembleFile(members=[student]))
+    return run / STUDENT
+
+
+def distillation_config(teacher: Teacher, chosen: Mapping[str, Any]) -> TrainConfig:
+    """By default the student goes on from the member that validated best, on that member's splits."""
+    best = max(range(len(teacher.members)), key=lambda i: teacher.members[i].history.metrics.get("sr", 0))
+    member = teacher.members[best]
+    recorded = member.history.notes.get("config")
+    inherited = {name: recorded[name] for name in _AS_THE_MEMBER} if isinstance(recorded, dict) else {}
+    settings = {"arch": member.policy.arch, "preset": "paper", **inherited}
+    entry = teacher.entries[best]
+    if "init" not in chosen and chosen.get("arch", member.policy.arch) == member.policy.arch:
+        settings |= {"init": entry.path, "vocab": entry.vocab}
+        settings["model"] = entry.model_dump(include={"subout", "max_tokens", "max_moves"}, exclude_none=True)
+    return resolve_config(merged(settings, _ONLY_THE_TEACHER, chosen))
