@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint stubs
+.PHONY: demo test test-all test-gpu lint stubs
 
 demo: .venv/installed
 	$(BIN)/vlnse demo
@@ -12,6 +12,11 @@ test: .venv/installed-dev
 
 test-all: test
 	$(BIN)/pytest -m slow
+
+test-gpu: .venv/installed-dev
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks serving --device cuda
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -114,8 +114,7 @@ def reload(bundle: Path, other: Path, times: int = 3) -> dict[str, Any]:
             }
 
 
-if __name__ == "__main__":
-    app = new_app(__doc__)
-    for measurement in (overload, soak, reload):
-        app.command()(measurement)
-    print_json(app(standalone_mode=False))
+app = new_app(__doc__)
+app.callback(result_callback=print_json)(lambda: None)
+for measurement in (overload, soak, reload):
+    app.command()(measurement)

@@ -45,6 +45,13 @@ def make_member(
     return Member(f"{arch}-{seed}", policy, tokenizer, FeatureIdentity(width=width))
 
 
+def make_full_size(arch: str = "prevalent", seed: int = 0, **settings: Any) -> Member:
+    """At the published sizes, on 2,048-wide features."""
+    fields = architecture(arch).Config.model_fields
+    sizes = {name: field.default for name, field in fields.items() if not field.is_required()}
+    return make_member(arch, width=2048, seed=seed, **sizes | settings)
+
+
 def make_bundle(
     folder: Path,
     members: int = 2,

@@ -5,17 +5,13 @@ from `vlnse-client load`, in another process. `--peer` names a command to time i
 print a JSON line with `clients`, `steps_per_s` and `step_ms_p50` for 1 client and for 64.
 """
 
-import json
-import shlex
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from benchmarks.members import make_bundle
+from benchmarks.rows import time_peer
 from benchmarks.servers import load, serving
 from vlnse.terminal import note, print_json
 
@@ -29,12 +25,8 @@ def time_ours(address: str, clients: int, seconds: float, steps: int) -> dict[st
     return {"clients": clients, "steps_per_s": report["steps_per_s"], "step_ms_p50": report["step_ms"]["p50"]}
 
 
-def time_peer(command: str) -> list[dict[str, Any]]:
-    output = subprocess.run(shlex.split(command), capture_output=True, text=True, check=True).stdout
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-
-
 def main(peer: str | None = None, seconds: float = 6, rounds: int = 2) -> None:
+    """The server's own cost, with a model that costs almost nothing."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         bundle = make_bundle(Path(folder), members=1, width=2048)
@@ -69,7 +61,3 @@ def main(peer: str | None = None, seconds: float = 6, rounds: int = 2) -> None:
                 {f"{key}_over_peer": ours[key] / theirs[key] for key in ("step_ms_at_1", "steps_per_s_at_64")}
             )
     print_json(results)
-
-
-if __name__ == "__main__":
-    typer.run(main)

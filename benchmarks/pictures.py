@@ -126,7 +126,3 @@ def main(
                     "server_peak_mb": server.memory_mb("VmHWM"),
                 }
             )
-
-
-if __name__ == "__main__":
-    typer.run(main)

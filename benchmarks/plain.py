@@ -30,6 +30,7 @@ class PlainEpisodes:
         real = torch.zeros_like(ids, dtype=torch.bool)
         for row, tokens in enumerate(instructions):
             ids[row, : len(tokens)], real[row, : len(tokens)] = torch.from_numpy(tokens), True
+        ids, real = (each.to(policy.pooler.weight.device) for each in (ids, real))
         text = policy.text
         rows = text.norm(text.tokens(ids) + text.positions.weight[: ids.shape[1]] + text.types.weight[0])
         for layer in text.layers:
@@ -40,11 +41,11 @@ class PlainEpisodes:
 
     def step(self, observations: Sequence[Observation]) -> PlainStep:
         policy = self.policy
-        pose, candidates, real = _pad(observations)
+        pose, candidates, real = (each.to(self.state.device) for each in _pad(observations))
         posed = policy.pose_norm(policy.pose(torch.cat([self.state, pose], 1)).tanh())
         views = policy.view_norm(policy.view(candidates))
         rows = torch.cat([posed[:, None], views], 1)
-        always = torch.ones(len(rows), 1 + self.history.shape[1], dtype=torch.bool)
+        always = real.new_ones(len(rows), 1 + self.history.shape[1])
         visible = torch.cat([always[:, :1], real, always[:, 1:]], 1)
         for reader, layer in zip(policy.readers, policy.layers, strict=True):
             rows, word_scores = _attend(reader, rows, self.words, self.is_word)

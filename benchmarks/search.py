@@ -29,7 +29,7 @@ from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.snapshot import save_snapshot
 from vlnse.search.results import Table, Work, provenance_of, read_table, table_path
-from vlnse.terminal import new_app, run
+from vlnse.terminal import new_app
 from vlnse.text import tokenizer_from_texts
 from vlnse.world.features import ViewFeatures, open_features
 from vlnse.world.layout import find_split
@@ -150,7 +150,3 @@ def memory(
             write_json(folder / "subset.json", subset := random.Random(0).sample(entries, count))
             label = f"{sum(len(each['instructions']) for each in subset)} episodes"
             run_search(label, folder / "best.json", [*arguments, "--split", folder / "subset.json"])
-
-
-if __name__ == "__main__":
-    run(app)

@@ -1,97 +1,138 @@
 """Four full-size members through gRPC, beside the plain baseline and any peers, in one run."""
 
 import asyncio
-import json
-import shlex
-import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from copy import deepcopy
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import torch
-import typer
+from typer import Option
 
 import vlnse_client
 from benchmarks import workload
-from benchmarks.members import make_member
+from benchmarks.limits import gmac_an_episode, limits, measure_machine
+from benchmarks.load_curve import draw_curves, measure_curve
+from benchmarks.members import make_full_size
 from benchmarks.plain import PlainEpisodes
+from benchmarks.rows import Row, show, time_peer
 from benchmarks.servers import RunningServer, serving
+from vlnse.bundle.manifest import Precision
 from vlnse.bundle.recording import Script
 from vlnse.ensemble.remote import to_client
+from vlnse.files import parse, write_json
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import Member
-from vlnse_export.bundling import export_members
+from vlnse.members.snapshot import SUFFIX, save_snapshot
+from vlnse_export.bundling import Options, export_members
 
-Row = dict[str, Any]  # engine, batch, episodes_per_s, start_ms_p50, step_ms_p50
-CLIENTS = 16
-PASSES = 3  # over the episodes, with many clients, so that the fleet's ramps weigh little
+CLIENTS = {"cpu": 16, "cuda": 128}
+PASSES = {
+    "cpu": 3,
+    "cuda": 100,
+}  # over the episodes, with many clients, so that the fleet's ramps weigh little
+FORMS = {"cpu": ["fp32", "int8"], "cuda": ["torch-fp32", "torch-fp16", "fp32", "fp16"]}
 
 
 def main(
-    ensemble: Annotated[Path | None, typer.Option(help="By default, four seeded full-size members.")] = None,
-    bundle: Annotated[Path | None, typer.Option(help="That ensemble's bundle, if already exported.")] = None,
-    workload_file: Annotated[Path | None, typer.Option("--workload", help="See workload.from_file.")] = None,
+    ensemble: Annotated[Path | None, Option(help="By default, four seeded full-size members.")] = None,
+    device: Literal["cpu", "cuda"] = "cpu",
+    forms: Annotated[
+        list[str] | None,
+        Option("--form", help="A bundle's precision, or torch-fp32 or torch-fp16. Repeatable."),
+    ] = None,
+    keep: Annotated[Path | None, Option(help="Keep the bundles here, and use those that are there.")] = None,
+    workload_file: Annotated[Path | None, Option("--workload", help="See workload.from_file.")] = None,
     episodes: int = 48,
     seed: int = 0,
-    peer: Annotated[
-        list[str] | None, typer.Option(help="A command that prints rows like ours, as JSON.")
-    ] = None,
+    peer: Annotated[list[str] | None, Option(help="A command that prints rows like ours, as JSON.")] = None,
     plain: bool = True,
+    plot: Annotated[Path | None, Option(help="Also measure latency against load, and draw it here.")] = None,
+    load_seconds: Annotated[float, Option(help="For each point of that plot.")] = 20,
 ) -> None:
-    """Ours is timed before and after the others, and ratios use the mean: a machine's speed drifts."""
+    """Four full-size members. Ours is timed before and after the others, since a machine's speed drifts."""
     if ensemble:
         members = load_members(read_ensemble_file(ensemble).members)
     else:
-        sizes: Row = {"text_layers": 9, "step_layers": 4, "vocab_size": 30522}
-        members = [make_member(hidden=768, width=2048, seed=number, **sizes) for number in range(4)]
+        members = [make_full_size(seed=number, vocab_size=30522) for number in range(4)]
     if workload_file:
         scripts = workload.from_file(workload_file, episodes, seed)
     else:
         scripts = workload.generated(episodes, members[0].features.width, seed)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        if bundle is None:
-            export_members(members, "sum", bundle := Path(scratch) / "bundle", {})
-        began = time.perf_counter()
-        with serving(bundle) as server:
-            show({"ready_s": time.perf_counter() - began, "idle_mb": server.memory_mb()})
-            ours = time_server(server, scripts)
-            others = [[show(time_plain(members, scripts, batch)) for batch in (1, 8)]] if plain else []
-            for command in peer or []:
-                lines = subprocess.run(
-                    shlex.split(command), stdout=subprocess.PIPE, text=True, check=True
-                ).stdout
-                others.append([show(json.loads(line)) for line in lines.splitlines() if line.startswith("{")])
-            if others:
-                ours += time_server(server, scripts)
-            show({"peak_mb": server.memory_mb("VmHWM"), **asyncio.run(episode_memory(server, scripts))})
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = keep or Path(scratch)
+        servers = {
+            form: stack.enter_context(serve(members, form, device, folder)) for form in forms or FORMS[device]
+        }
+        machines = [measure_machine()]
+        ours = {form: time_server(form, server, scripts, device) for form, server in servers.items()}
+        machines.append(measure_machine())
+        others = [list(map(show, time_peer(command))) for command in peer or []]
+        if plain:
+            others.append([show(time_plain(members, scripts, batch, device)) for batch in (1, 8)])
+        if others:
+            machines.append(measure_machine())
+            for form, server in servers.items():
+                ours[form] += time_server(form, server, scripts, device)
+            machines.append(measure_machine())
 
-    rate = median(row["episodes_per_s"] for row in ours if row["batch"] == CLIENTS)
-    step = median(row["step_ms_p50"] for row in ours if row["batch"] == 1)
-    for rows in others:
-        best, alone = max(row["episodes_per_s"] for row in rows), min(row["step_ms_p50"] for row in rows)
-        show(
-            {
-                "against": rows[0]["engine"],
-                "times_the_throughput": rate / best,
-                "times_lower_latency": alone / step,
-            }
-        )
+        gmac, curves = gmac_an_episode(members, scripts), {}
+        for form, server in servers.items():
+            rate = median(row["episodes_per_s"] for row in ours[form] if row["batch"] > 1)
+            step = median(row["step_ms_p50"] for row in ours[form] if row["batch"] == 1)
+            show({"form": form, "episodes_per_s": rate, "step_ms_p50": step})
+            for rows in others:
+                best, alone = (
+                    max(row["episodes_per_s"] for row in rows),
+                    min(row["step_ms_p50"] for row in rows),
+                )
+                ratios = {"times_the_throughput": rate / best, "times_lower_latency": alone / step}
+                show({"form": form, "against": rows[0]["engine"], **ratios})
+            if device == "cpu" and (folder / form).is_dir():
+                limit = limits(machines, gmac, folder / form)
+                shares = {
+                    "share_of_rate": rate / limit["episodes_per_s"],
+                    "share_of_step": limit["step_ms"] / step,
+                }
+                show({"form": form, "against": "the machine", **limit, **shares})
+            if plot:
+                curves[form] = [
+                    show({"form": form} | row) for row in measure_curve(server.address, rate, load_seconds)
+                ]
+            show(
+                {
+                    "form": form,
+                    "peak_mb": server.memory_mb("VmHWM"),
+                    **asyncio.run(episode_memory(server, scripts)),
+                }
+            )
+    if plot:
+        draw_curves(curves, plot)
 
 
-def show(row: Row) -> Row:
-    print(
-        json.dumps(
-            {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
-        ),
-        flush=True,
-    )
-    return row
+@contextmanager
+def serve(members: Sequence[Member], form: str, device: str, folder: Path) -> Iterator[RunningServer]:
+    """Agreement is not required, since seeded members' decisions are near ties."""
+    precision: Precision = parse(Precision, form.removeprefix("torch-"), "--form")  # type: ignore[arg-type]
+    source, flags = folder / form, ["--device", device]
+    if form != precision:
+        source, flags = folder / "members.json", [*flags, "--precision", precision, "--min-agreement", "0"]
+        names = [f"{place}{SUFFIX}" for place in range(len(members))]
+        for name, member in zip(names, members, strict=True):
+            save_snapshot(folder / name, member)
+        write_json(source, {"members": names})
+    elif not source.exists():
+        export_members(members, "sum", source, {}, Options(precision, min_agreement=0))
+    began = time.perf_counter()
+    with serving(source, *flags) as server:
+        show({"form": form, "ready_s": time.perf_counter() - began, "idle_mb": server.memory_mb()})
+        yield server
 
 
 def timed_row(engine: str, batch: int, rate: float, starts: list[float], steps: list[float]) -> Row:
@@ -104,11 +145,9 @@ def timed_row(engine: str, batch: int, rate: float, starts: list[float], steps: 
     }
 
 
-def time_server(server: RunningServer, scripts: list[Script]) -> list[Row]:
-    return [
-        show(asyncio.run(time_clients(server.address, scripts, 1))),
-        show(asyncio.run(time_clients(server.address, scripts * PASSES, CLIENTS))),
-    ]
+def time_server(form: str, server: RunningServer, scripts: list[Script], device: str) -> list[Row]:
+    loads = [(scripts, 1), (scripts * PASSES[device], CLIENTS[device])]
+    return [show({"form": form} | asyncio.run(time_clients(server.address, *load))) for load in loads]
 
 
 async def time_clients(address: str, scripts: Sequence[Script], clients: int) -> Row:
@@ -146,24 +185,23 @@ async def episode_memory(server: RunningServer, scripts: Sequence[Script]) -> Ro
 
 
 @torch.inference_mode()
-def time_plain(members: Sequence[Member], scripts: Sequence[Script], batch: int) -> Row:
+def time_plain(members: Sequence[Member], scripts: Sequence[Script], batch: int, device: str) -> Row:
     starts, steps = [], []
+    policies = [
+        (deepcopy(m.policy).to(device) if device != "cpu" else m.policy, m.tokenizer) for m in members
+    ]
     for first in range(0, len(scripts), batch):
         group = scripts[first : first + batch]
         began = time.perf_counter()
         running = [
-            PlainEpisodes(m.policy, [m.tokenizer.encode(s.instruction, m.spec.max_tokens).ids for s in group])
-            for m in members
+            PlainEpisodes(policy, [words.encode(s.instruction, policy.config.max_tokens).ids for s in group])
+            for policy, words in policies
         ]
         starts.append(time.perf_counter() - began)
         for now in range(max(len(script.observations) for script in group)):
             seen = [script.observations[min(now, len(script.observations) - 1)] for script in group]
             began = time.perf_counter()
             for episodes in running:
-                episodes.step(seen)
+                episodes.step(seen).scores.cpu()
             steps.append(time.perf_counter() - began)
     return timed_row("plain", batch, len(scripts) / (sum(starts) + sum(steps)), starts, steps)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 import torch
-import typer
 
 from benchmarks.plain_training import gradient_gap, plain_gradients
 from vlnse.distributed import Group
@@ -45,7 +44,3 @@ def main(data: Path, features: Path, split: str = "val_unseen", iterations: int 
             {"seconds": seconds, "times_faster": seconds["plain"] / seconds["vlnse"], "gradient_gap": gap}
         )
     )
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -23,6 +23,8 @@ RUNS = {
     "envdrop": "--arch envdrop",
 }
 MIXED = (SEEDS[0], "past-action")
+# Imitation alone: the other losses pull straight at the goal, which is not the way that R4R describes.
+R4R_LOSSES = "--set a2c_weight=0 --set correction_weight=0"
 R4R_EPISODES = 1200  # of val_unseen's 45,000, which would take longer to validate on than to train
 
 
@@ -71,10 +73,7 @@ class Plan:
                 ["search-mixed"],
             ),
             Job("r4r", ["vlnse", "data", "r4r", "--data", self.data, "--split", "train", "--out", self.out]),
-            # Its walks are twice as long, and the shortest way to the goal is not the way that was described.
-            self._train(
-                "r4r", "--arch", "prevalent", *r4r, "--iterations", half, "--set", "correction_weight=0"
-            )._replace(needs=["r4r"]),
+            self._train("r4r", "--arch", "prevalent", *r4r, *R4R_LOSSES.split())._replace(needs=["r4r"]),
             *(self._train(name, *flags) for name, flags in runs.items() if name not in MIXED),
             self._search("r4r", ["r4r"], "--size", 3, split=self.r4r_split),
             *(self._search(name, [name]) for name in RUNS),

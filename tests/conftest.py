@@ -15,6 +15,19 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("demo" if item.path in with_demo else item.path.stem))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("torch finds no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The folder of real R2R files and recorded scores, which cannot be shipped with the project."""

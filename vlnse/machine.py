@@ -16,9 +16,11 @@ def usable_cores() -> int:
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
-def threads_per_member(members: int) -> int:
-    """Members run side by side. Only cores that they leave over go to splitting one member's products."""
-    return max(1, usable_cores() // members)
+def member_threads(members: int) -> list[int]:
+    """Members run side by side, a core each. Those of a last, partial round share out all the cores."""
+    cores = usable_cores()
+    last = members % cores
+    return [1] * (members - last) + [cores // max(1, last)] * last
 
 
 def reuse_freed_memory(megabytes: int = 64) -> None:

@@ -1,16 +1,23 @@
 """Write a bundle, and keep it only if it computes what torch does."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
 
 from pydantic import JsonValue
 
-from vlnse.bundle.loading import open_graphs
-from vlnse.bundle.manifest import MANIFEST, RECORDING, TOKENIZER, Manifest, member_folder, write_manifest
-from vlnse.bundle.recording import TOLERANCE, play, save_recording, worst_errors
+from vlnse.bundle.agreement import MIN_AGREEMENT
+from vlnse.bundle.manifest import (
+    MANIFEST,
+    TOKENIZER,
+    Manifest,
+    Precision,
+    member_folder,
+    write_manifest,
+)
+from vlnse.ensemble.evaluation import check_features
 from vlnse.ensemble.spec import Vote
 from vlnse.ensemble.torch_runtime import torch_ensemble
 from vlnse.errors import InputError
@@ -21,11 +28,19 @@ from vlnse.members.member import Member
 from vlnse.pictures.spec import recorded_encoder
 from vlnse.terminal import progress
 from vlnse_export.graphs import export_graphs
-from vlnse_export.scripts import varied_scripts
+from vlnse_export.trial import Trial
+from vlnse_export.verification import verify
 
 
-def export_ensemble(ensemble_file: Path, out: Path, encoder: str | bool = True) -> Manifest:
-    """`encoder` is where the members' picture encoder is now, or whether to include the recorded one."""
+@dataclass(frozen=True)
+class Options:
+    precision: Precision = "fp32"
+    min_agreement: float = MIN_AGREEMENT
+    trial: Trial | None = None  # the episodes on which agreement is measured; by default, made-up ones
+    encoder: str | bool = True  # where the picture encoder is now, or whether to include the recorded one
+
+
+def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = None) -> Manifest:
     file = read_ensemble_file(ensemble_file)
     _check_replaceable(out)
     members = load_members(file.members)
@@ -44,7 +59,7 @@ def export_ensemble(ensemble_file: Path, out: Path, encoder: str | bool = True) 
             for entry, member in zip(file.members, members, strict=True)
         ],
     }
-    return export_members(members, file.vote, out, provenance, encoder)
+    return export_members(members, file.vote, out, provenance, options)
 
 
 def export_members(
@@ -52,44 +67,40 @@ def export_members(
     vote: Vote,
     out: Path,
     provenance: dict[str, JsonValue],
-    encoder: str | bool = True,
+    options: Options | None = None,
 ) -> Manifest:
+    options = options or Options()
     reference = torch_ensemble(members, vote)
-    scripts = varied_scripts(reference.spec)
-    features, source = reference.spec.features, encoder if isinstance(encoder, str) else None
+    features, encoder = reference.spec.features, options.encoder
+    if options.trial:
+        check_features(features, options.trial.features, options.trial.split)
+    source = encoder if isinstance(encoder, str) else None
     pictures = bool(source or (encoder and recorded_encoder(features.encoder, "The members' encoder")))
-    with atomic(out) as draft, progress("Exporting", pictures + len(members) + 1) as advance:
-        if pictures:
-            from vlnse_export.encoder import export_encoder, find_encoder  # transformers is slow to import
+    with atomic(out) as draft:
+        with progress("Exporting", pictures + len(members)) as advance:
+            if pictures:
+                from vlnse_export.encoder import (  # transformers is slow to import
+                    export_encoder,
+                    find_encoder,
+                )
 
-            draft.mkdir()
-            provenance = provenance | {"encoder_error": export_encoder(find_encoder(features, source), draft)}
-            advance(1)
-        for index, member in enumerate(members):
-            folder = member_folder(draft, index)
-            folder.mkdir(parents=True)
-            export_graphs(member.policy, folder)
-            (folder / TOKENIZER).write_text(member.tokenizer.definition, encoding="utf-8")
-            advance(1)
-
-        expected = play(reference, scripts)
-        found = play(open_graphs(draft, reference.spec, "cpu"), scripts)
-        errors = worst_errors(list(chain(*found)), list(chain(*expected)))
-        if errors.max() > TOLERANCE:
-            worst = members[int(errors.argmax())]
-            raise InputError(
-                f"The exported {worst.name} differs from torch by {errors.max():.2g}, "
-                f"and {TOLERANCE:g} is the most allowed. No bundle was written."
-            )
-        save_recording(draft / RECORDING, scripts[0], expected[0])
+                draft.mkdir()
+                provenance = provenance | {
+                    "encoder_error": export_encoder(find_encoder(features, source), draft)
+                }
+                advance(1)
+            for index, member in enumerate(members):
+                folder = member_folder(draft, index)
+                folder.mkdir(parents=True)
+                export_graphs(member.policy, folder, options.precision)
+                (folder / TOKENIZER).write_text(member.tokenizer.definition, encoding="utf-8")
+                advance(1)
         provenance = provenance | {
+            **verify(draft, reference, options.precision, options.min_agreement, options.trial),
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "versions": {package: version(package) for package in ("vlnse", "torch", "onnx")},
-            "largest_error": float(errors.max()),
         }
-        manifest = write_manifest(draft, reference.spec, provenance)
-        advance(1)
-    return manifest
+        return write_manifest(draft, reference.spec, provenance, options.precision)
 
 
 def _check_replaceable(out: Path) -> None:

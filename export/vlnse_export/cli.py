@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement
 from vlnse.errors import InputError
 from vlnse.terminal import new_app, run
 
@@ -14,7 +15,18 @@ def export(
     out: Annotated[
         Path | None, Option(help="The bundle's folder. By default best.json gives best.bundle.")
     ] = None,
-    precision: Annotated[Literal["fp32"], Option(help="The precision of the weights.")] = "fp32",
+    precision: Annotated[
+        Literal["fp32", "fp16", "int8"], Option(help="Of the linear layers: int8 for a CPU, fp16 for a GPU.")
+    ] = "fp32",
+    min_agreement: MinAgreement = 0.99,
+    data: Annotated[
+        Path | None, Option(help="With --features and --split: measure agreement on these.")
+    ] = None,
+    features: Annotated[Path | None, Option(help="Their view features, as TSV or HDF5.")] = None,
+    split: Annotated[str | None, Option(help="Their split's name, such as val_unseen, or file.")] = None,
+    features_name: FeaturesName = None,
+    drop_logits: DropLogits = False,
+    language: Language = None,
     encoder: Annotated[
         str | None, Option(help="Where the picture encoder that the members record is now, if it has moved.")
     ] = None,
@@ -25,15 +37,33 @@ def export(
     """Export an ensemble as a self-contained ONNX bundle, verified against torch."""
     if encoder and no_encoder:
         raise InputError("Give either --encoder or --no-encoder.")
+    if (data or features or split) and not (data and features and split):
+        raise InputError(
+            "To measure agreement on your own episodes, give all of --data, --features and --split."
+        )
+    from vlnse.bundle.agreement import Agreement
     from vlnse.bundle.encoder import bundled_encoder
-    from vlnse_export.bundling import export_ensemble
+    from vlnse.world.features import open_features
+    from vlnse.world.splits import load_split
+    from vlnse_export.bundling import Options, export_ensemble
+    from vlnse_export.trial import Trial
 
+    trial = None
+    if data and features and split:
+        views = open_features(features, name=features_name, drop_logits=drop_logits)
+        trial = Trial(load_split(data, split, language), views)
     out = out or ensemble.with_suffix(".bundle")
-    manifest = export_ensemble(ensemble, out.resolve(), encoder or not no_encoder)
+    manifest = export_ensemble(
+        ensemble, out.resolve(), Options(precision, min_agreement, trial, encoder or not no_encoder)
+    )
     print(
         f"Wrote {out}: {len(manifest.ensemble.members)} members, {manifest.nbytes / 1e6:.0f} MB "
         f"in {precision}, id {manifest.id}, within {manifest.provenance['largest_error']:.1e} of torch."
     )
+    if trial or precision != "fp32":
+        agreement = Agreement.model_validate(manifest.provenance["agreement"])
+        success = " Success is {exported:.2f}%, against {exact:.2f}%." if agreement.success else ""
+        print(f"{agreement}.{success.format(**agreement.success)}")
     if spec := bundled_encoder(manifest):
         print(f"It takes pictures: {spec.name}, within {manifest.provenance['encoder_error']:.1e} of torch.")
 

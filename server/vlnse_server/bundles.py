@@ -5,18 +5,14 @@ import gc
 import logging
 import time
 import weakref
-from pathlib import Path
 
-from vlnse.bundle.encoder import OnnxEncoder, open_encoder
-from vlnse.bundle.loading import Bundle, load_bundle
-from vlnse.bundle.manifest import Manifest, read_manifest, verify_files
 from vlnse.errors import InputError
 from vlnse.machine import return_freed_memory
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.memory import MB, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics
-from vlnse_server.priority import PICTURE_NICENESS, nice_pool
+from vlnse_server.sources import Contents, Loaded, Source
 
 LOADING = 1.1  # a bundle's memory while it loads, as a multiple of its files
 WORKING_BYTES = 32 * MB  # for threads, buffers and a batch's activations
@@ -28,14 +24,11 @@ PIXEL_BYTES = 12  # while a picture is decoded, converted and cut
 class Served:
     """A loaded bundle, with what admission must know before it runs a start."""
 
-    def __init__(self, bundle: Bundle, encoder: OnnxEncoder | None, max_picture_pixels: int) -> None:
-        self.encoder = encoder
-        self.id, self.manifest, self.ensemble = bundle.id, bundle.manifest, bundle.ensemble
-        self.spec = bundle.ensemble.spec
+    def __init__(self, loaded: Loaded, max_picture_pixels: int) -> None:
+        (self.id, self.weight_bytes), self.precision, self.ensemble, self.encoder = loaded
+        self.spec = self.ensemble.spec
         features = self.spec.features
-        if (
-            features.encoder
-        ):  # its source may be a folder on the trainer's machine, which clients need not see
+        if features.encoder:  # its source may be a folder on the trainer's machine, which is private
             features = features.model_copy(update={"encoder": features.encoder | {"source": None}})
         self.features_identity = features.model_dump_json()
         self.needs_panorama = self.spec.needs_panorama
@@ -50,8 +43,8 @@ class Served:
         self.seconds_per_token = (time.monotonic() - began) / probe.length
         self.bytes_per_token = state.nbytes // probe.length
         longest = self.bytes_per_token * max(member.max_tokens for member in self.spec.members)
-        self.nbytes = self.manifest.nbytes + BATCH_COPIES * longest
-        if encoder:
+        self.nbytes = self.weight_bytes + BATCH_COPIES * longest
+        if self.encoder:
             self.nbytes += ENCODER_BYTES + PIXEL_BYTES * max_picture_pixels
 
     def note_start(self, tokens: int, seconds: float) -> None:
@@ -60,8 +53,8 @@ class Served:
 
 
 class Bundles:
-    def __init__(self, path: Path, device: str, limits: Limits, metrics: Metrics) -> None:
-        self._path, self._device, self._metrics = path, device, metrics
+    def __init__(self, source: Source, limits: Limits, metrics: Metrics) -> None:
+        self._source, self._metrics = source, metrics
         self._max_picture_pixels = limits.max_picture_pixels
         available, memory_mb = memory_limit(), limits.memory_mb
         self._limit = min(memory_mb * MB, available) if memory_mb else int(0.9 * available)
@@ -69,11 +62,11 @@ class Bundles:
         self._loading_bytes = 0
 
         self._base = resident_bytes()
-        manifest = read_manifest(path)
-        self._require(manifest, manifest.nbytes, self._limit - self._base - WORKING_BYTES)
+        contents = source.contents()
+        self._require(contents, contents.nbytes, self._limit - self._base - WORKING_BYTES)
         self.current = self._load()
-        self._base = max(self._base, resident_bytes() - manifest.nbytes)
-        self._require(manifest, self.current.nbytes + 8 * MB, self.episode_budget + self.current.nbytes)
+        self._base = max(self._base, resident_bytes() - contents.nbytes)
+        self._require(contents, self.current.nbytes + 8 * MB, self.episode_budget + self.current.nbytes)
         self._publish()
         metrics.loaded_bundles.set_function(lambda: 1 + len(self._retired))
 
@@ -86,13 +79,13 @@ class Bundles:
     async def reload(self, episode_bytes: int) -> None:
         """Whatever goes wrong, the present bundle goes on serving."""
         try:
-            manifest = read_manifest(self._path)
-            if manifest.id == self.current.id:
-                await asyncio.to_thread(verify_files, self._path, manifest)
+            contents = await asyncio.to_thread(self._source.contents)
+            if contents.id == self.current.id:
+                await asyncio.to_thread(self._source.verify)
                 result = "unchanged"
             else:
-                needed = int(LOADING * manifest.nbytes) + self.current.nbytes - self.current.manifest.nbytes
-                self._require(manifest, needed, self.episode_budget - episode_bytes)
+                needed = int(LOADING * contents.nbytes) + self.current.nbytes - self.current.weight_bytes
+                self._require(contents, needed, self.episode_budget - episode_bytes)
                 self._loading_bytes = needed
                 old, self.current = self.current, await asyncio.to_thread(self._load)
                 self._retired.append((weakref.ref(old), old.id, old.nbytes))
@@ -117,24 +110,21 @@ class Bundles:
                 log("unloaded", bundle=entry[1])
 
     def _load(self) -> Served:
-        bundle = load_bundle(self._path.resolve(), self._device)
-        with nice_pool(1, "load-encoder", PICTURE_NICENESS) as pool:
-            encoder = pool.submit(open_encoder, bundle.path, bundle.manifest, self._device).result()
-        served = Served(bundle, encoder, self._max_picture_pixels)
+        served = Served(self._source.load(), self._max_picture_pixels)
         return_freed_memory()
         return served
 
-    def _require(self, manifest: Manifest, needed: int, free: int) -> None:
+    def _require(self, contents: Contents, needed: int, free: int) -> None:
         if needed > free:
             raise InputError(
-                f"Bundle {manifest.id} will not fit: it needs {needed // MB} MB, and {max(free, 0) // MB} of "
+                f"Bundle {contents.id} will not fit: it needs {needed // MB} MB, and {max(free, 0) // MB} of "
                 f"the server's {self._limit // MB} MB are free. Raise --memory-mb or the container's limit."
             )
 
     def _publish(self) -> None:
         self._metrics.bundle.clear()
         served = self.current
-        self._metrics.bundle.labels(served.id, served.ensemble.provider, served.manifest.precision).set(1)
+        self._metrics.bundle.labels(served.id, served.ensemble.provider, served.precision).set(1)
 
 
 def _collect() -> None:

@@ -4,21 +4,31 @@ import asyncio
 import os
 import signal
 import sys
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from vlnse.cli.options import Device
+from vlnse.cli.options import Device, MinAgreement
+from vlnse.errors import InputError
 from vlnse.terminal import new_app, run
 from vlnse_server.limits import PICTURE_MESSAGE_BYTES, Limits
+
+if TYPE_CHECKING:
+    from vlnse_server.sources import Source
 
 app = new_app()
 
 
 @app.command()
 def serve(
-    bundle: Annotated[Path, Option(help="A folder from vlnse-export. SIGHUP loads it again.")],
+    bundle: Annotated[Path | None, Option(help="A folder from vlnse-export. SIGHUP loads it again.")] = None,
+    ensemble: Annotated[Path | None, Option(help="In its place, an ensemble file, run by torch.")] = None,
+    precision: Annotated[
+        Literal["fp32", "fp16"] | None, Option(help="For --ensemble; fp16 needs a GPU.  [default: fp32]")
+    ] = None,
+    min_agreement: MinAgreement = 0.99,
     host: Annotated[str, Option(help="Beyond loopback, it needs TLS and authentication.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 50051,
     metrics_port: Annotated[int | None, Option(min=0, max=65535, help="For /metrics and /ready.")] = None,
@@ -59,12 +69,10 @@ def serve(
         Literal["debug", "info", "warning", "error"], Option(help="debug adds a line for each refusal.")
     ] = "info",
 ) -> None:
-    """Serve a bundle over gRPC."""
+    """Serve a bundle, or an ensemble file, over gRPC."""
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
-    from vlnse.bundle.encoder import bundled_encoder
-    from vlnse.bundle.manifest import read_manifest
     from vlnse_client.tuning import tune_for_messages
     from vlnse_server.logs import configure_logs
     from vlnse_server.replica import Replica
@@ -75,9 +83,8 @@ def serve(
     # For a name, gRPC is content with any one of its addresses, and would miss a taken port.
     host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     security = configure_security(host, tls_cert, tls_key, client_ca, token_file, insecure)
-    usual_bytes = (
-        PICTURE_MESSAGE_BYTES if bundled_encoder(read_manifest(bundle)) else Limits.max_message_bytes
-    )
+    source = _source(bundle, ensemble, device, precision, min_agreement)
+    usual_bytes = PICTURE_MESSAGE_BYTES if source.takes_pictures() else Limits.max_message_bytes
     limits = Limits(
         memory_mb=memory_mb,
         max_episodes=max_episodes,
@@ -92,7 +99,7 @@ def serve(
     )
     ports = Ports(host=host, port=port, metrics_host=metrics_host.strip("[]"), metrics_port=metrics_port)
     tune_for_messages()
-    server = Server(Replica(bundle, device, limits), ports, security)
+    server = Server(Replica(source, limits), ports, security)
 
     async def serve_and_exit() -> None:
         await server.run(reload_at_once=bool(early_reloads))
@@ -100,6 +107,24 @@ def serve(
         os._exit(0)  # an orderly exit would wait for a hung batch, or a reload
 
     asyncio.run(serve_and_exit())
+
+
+def _source(
+    bundle: Path | None, ensemble: Path | None, device: str, precision: str | None, min_agreement: float
+) -> "Source":
+    if bundle and not ensemble:
+        from vlnse_server.sources import BundleSource
+
+        if precision:
+            raise InputError("A bundle's precision is chosen at export. --precision goes with --ensemble.")
+        return BundleSource(bundle, device)
+    if bundle or not ensemble:
+        raise InputError("Give exactly one of --bundle and --ensemble.")
+    if not find_spec("torch"):
+        raise InputError("--ensemble needs torch, which this install lacks. Export it, and give --bundle.")
+    from vlnse_server.torch_source import TorchSource
+
+    return TorchSource(ensemble, device, precision or "fp32", min_agreement)
 
 
 def main() -> None:

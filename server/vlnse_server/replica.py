@@ -1,7 +1,6 @@
 """What all the streams of one server share."""
 
 import logging
-from pathlib import Path
 
 from vlnse_server.admission import Admission
 from vlnse_server.bundles import Bundles
@@ -10,16 +9,17 @@ from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
 from vlnse_server.peer import Peer
 from vlnse_server.refusals import FAULTS, Refused
+from vlnse_server.sources import Source
 from vlnse_server.workers import HUNG, Workers
 
 DRAINING = "The server is shutting down."
 
 
 class Replica:
-    def __init__(self, bundle: Path, device: str, limits: Limits) -> None:
+    def __init__(self, source: Source, limits: Limits) -> None:
         self.limits = limits
         self.metrics = metrics = Metrics()
-        self.bundles = Bundles(bundle, device, limits, metrics)
+        self.bundles = Bundles(source, limits, metrics)
         self.workers = Workers(metrics, limits.hang_seconds, limits.max_picture_pixels)
         self.admission = Admission(limits, lambda: self.bundles.episode_budget)
         self.peers: set[Peer] = set()

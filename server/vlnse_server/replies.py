@@ -46,7 +46,7 @@ def description(served: Served, limits: Limits, episode_budget: int) -> wire.Des
         members=[wire.Member(name=member.name, arch=member.arch) for member in spec.members],
         vote=spec.vote,
         provider=served.ensemble.provider,
-        precision=served.manifest.precision,
+        precision=served.precision,
         feature_width=spec.features.width,
         features_name=spec.features.name or "",
         features_identity=served.features_identity,

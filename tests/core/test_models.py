@@ -5,23 +5,13 @@ import pytest
 import torch
 
 from benchmarks.plain import PlainEpisodes
-from tests.members import make_member
+from tests.members import lively
 from vlnse.bundle.recording import play
+from vlnse.bundle.scripts import random_observation, varied_scripts
 from vlnse.ensemble.torch_runtime import torch_ensemble
 from vlnse.ensemble.vote import vote
-from vlnse_export.scripts import random_observation, varied_scripts
 
 ARCHS = ["prevalent", "oscar", "past-action", "envdrop"]
-
-
-def lively(arch):
-    """With torch's default weights, attention is too flat for a mistake in it to show."""
-    member = make_member(arch, hidden=128, layers=2)
-    with torch.no_grad():
-        for name, weight in member.policy.named_parameters():
-            if name.endswith(("query.weight", "key.weight")):
-                weight *= 4
-    return member
 
 
 @pytest.mark.parametrize("arch", ["prevalent", "past-action"])

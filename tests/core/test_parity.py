@@ -107,3 +107,10 @@ def test_oscar_and_envdrop_in_one_ensemble_with_prevalent(reference, inputs, fea
     envdrop = {"path": "envdrop-0", "vocab": str(reference / "r2r" / "envdrop_train_vocab.txt")}
     with served(inputs, "oscar-0", "prevalent-0", envdrop, features="seeded") as server:
         check_routes(server.address, reference, features)
+
+
+@pytest.mark.gpu
+def test_four_stacked_members_through_the_server(reference, inputs, features):
+    ensemble = write_ensemble(inputs, *(f"prevalent-{number}" for number in range(4)))
+    with serving(ensemble, "--device", "cuda") as server:
+        check_routes(server.address, reference, features)

@@ -20,7 +20,7 @@ from vlnse.feature_identity import FeatureIdentity
 from vlnse.members.member import Member
 from vlnse.members.snapshot import save_snapshot
 from vlnse.pictures.torch_encoder import TorchEncoder, load_encoder, load_processor
-from vlnse_export.bundling import export_ensemble, export_members
+from vlnse_export.bundling import Options, export_ensemble, export_members
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 VISION = SIZES | {"image_size": 32, "patch_size": 16}
@@ -86,10 +86,10 @@ def test_export_finds_a_moved_encoder_and_takes_no_other(tmp_path):
     with pytest.raises(InputError, match="other weights"):
         export_ensemble(ensemble, out)
     assert not out.exists()
-    assert bundled_encoder(export_ensemble(ensemble, out, str(moved))) == spec
-    assert bundled_encoder(export_ensemble(ensemble, out, encoder=False)) is None
+    assert bundled_encoder(export_ensemble(ensemble, out, Options(encoder=str(moved)))) == spec
+    assert bundled_encoder(export_ensemble(ensemble, out, Options(encoder=False))) is None
     with pytest.raises(InputError, match="do not record a picture encoder"):
-        export_members([member], "sum", out, {}, str(moved))
+        export_members([member], "sum", out, {}, Options(encoder=str(moved)))
 
 
 def test_an_encoder_that_differs_from_torch_is_not_exported(encoder, tmp_path, monkeypatch):

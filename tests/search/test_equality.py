@@ -78,10 +78,12 @@ def test_any_mix_of_members_equals_the_plain_search(
     check_against_plain(findings, members, split, features, chosen)
 
 
-def test_trained_snapshots_equal_the_plain_search(world, trained_run, tmp_path):
+def test_trained_snapshots_equal_the_plain_search(world, trained_run, tmp_path, device):
     whole = load_split(world.data, "val_unseen")
     split, chosen = whole.subset(whole.episodes[::3]), Settings(beam=2, size=3)
-    findings = search([trained_run], split, world.features, tmp_path / "best.json", chosen, Group())
+    findings = search(
+        [trained_run], split, world.features, tmp_path / "best.json", chosen, Group(), device=device
+    )
     members = load_members(find_candidates([trained_run]))
     check_against_plain(findings, members, split, open_features(world.features), chosen)
     assert findings.table.by_periods[-1].members == findings.team

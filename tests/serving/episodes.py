@@ -1,5 +1,6 @@
 """Seeded episodes, their right scores, and ways to talk to a server without our client."""
 
+import signal
 import socket
 import sys
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.members import WORDS
+from tests.servers import wait_until
 from vlnse import observation as engine
 from vlnse_client import Candidate, Observation
 from vlnse_client import navigator_pb2 as wire
@@ -88,6 +90,13 @@ def health(address):
     with grpc.insecure_channel(address) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
     return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
+
+
+def reload(server):
+    count = len(server.events("reload"))
+    server.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: len(server.events("reload")) > count, 120)
+    return server.events("reload")[-1]
 
 
 def free_port():

@@ -1,24 +1,16 @@
 import json
 import shutil
-import signal
 import socket
 from urllib.error import HTTPError
 
 import pytest
 
 from tests.servers import serving, wait_until
-from tests.serving.episodes import assert_scores, expected_scores, health, make_script, point, port_of
+from tests.serving.episodes import assert_scores, expected_scores, health, make_script, point, port_of, reload
 from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
 from vlnse_client import Client, Unavailable
 
 SCRIPT = make_script(0)
-
-
-def reload(server):
-    count = len(server.events("reload"))
-    server.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: len(server.events("reload")) > count, 120)
-    return server.events("reload")[-1]
 
 
 def accepts_connections(address):

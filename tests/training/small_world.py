@@ -24,8 +24,8 @@ def brief_run(world, out, *assignments):
     return train(brief_setup(world, *assignments), out, torch.device("cpu"), Group())
 
 
-def brief_trainer(world, *assignments):
-    return Trainer(brief_setup(world, *assignments), None, torch.device("cpu"), Group())
+def brief_trainer(world, *assignments, device="cpu"):
+    return Trainer(brief_setup(world, *assignments), None, torch.device(device), Group())
 
 
 def train_arguments(world, out, *assignments):

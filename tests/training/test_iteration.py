@@ -53,11 +53,11 @@ def test_augmented_batches_alternate_and_lose_whole_channels(world):
         assert (dropped == dropped[0]).all() == (split.name == "val_unseen")
 
 
-def test_mixed_precision_keeps_float32_weights_and_a_similar_loss(world):
+def test_mixed_precision_keeps_float32_weights_and_a_similar_loss(world, device):
     losses = []
     for precision in ("fp32", "bf16"):
         trainer = brief_trainer(
-            world, *NO_DROPOUT, "arch=past-action", "a2c_weight=0", f"precision={precision}"
+            world, *NO_DROPOUT, "arch=past-action", "a2c_weight=0", f"precision={precision}", device=device
         )
         losses.append(trainer.learner.learn(trainer.plan(1), trainer.setup.features, 1e-3, 1)["imitation"])
         assert {weight.dtype for weight in trainer.learner.weights} == {torch.float32}

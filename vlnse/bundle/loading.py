@@ -1,14 +1,18 @@
 """Opening a bundle: nothing is served from one that is damaged or that misbehaves on this device."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
 from pathlib import Path
+
+from onnxruntime import InferenceSession
 
 from vlnse.bundle.manifest import (
     RECORDING,
     TOKENIZER,
     Manifest,
+    Precision,
     check_unchanged,
     member_folder,
     read_manifest,
@@ -16,11 +20,12 @@ from vlnse.bundle.manifest import (
 )
 from vlnse.bundle.recording import TOLERANCE, load_recording, play, worst_errors
 from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.onnx_runtime import OnnxRuntime
-from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.ensemble.onnx_runtime import CUDA, ENCODE_GRAPH, STEP_GRAPH, OnnxRuntime, open_session
+from vlnse.ensemble.runtime import Runtime
+from vlnse.ensemble.spec import EnsembleSpec, MemberSpec
 from vlnse.errors import InputError
-from vlnse.files import read_text
-from vlnse.machine import threads_per_member, usable_cores
+from vlnse.files import parse, read_text
+from vlnse.machine import member_threads, usable_cores
 from vlnse.text import Tokenizer
 
 
@@ -35,13 +40,14 @@ class Bundle:
         return self.manifest.id
 
 
-def load_bundle(path: Path, device: str = "auto") -> Bundle:
+def load_bundle(path: Path, device: str = "auto", start_pool: Executor | None = None) -> Bundle:
+    """Graphs that start episodes are opened on `start_pool`, so that their threads inherit its priority."""
     manifest = read_manifest(path)
     verify_files(path, manifest)
-    ensemble = open_graphs(path, manifest.ensemble, device)
+    ensemble = open_graphs(path, manifest.ensemble, device_for(manifest.precision, device), start_pool)
     script, expected = load_recording(path / RECORDING)
     errors = worst_errors(play(ensemble, [script])[0], expected)
-    if errors.max() > TOLERANCE:
+    if errors.max() > _tolerance(manifest):
         raise InputError(
             f"{path}: on {ensemble.provider}, {manifest.ensemble.members[errors.argmax()].name} misses the "
             f"scores recorded at export by {errors.max():.2g}. Try another --device, or export again."
@@ -50,14 +56,38 @@ def load_bundle(path: Path, device: str = "auto") -> Bundle:
     return Bundle(path, manifest, ensemble)
 
 
-def open_graphs(bundle: Path, spec: EnsembleSpec, device: str) -> Ensemble:
+def device_for(precision: Precision, device: str) -> str:
+    if precision == "int8" and device == "cuda":
+        raise InputError("An int8 bundle runs only on a CPU. For a GPU, export in fp32 or fp16.")
+    return "cpu" if precision == "int8" else device
+
+
+def open_graphs(
+    bundle: Path, spec: EnsembleSpec, device: str, start_pool: Executor | None = None
+) -> Ensemble:
     folders = [member_folder(bundle, index) for index in range(len(spec.members))]
-    threads = threads_per_member(len(folders))
+
+    def sessions(graph: str, pool: Executor) -> list[InferenceSession]:
+        paths = [folder / graph for folder in folders]
+        return list(pool.map(open_session, paths, repeat(device), member_threads(len(paths))))
+
     with ThreadPoolExecutor(usable_cores()) as pool:
-        runtimes = list(
-            pool.map(
-                lambda member, folder: OnnxRuntime(member, folder, device, threads), spec.members, folders
-            )
-        )
+        encoders, steppers = sessions(ENCODE_GRAPH, start_pool or pool), sessions(STEP_GRAPH, pool)
     shared = cache(Tokenizer)  # snapshots of one run have the same one
-    return Ensemble(spec, runtimes, [shared(read_text(folder / TOKENIZER)) for folder in folders])
+    tokenizers = [shared(read_text(folder / TOKENIZER)) for folder in folders]
+    return Ensemble(spec, list(map(_runtime, spec.members, encoders, steppers)), tokenizers)
+
+
+def _runtime(member: MemberSpec, encoder: InferenceSession, stepper: InferenceSession) -> Runtime:
+    if stepper.get_providers()[0] != CUDA:
+        return OnnxRuntime(member, encoder, stepper)
+    from vlnse.ensemble.bound_runtime import BoundRuntime  # onnx is slow to import
+
+    return BoundRuntime(member, encoder, stepper)
+
+
+def _tolerance(manifest: Manifest) -> float:
+    """The recorded scores are torch's. Other hardware rounds int8 and fp16 otherwise, but no worse."""
+    if manifest.precision == "fp32":
+        return TOLERANCE
+    return max(TOLERANCE, 3 * parse(float, manifest.provenance.get("largest_error"), f"Bundle {manifest.id}"))

@@ -16,6 +16,7 @@ from vlnse.machine import usable_cores
 VERSION = 1
 MANIFEST, RECORDING, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
 DAMAGED = "The bundle is damaged: copy or export it again."
+Precision = Literal["fp32", "fp16", "int8"]
 
 
 class StoredFile(Record):
@@ -26,7 +27,7 @@ class StoredFile(Record):
 class Manifest(Record):
     version: int = VERSION
     id: str  # a checksum of all that decides the scores, so equal exports have equal ids
-    precision: Literal["fp32"] = "fp32"
+    precision: Precision = "fp32"
     ensemble: EnsembleSpec
     files: dict[str, StoredFile]
     provenance: dict[str, JsonValue]
@@ -40,9 +41,13 @@ def member_folder(bundle: Path, index: int) -> Path:
     return bundle / f"member-{index}"
 
 
-def write_manifest(bundle: Path, spec: EnsembleSpec, provenance: dict[str, JsonValue]) -> Manifest:
+def write_manifest(
+    bundle: Path, spec: EnsembleSpec, provenance: dict[str, JsonValue], precision: Precision = "fp32"
+) -> Manifest:
     names = sorted(path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file())
-    draft = Manifest(id="", ensemble=spec, files=_measure(bundle, names), provenance=provenance)
+    draft = Manifest(
+        id="", precision=precision, ensemble=spec, files=_measure(bundle, names), provenance=provenance
+    )
     manifest = draft.model_copy(update={"id": _id_of(draft.model_dump(mode="json"))})
     write_json(bundle / MANIFEST, manifest.model_dump(mode="json"))
     return manifest

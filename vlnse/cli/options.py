@@ -20,6 +20,10 @@ Seed = Annotated[int | None, Option("--seed", help="[default: 0]")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"], Option("--device", help="auto takes CUDA where that works.")
 ]
+MinAgreement = Annotated[
+    float,
+    Option("--min-agreement", min=0, max=1, help="The least share of decisions that must equal fp32's."),
+]
 AsJson = Annotated[
     bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")
 ]

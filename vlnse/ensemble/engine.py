@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from types import EllipsisType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class EpisodeState:
     """Immutable: a step returns the next one, so state changes only when the caller keeps the result."""
 
     instruction: Instruction
-    handles: tuple[Handle, ...]  # for each member
+    handles: tuple[Handle, ...]  # for each runtime
 
     @property
     def steps(self) -> int:
@@ -76,13 +77,29 @@ class Outcome:
         return total / np.float32(len(instruction.tokens))
 
 
+class Seat(NamedTuple):
+    """Where a member runs."""
+
+    runtime: int
+    place: int | EllipsisType = ...  # in a runtime that stacks several, on the first axis of its scores
+
+
 class Ensemble:
     """Members that navigate together. Every method may be called from several threads at once."""
 
-    def __init__(self, spec: EnsembleSpec, runtimes: Sequence[Runtime], tokenizers: Sequence[Tokenizer]):
+    def __init__(
+        self,
+        spec: EnsembleSpec,
+        runtimes: Sequence[Runtime],
+        tokenizers: Sequence[Tokenizer],
+        seats: Sequence[Seat] | None = None,
+    ):
+        """By default each member has a runtime to itself. Those that share one also share their tokens."""
         self.spec = spec
         self.runtimes = list(runtimes)
         self.tokenizers = list(tokenizers)
+        self._seats = list(seats or map(Seat, range(len(runtimes))))
+        self._readers = {seat.runtime: member for member, seat in enumerate(self._seats)}
         self._pool = ThreadPoolExecutor(self.workers, "member")
 
     @property
@@ -113,7 +130,10 @@ class Ensemble:
     def start(self, instructions: Sequence[Instruction], pool: Executor | None = None) -> list[EpisodeState]:
         """Encode a batch. `pool` runs the members, for callers that keep starts on threads of their own."""
         handles = self._each_member(
-            lambda index, runtime: runtime.start([each.tokens[index].ids for each in instructions]), pool
+            lambda index, runtime: runtime.start(
+                [each.tokens[self._readers[index]].ids for each in instructions]
+            ),
+            pool,
         )
         return [
             EpisodeState(instruction, own)
@@ -130,14 +150,16 @@ class Ensemble:
         stepped = self._each_member(
             lambda index, runtime: runtime.step([state.handles[index] for state in states], batch), pool
         )
-        member_scores = np.where(batch.mask, np.array([own.scores for own in stepped]), np.float32(-np.inf))
+        member_scores = np.array([stepped[runtime].scores[place] for runtime, place in self._seats])
+        member_scores = np.where(batch.mask, member_scores, np.float32(-np.inf))
+        attended = [stepped[runtime].word_scores[place] for runtime, place in self._seats]
         with np.errstate(invalid="ignore", over="ignore"):  # Outcome.finite reports these
             scores = vote(member_scores, self.spec.vote)
         outcomes = []
         for row, (state, seen) in enumerate(zip(states, observations, strict=True)):
             end = len(seen.features) + 1
             following = EpisodeState(state.instruction, tuple(own.handles[row] for own in stepped))
-            word_scores = tuple(own.word_scores[row] for own in stepped)
+            word_scores = tuple(own[row] for own in attended)
             outcomes.append(Outcome(following, scores[row, :end], member_scores[:, row, :end], word_scores))
         return outcomes
 

@@ -1,5 +1,6 @@
 """Exported members under ONNX Runtime. Nothing here needs torch."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,7 @@ def _has_nvidia_driver() -> bool:
     return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))  # the second is WSL's
 
 
-class _Graph:
+class Graph:
     """Inputs and outputs are named "<group>/<name>"."""
 
     def __init__(self, session: onnxruntime.InferenceSession):
@@ -55,7 +56,12 @@ class _Graph:
         self.outputs = [node.name.split("/", 1) for node in session.get_outputs()]
 
     def __call__(self, **groups: Named) -> dict[str, Named]:
-        values = self.session.run(None, {full: groups[group][name] for full, group, name in self.inputs})
+        return self.grouped(self.session.run(None, self.feeds(groups)))
+
+    def feeds(self, groups: Mapping[str, Named]) -> Named:
+        return {full: groups[group][name] for full, group, name in self.inputs}
+
+    def grouped(self, values: Sequence[object]) -> dict[str, Named]:
         results: dict[str, Named] = {}
         for (group, name), value in zip(self.outputs, values, strict=True):
             results.setdefault(group, {})[name] = value
@@ -63,11 +69,11 @@ class _Graph:
 
 
 class OnnxRuntime(Runtime):
-    def __init__(self, spec: MemberSpec, folder: Path, device: str, threads: int):
-        self.spec = spec
-        self._encoder = _Graph(open_session(folder / ENCODE_GRAPH, device, threads))
-        self._stepper = _Graph(open_session(folder / STEP_GRAPH, device, threads))
-        self.provider = self._stepper.session.get_providers()[0]
+    def __init__(
+        self, spec: MemberSpec, encoder: onnxruntime.InferenceSession, stepper: onnxruntime.InferenceSession
+    ):
+        self.spec, self.provider = spec, stepper.get_providers()[0]
+        self._encoder, self._stepper = Graph(encoder), Graph(stepper)
 
     def _encode(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
         results = self._encoder(text=text._asdict())

@@ -84,8 +84,8 @@ class Runtime(ABC):
             ragged = self.spec.ragged.get(name)
             before = (slice(None),) * (ragged.axis - 1 if ragged else 0)
             for row, (tokens, steps) in enumerate(lengths):
-                end = None if ragged is None else tokens if ragged.length == "tokens" else steps
-                episodes[row][name] = self._copy(tensor[(row, *before, slice(end))])
+                kept = ... if ragged is None else slice(tokens if ragged.length == "tokens" else steps)
+                episodes[row][name] = self._copy(tensor[(row, *before, kept)])
         return episodes
 
     @abstractmethod

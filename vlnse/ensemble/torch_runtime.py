@@ -13,7 +13,7 @@ from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.runtime import Named, Runtime
 from vlnse.ensemble.spec import Vote
 from vlnse.errors import InputError
-from vlnse.machine import threads_per_member
+from vlnse.machine import member_threads
 from vlnse.members.loading import ensemble_spec
 from vlnse.members.member import Member
 from vlnse.models.policy import Tensors, as_tensors
@@ -75,7 +75,7 @@ class TorchRuntime(Runtime):
 def torch_ensemble(
     members: Sequence[Member], vote: Vote = "sum", device: torch.device | None = None
 ) -> Ensemble:
-    threads = threads_per_member(len(members)) if len(members) > 1 else None
+    threads = min(member_threads(len(members))) if len(members) > 1 else None
     return Ensemble(
         ensemble_spec(members, vote),
         [TorchRuntime(member, device or torch.device("cpu"), threads) for member in members],

@@ -23,17 +23,21 @@ def member_names(entries: Sequence[MemberEntry]) -> list[str]:
     return [str(Path(entry.path).relative_to(shared)).removesuffix(SUFFIX) for entry in entries]
 
 
+def check_unchanged(entry: MemberEntry) -> None:
+    if entry.sha256 and sha256(Path(entry.path)) != entry.sha256:
+        raise InputError(
+            f"{entry.path} has changed since the ensemble was chosen; training may have overwritten it. "
+            "Restore the file, or search again."
+        )
+
+
 def load_member(entry: MemberEntry, name: str | None = None) -> Member:
     path = Path(entry.path)
     if path.is_dir():
         raise InputError(
             f"{path} is a folder, and a member is one file. `vlnse search` picks members from a run."
         )
-    if entry.sha256 and sha256(path) != entry.sha256:
-        raise InputError(
-            f"{path} has changed since the ensemble was chosen; training may have overwritten it. "
-            "Restore the file, or search again."
-        )
+    check_unchanged(entry)
     settings = entry.model_dump(include={"arch", "subout", "max_tokens", "max_moves"}, exclude_none=True)
     name = name or path.name.removesuffix(SUFFIX)
     if is_safetensors(path):

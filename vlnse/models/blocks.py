@@ -100,13 +100,13 @@ class Attention(nn.Module):
         scores = self.scores(rows, grid, context)
         mixed = self.attention_dropout(scores.softmax(-1)) @ context.values
         if grid is not None:
-            mixed = functional.embedding(grid.cells, mixed.view(-1, self.head_width))
-        return self.norm(rows + self.dropout(self.output(mixed.view(-1, self.hidden)))), scores
+            mixed = functional.embedding(grid.cells, mixed.reshape(-1, self.head_width))
+        return self.norm(rows + self.dropout(self.output(mixed.reshape(-1, self.hidden)))), scores
 
     def _spread(self, rows: Tensor, grid: Grid | None) -> Tensor:
         if grid is None:
-            return rows.view(-1, self.heads, 1, self.head_width)
-        return functional.embedding(grid.slots, rows.view(-1, self.head_width))
+            return rows.reshape(-1, self.heads, 1, self.head_width)
+        return functional.embedding(grid.slots, rows.reshape(-1, self.head_width))
 
 
 class FeedForward(nn.Module):

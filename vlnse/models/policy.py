@@ -43,6 +43,8 @@ class Policy(nn.Module, ABC):
     Config: ClassVar[type[PolicyConfig]]
     text_kind: ClassVar[TextKind] = "word-pieces"
     needs_panorama: ClassVar[bool] = False
+    # Both methods run under vmap and never read a tensor's values, so a GPU can stack and record them.
+    stackable: ClassVar[bool] = False
     # By preset, where this architecture departs from the preset's training settings. Sizes go under "model".
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 

@@ -13,6 +13,7 @@ from vlnse.observation import ObservationBatch, Packing, TextBatch
 
 
 class RecurrentBert(Policy):
+    stackable = True
     config: BertConfig
 
     def __init__(self, config: BertConfig, text_layers: int, view_dropout: float):

@@ -46,7 +46,9 @@ class Teacher:
             for row, outcome in zip(rows, ensemble.step([*live.values()], world.observe(rows)), strict=True):
                 step, scores = firsts[row] + outcome.state.steps - 1, outcome.scores
                 # A sum of M scores is M times as sure of itself as one member should be.
-                chances = softmax(scores / len(self.members)) if self.spec.vote == "sum" else scores
+                chances = (
+                    softmax(scores / np.float32(len(self.members))) if self.spec.vote == "sum" else scores
+                )
                 targets[step, : len(chances)] = chances
                 live[row] = outcome.state
                 if outcome.state.steps == counts[row]:

@@ -1,4 +1,4 @@
-"""Made-up episodes of varied shapes, on which exported graphs are compared with torch."""
+"""Made-up episodes of varied shapes, on which faster forms of an ensemble are compared with plain torch."""
 
 import numpy as np
 
@@ -36,6 +36,20 @@ def varied_scripts(spec: EnsembleSpec) -> list[Script]:
         (30, [13, 2, 5, 3, 0, 4]),
         (5, [2]),
     ]
+    return _scripts(random, spec, shapes)
+
+
+def typical_scripts(spec: EnsembleSpec) -> list[Script]:
+    """Shaped like R2R's, and with enough decisions to show a disagreement of 1%."""
+    random = np.random.default_rng(1)
+    shapes = [(int(random.integers(10, 40)), (1 + random.poisson(3, 8)).tolist()) for _ in range(80)]
+    return _scripts(random, spec, shapes)
+
+
+def _scripts(
+    random: np.random.Generator, spec: EnsembleSpec, shapes: list[tuple[int, list[int]]]
+) -> list[Script]:
+    """A shape is the number of words, and of candidates at each step."""
     return [
         Script(
             " ".join(random.choice(_SENTENCE.split(), words)),

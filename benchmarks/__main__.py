@@ -1,0 +1,25 @@
+"""Every speed figure in docs/performance.md comes from one of these. Run nothing else meanwhile."""
+
+from pathlib import Path
+
+from benchmarks import commands, fleet, overhead, pictures, search, serving, shapes, training
+from vlnse.terminal import new_app, run
+
+app = new_app(__doc__)
+for module in (serving, shapes, commands, overhead, pictures, training):
+    app.command(module.__name__.removeprefix("benchmarks."))(module.main)
+app.add_typer(fleet.app, name="fleet")
+app.add_typer(search.app, name="search")
+
+
+@app.command("all")
+def everything(plot: Path = Path("latency.svg")) -> None:
+    """Serving, shapes, commands and overhead, which need no data."""
+    serving.main(plot=plot)
+    shapes.main()
+    commands.main()
+    overhead.main()
+
+
+if __name__ == "__main__":
+    run(app)

@@ -1,0 +1,105 @@
+"""Rewrites a graph's linear layers in int8 or fp16. Memory, state and all between the layers stay fp32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from vlnse.arrays import Floats
+
+INTEGER_PRODUCT = "MatMulIntegerToFloat"
+# Without VNNI, x86 adds neighbouring products in 16 bits: 255 * 128 fits, and anything more may saturate.
+PAIR_LIMIT = 128
+# Their rounding follows the batch's shape. The next layer's int8 rounding would magnify that hugely.
+_SHAPE_DEPENDENT = {"MatMul", "Gemm", "Softmax", "ReduceMean"}
+
+
+def to_int8(model: onnx.ModelProto) -> None:
+    """Each row of activations has its own scale, so that no episode's input changes another's."""
+    graph = _Rewriter(model)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    step, middle = graph.constant(np.float32(1 / 127)), graph.constant(np.uint8(128))
+    columns, tiny = graph.constant(np.array([1])), graph.constant(np.float32(1e-30))
+    quantised: dict[str, tuple[str, str]] = {}  # queries, keys and values share one
+
+    def linear(rows: str, weight: Floats, bias: str, output: str) -> None:
+        if rows not in quantised:
+            peak = graph.add("Max", graph.add("ReduceMax", graph.add("Abs", rows), columns), tiny)
+            quantised[rows] = graph.add("QuantizeLinear", graph.add("Div", rows, peak), step, middle), peak
+        (levels, peak), (integers, scales) = quantised[rows], map(graph.constant, integer_weights(weight))
+        product = graph.add(INTEGER_PRODUCT, levels, integers, step, scales, middle, domain="com.microsoft")
+        graph.add("Add", graph.add("Mul", product, peak), bias, output=output)
+
+    def other(node: onnx.NodeProto) -> None:
+        if node.op_type in _SHAPE_DEPENDENT:
+            graph.in_type(node, TensorProto.DOUBLE)
+        else:
+            graph.nodes.append(node)
+
+    graph.rewrite(linear, other)
+
+
+def integer_weights(weight: Floats) -> tuple[np.ndarray, Floats]:
+    """(outputs, inputs) to int8 (inputs, outputs), and each output's scale."""
+    peaks = np.abs(weight).max(1)
+    neighbours = np.abs(weight[:, 1:] + weight[:, :-1]).max(1, initial=0)
+    scales = np.maximum(
+        np.maximum(peaks, neighbours) / (PAIR_LIMIT - 1), 1e-30
+    )  # rounding may add 1 to a pair
+    return np.ascontiguousarray(np.rint(weight / scales[:, None]).astype(np.int8).T), scales
+
+
+def to_fp16(model: onnx.ModelProto) -> None:
+    graph = _Rewriter(model)
+
+    def linear(rows: str, weight: Floats, bias: str, output: str) -> None:
+        halves = graph.add("Cast", rows, to=TensorProto.FLOAT16), graph.constant(weight.astype(np.float16))
+        product = graph.add("Cast", graph.add("Gemm", *halves, transB=1), to=TensorProto.FLOAT)
+        graph.add("Add", product, bias, output=output)
+
+    graph.rewrite(linear, graph.nodes.append)
+
+
+class _Rewriter:
+    def __init__(self, model: onnx.ModelProto):
+        self.graph = model.graph
+        self.nodes: list[onnx.NodeProto] = []
+
+    def constant(self, value: Any) -> str:
+        name = f"constant/{len(self.graph.initializer)}"
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def add(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        output = output or f"{operator}/{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def in_type(self, node: onnx.NodeProto, kind: int) -> None:
+        values = 1 if node.op_type.startswith("Reduce") else len(node.input)  # the rest are axes
+        inputs = [self.add("Cast", name, to=kind) for name in node.input[:values]] + node.input[values:]
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        result = self.add(node.op_type, *inputs, **attributes)
+        self.add("Cast", result, to=TensorProto.FLOAT, output=node.output[0])
+
+    def rewrite(
+        self, linear: Callable[[str, Floats, str, str], None], other: Callable[[onnx.NodeProto], None]
+    ) -> None:
+        """`linear` gets the rows, weight, bias and output of each nn.Linear, and `other` all other nodes."""
+        weights = {weight.name: weight for weight in self.graph.initializer}
+        for node in self.graph.node:
+            settings = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+            is_linear = node.op_type == "Gemm" and settings == {"alpha": 1, "beta": 1, "transB": 1}
+            if is_linear and len(node.input) == 3 and node.input[1] in weights:
+                rows, weight, bias = node.input
+                linear(rows, numpy_helper.to_array(weights[weight]), bias, node.output[0])
+            else:
+                other(node)
+        del self.graph.node[:]
+        self.graph.node.extend(self.nodes)
+        used = {name for node in self.nodes for name in node.input}
+        for place in reversed(range(len(self.graph.initializer))):
+            if self.graph.initializer[place].name not in used:
+                del self.graph.initializer[place]

@@ -1,0 +1,54 @@
+"""What exported graphs must show before they become a bundle."""
+
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from pydantic import JsonValue
+
+from vlnse.arrays import Floats
+from vlnse.bundle.agreement import agreement_on_scripts
+from vlnse.bundle.loading import open_graphs
+from vlnse.bundle.manifest import RECORDING, Precision
+from vlnse.bundle.recording import TOLERANCE, play, save_recording, worst_errors
+from vlnse.bundle.scripts import typical_scripts, varied_scripts
+from vlnse.ensemble.engine import Ensemble
+from vlnse.errors import InputError
+from vlnse.terminal import progress
+from vlnse_export.trial import Trial
+
+
+def verify(
+    draft: Path, reference: Ensemble, precision: Precision, min_agreement: float, trial: Trial | None
+) -> dict[str, JsonValue]:
+    """Also records the episode that loading replays. Returns what the manifest should say."""
+    # A CPU computes fp16 layers in fp32, so a GPU is the better judge where there is one.
+    exported = open_graphs(draft, reference.spec, "auto" if precision == "fp16" else "cpu")
+    scripts = varied_scripts(reference.spec)
+    expected, found = play(reference, scripts), list(chain(*play(exported, scripts)))
+    errors = worst_errors(found, list(chain(*expected)))
+
+    def refuse_past(limit: float, errors: Floats, fault: str) -> None:
+        if errors.max() >= limit:
+            name = reference.spec.members[errors.argmax()].name
+            raise InputError(
+                f"The exported {name} {fault} by {errors.max():.2g} in {precision}, which is too much. "
+                "No bundle was written."
+            )
+
+    refuse_past(TOLERANCE if precision == "fp32" else np.inf, errors, "differs from torch")
+    if precision == "int8":
+        alone = [scores for script in scripts for scores in play(exported, [script])[0]]
+        refuse_past(TOLERANCE, worst_errors(found, alone), "changes with its batch")
+    save_recording(draft / RECORDING, scripts[0], expected[0])
+
+    if trial:
+        agreement = trial.agreement(exported, reference)
+    elif precision == "fp32":  # scores that are equal leave little to measure
+        agreement = agreement_on_scripts(exported, reference, scripts[:1])
+    else:
+        with progress("Comparing decisions", len(scripts := typical_scripts(reference.spec))) as advance:
+            agreement = agreement_on_scripts(exported, reference, scripts, advance)
+    hint = "" if trial else " Real episodes are a fairer test: give --data, --features and --split."
+    agreement.require(min_agreement, f"No bundle was written.{hint}")
+    return {"largest_error": float(errors.max()), "agreement": agreement.model_dump()}

@@ -1,0 +1,80 @@
+"""An ensemble file, served by torch. Only `--ensemble` imports this, so that bundles need no torch."""
+
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from vlnse.bundle.agreement import agreement_on_scripts
+from vlnse.bundle.recording import TOLERANCE, play, worst_errors
+from vlnse.bundle.scripts import typical_scripts, varied_scripts
+from vlnse.ensemble.engine import Ensemble
+from vlnse.ensemble.stacked_runtime import stacked_ensemble
+from vlnse.ensemble.torch_runtime import choose_device, torch_ensemble
+from vlnse.errors import InputError
+from vlnse.files import sha256
+from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
+from vlnse.members.loading import check_unchanged, load_member, member_names
+from vlnse.search.storage import key_of
+from vlnse_server.logs import log
+from vlnse_server.sources import Contents, Loaded
+
+
+@dataclass(frozen=True)
+class TorchSource:
+    path: Path
+    device: str
+    precision: str
+    min_agreement: float
+
+    def takes_pictures(self) -> bool:
+        return False
+
+    def contents(self) -> Contents:
+        return self._contents_of(self._pinned())
+
+    def verify(self) -> None:
+        for entry in read_ensemble_file(self.path).members:
+            check_unchanged(entry)
+
+    def load(self) -> Loaded:
+        device, half = choose_device(self.device), self.precision == "fp16"
+        if half and device.type == "cpu":
+            raise InputError(
+                "--precision fp16 needs a GPU. For a CPU, serve a `vlnse-export --precision int8`."
+            )
+        file = self._pinned()
+        members = list(map(load_member, file.members, member_names(file.members)))
+        for member in members:
+            if member.assumptions:
+                log("assumed", member=member.name, settings=list(member.assumptions))
+        if device.type == "cpu":  # where members are quicker side by side, a core each
+            ensemble = torch_ensemble(members, file.vote)
+        else:
+            ensemble = stacked_ensemble(members, file.vote, device, half)
+            self.check(ensemble, torch_ensemble(members, file.vote, device))
+        return Loaded(self._contents_of(file), self.precision, ensemble, None)
+
+    def check(self, stacked: Ensemble, plain: Ensemble) -> None:
+        """Nothing is served from a device on which stacking or recording goes wrong."""
+        scripts = varied_scripts(plain.spec)
+        error = worst_errors(list(chain(*play(stacked, scripts))), list(chain(*play(plain, scripts)))).max()
+        if error > TOLERANCE and (self.precision == "fp32" or error == float("inf")):
+            raise InputError(
+                f"On {stacked.provider} in {self.precision}, the members miss plain torch's scores by "
+                f"{error:.2g}. Serve a bundle instead, or use --device cpu."
+            )
+        if self.precision != "fp32":
+            agreement = agreement_on_scripts(stacked, plain, typical_scripts(plain.spec))
+            agreement.require(self.min_agreement, "Serve it in fp32.")
+            log("agreement", **agreement.model_dump())
+
+    def _pinned(self) -> EnsembleFile:
+        """With every member's checksum, so that loading refuses one that is being replaced."""
+        file = read_ensemble_file(self.path)
+        members = [e.model_copy(update={"sha256": e.sha256 or sha256(Path(e.path))}) for e in file.members]
+        return file.model_copy(update={"members": members})
+
+    def _contents_of(self, file: EnsembleFile) -> Contents:
+        entries = [entry.model_dump(exclude={"path"}) for entry in file.members]
+        nbytes = sum(Path(entry.path).stat().st_size for entry in file.members)
+        return Contents(key_of(entries, file.vote, self.precision)[:16], nbytes)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from tests.commands import run
+from tests.core.authors import write_ensemble
+from tests.training.small_world import brief_setup
+from vlnse.distributed import Group
+from vlnse.ensemble.evaluation import evaluate
+from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.errors import InputError
+from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.members.loading import load_members
+from vlnse.training.distillation import distill, distillation_config
+from vlnse.training.run_folder import snapshots_of
+from vlnse.training.setup import set_up
+from vlnse.training.teacher import Teacher
+from vlnse.training.trainer import Trainer
+from vlnse.world.features import open_features
+from vlnse.world.splits import load_split
+
+
+def teacher_of(folder, *snapshots, **settings):
+    return Teacher(write_ensemble(folder, *map(str, snapshots), **settings))
+
+
+@pytest.mark.parametrize("vote", ["sum", "mean-probability"])
+def test_a_member_has_nothing_to_learn_from_copies_of_itself(world, trained_run, tmp_path, vote):
+    early, *_, late = snapshots_of(trained_run)
+
+    def loss(*snapshots):
+        teacher, features = teacher_of(tmp_path, *snapshots, vote=vote), open_features(world.features)
+        # With imitation too, the taught steps are only some of the rollout's.
+        config = distillation_config(teacher, {"init": str(early), "imitation_weight": 1})
+        trainer = Trainer(set_up(config, world.data, features, teacher), None, torch.device("cpu"), Group())
+        return trainer.learner.find_gradients(trainer.plan(1), features)["distillation"]
+
+    assert abs(loss(early, early)) < 1e-4
+    assert loss(early, late) > 0.05
+
+
+def test_a_weak_student_learns_from_the_teacher_alone(world, trained_run, tmp_path):
+    early, *_, before, late = snapshots_of(trained_run)
+    ensemble, out = write_ensemble(tmp_path, str(before), str(late)), tmp_path / "student"
+    inputs = "--data", world.data, "--features", world.features
+    run(
+        "vlnse",
+        "distill",
+        "--ensemble",
+        ensemble,
+        *inputs,
+        "--init",
+        early,
+        "--iterations",
+        100,
+        "--out",
+        out,
+    )
+    [student] = load_members(read_ensemble_file(out / "student.json").members)
+    [start] = teacher_of(tmp_path, early).members
+    split, features = load_split(world.data, "val_unseen"), open_features(world.features)
+    after, first = (
+        evaluate(torch_ensemble([each]), split, features).metrics()["sr"] for each in (student, start)
+    )
+    assert after > first + 15
+    assert student.history.trained_on == start.history.trained_on
+    assert (
+        student.history.selected_on is None
+    )  # nothing says on which buildings the teacher's members were chosen
+
+
+def test_the_student_goes_on_from_the_best_member_and_keeps_to_one_teacher(world, trained_run, tmp_path):
+    early, *_, late = snapshots_of(trained_run)
+    teacher = teacher_of(tmp_path, early, late)
+    config = distillation_config(teacher, {})
+    assert (config.init, config.preset) == (str(late), "tiny")
+    assert config.val_split == teacher.members[1].history.notes["config"]["val_split"]
+
+    rest = (
+        {"iterations": 2},
+        world.data,
+        open_features(world.features),
+        tmp_path / "run",
+        torch.device("cpu"),
+        Group(),
+    )
+    assert distill(teacher, *rest) == distill(teacher, *rest)
+    with pytest.raises(InputError, match="content of the ensemble"):
+        distill(teacher_of(tmp_path, late), *rest)
+    with pytest.raises(InputError, match="vlnse distill"):
+        brief_setup(world, "distillation_weight=1")

@@ -1,0 +1,51 @@
+"""A batch, padded to one of a few shapes: a CUDA graph replays only the shape that it recorded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vlnse.observation import ObservationBatch, Packing, TextBatch
+
+# The smallest buckets. On a GPU, less would be no quicker, and would only make more graphs.
+VIEWS, TOKENS, STEPS, ROWS = 16, 64, 16, 16
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    return max(smallest, 1 << max(0, size - 1).bit_length())
+
+
+def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """With zeros at the end of its first axes."""
+    result = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)
+    result[tuple(map(slice, array.shape))] = array
+    return result
+
+
+def pad_text(text: TextBatch[np.ndarray]) -> TextBatch[np.ndarray]:
+    packing = _pad_packing(text.packing, TOKENS)
+    return TextBatch(padded(text.tokens, packing.cells.shape), *packing)
+
+
+def pad_observations(seen: ObservationBatch[np.ndarray]) -> ObservationBatch[np.ndarray]:
+    packing = _pad_packing(seen.packing, VIEWS)
+    rows, episodes = packing.cells.shape, packing.slots.shape[:1]
+    return ObservationBatch(
+        padded(seen.pose, episodes),
+        padded(seen.features, rows),
+        padded(seen.angles, rows),
+        *packing,
+        padded(seen.panorama, episodes),
+        padded(seen.panorama_angles, episodes),
+    )
+
+
+def _pad_packing(packing: Packing[np.ndarray], narrowest: int) -> Packing[np.ndarray]:
+    """No real episode reads an added row or episode, so what those compute does not matter."""
+    count, width = packing.slots.shape
+    shape = bucket(count), bucket(width, narrowest)
+    slots, mask = padded(packing.slots, shape), padded(packing.mask, shape)
+    slots[:, width:] = slots[:, :1]  # its own first row, as in `packing_of`
+    episode, column = np.divmod(packing.cells, width)
+    return Packing(
+        slots, mask, padded(episode * shape[1] + column, [bucket(len(episode), max(ROWS, narrowest))])
+    )
