@@ -12,13 +12,14 @@ from vlnse.arrays import Floats
 INTEGER_PRODUCT = "MatMulIntegerToFloat"
 # Without VNNI, x86 adds neighbouring products in 16 bits: 255 * 128 fits, and anything more may saturate.
 PAIR_LIMIT = 128
-# Their rounding follows the batch's shape. The next layer's int8 rounding would magnify that hugely.
-_SHAPE_DEPENDENT = {"MatMul", "Gemm", "Softmax", "ReduceMean"}
+# Padding changes the order of their sums, and so a last bit, which the next layer's rounding to int8 would
+# magnify. In float64 it vanishes. Products of several rows need no help: they add their terms in order.
+_SUMS = {"MatMul", "Gemm", "Softmax", "ReduceMean"}
 
 
 def to_int8(model: onnx.ModelProto) -> None:
     """Each row of activations has its own scale, so that no episode's input changes another's."""
-    graph = _Rewriter(model)
+    graph, several_rows = _Rewriter(model), _with_varying_rows(model)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     step, middle = graph.constant(np.float32(1 / 127)), graph.constant(np.uint8(128))
     columns, tiny = graph.constant(np.array([1])), graph.constant(np.float32(1e-30))
@@ -33,12 +34,19 @@ def to_int8(model: onnx.ModelProto) -> None:
         graph.add("Add", graph.add("Mul", product, peak), bias, output=output)
 
     def other(node: onnx.NodeProto) -> None:
-        if node.op_type in _SHAPE_DEPENDENT:
+        if node.op_type in _SUMS and not (node.op_type == "MatMul" and node.input[0] in several_rows):
             graph.in_type(node, TensorProto.DOUBLE)
         else:
             graph.nodes.append(node)
 
     graph.rewrite(linear, other)
+
+
+def _with_varying_rows(model: onnx.ModelProto) -> set[str]:
+    """Batches of matrices with a row for each token or view. There are always at least two of those."""
+    values = onnx.shape_inference.infer_shapes(model).graph.value_info
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in values}
+    return {name for name, shape in shapes.items() if len(shape) > 2 and not shape[-2].HasField("dim_value")}
 
 
 def integer_weights(weight: Floats) -> tuple[np.ndarray, Floats]:

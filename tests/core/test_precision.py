@@ -11,7 +11,7 @@ from tests.members import lively, make_member
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
 from vlnse.bundle.recording import load_recording, play, save_recording, worst_errors
-from vlnse.bundle.scripts import random_observation, typical_scripts
+from vlnse.bundle.scripts import random_observation, typical_scripts, varied_scripts
 from vlnse.ensemble.torch_runtime import torch_ensemble
 from vlnse.errors import InputError
 from vlnse.training.run_folder import snapshots_of
@@ -34,12 +34,13 @@ def int8(members, tmp_path_factory):
 
 def test_int8_is_close_to_fp32_and_the_same_in_any_batch(members, int8):
     ours = load_bundle(int8).ensemble
-    scripts = typical_scripts(ours.spec)[:12]
+    scripts = [*typical_scripts(ours.spec)[:12], *varied_scripts(ours.spec)]
     together = list(chain(*play(ours, scripts)))
     *quantised, envdrop = worst_errors(together, list(chain(*play(torch_ensemble(members), scripts))))
     assert all(1e-3 < error < 0.5 for error in quantised) and envdrop < 1e-4
     alone = [scores for script in scripts for scores in play(ours, [script])[0]]
-    assert worst_errors(together, alone).max() < 1e-5
+    *quantised, envdrop = worst_errors(together, alone)
+    assert quantised == [0, 0, 0] and envdrop < 1e-4
 
 
 @pytest.mark.parametrize("factor", [0, 1e4, np.nan])
