@@ -1,8 +1,8 @@
 """How the server bears overload, a long run with abandoned streams, and reloads.
 
-python -m benchmarks.fleet overload BUNDLE    # a full-size one, so that 10x its capacity can be offered
-python -m benchmarks.fleet soak BUNDLE
-python -m benchmarks.fleet reload BUNDLE OTHER_BUNDLE
+python -m benchmarks fleet overload BUNDLE    # a full-size one, so that 10x its capacity can be offered
+python -m benchmarks fleet soak BUNDLE
+python -m benchmarks fleet reload BUNDLE OTHER_BUNDLE
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """The search's time beside plain evaluation of the same ensembles, and its memory with full-size candidates.
 
-python -m benchmarks.search speed RUN... --data DIR --features FILE --split val_unseen
-python -m benchmarks.search memory --data DIR --features FILE --split val_unseen
+python -m benchmarks search speed RUN... --data DIR --features FILE --split val_unseen
+python -m benchmarks search memory --data DIR --features FILE --split val_unseen
 """
 
 import os

@@ -1,0 +1,38 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from study.jobs import Job, record_of, run_all
+from vlnse.demo.houses import write_world
+from vlnse.errors import InputError
+
+
+def test_jobs_wait_for_their_needs_and_only_changed_ones_run_again(tmp_path):
+    def append(name, text, *needs, seconds=0):
+        code = f"import time; time.sleep({seconds}); open({str(tmp_path / 'order')!r}, 'a').write({text!r})"
+        return Job(name, ["python", "-c", code], needs)
+
+    first = append("first", "a", seconds=0.3)
+    run_all([append("second", "b", "first"), first], tmp_path, workers=2)
+    run_all([append("second", "c", "first"), first], tmp_path, workers=2)
+    assert (tmp_path / "order").read_text() == "abc"
+    assert record_of("first", tmp_path)["seconds"] > 0.3
+    with pytest.raises(InputError, match=r"(?s)third failed.*no luck"):
+        run_all([Job("third", ["python", "-c", "exit('no luck')"])], tmp_path, workers=1)
+
+
+@pytest.mark.slow
+def test_the_whole_study_runs_on_generated_houses(tmp_path):
+    world = write_world(tmp_path, houses=6, unseen=2)
+    inputs = "--data", world.data, "--features", world.features, "--out", tmp_path / "study"
+    brief = "--preset", "tiny", "--set", "iterations=10", "--set", "periods=5", "--set", "batch=4"
+    subprocess.run([sys.executable, "-m", "study", *inputs, *brief], check=True)
+    results = json.loads((tmp_path / "study" / "results.json").read_text())
+    assert {"distilled", "exhaustive", "searched, weights averaged"} <= {
+        row["policy"] for row in results["rows"]
+    }
+    half = results["claims"]["held_out_half"]
+    assert half["server"] == pytest.approx(half["search"])
+    assert "<svg" in (tmp_path / "study" / "gains.svg").read_text()
