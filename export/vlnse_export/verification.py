@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from vlnse.arrays import Floats
-from vlnse.bundle.agreement import agreement_on_scripts
+from vlnse.bundle.agreement import agreement_of, agreement_on_scripts
 from vlnse.bundle.loading import open_graphs
 from vlnse.bundle.manifest import RECORDING, Precision
 from vlnse.bundle.recording import TOLERANCE, play, save_recording, worst_errors
@@ -45,7 +45,7 @@ def verify(
     if trial:
         agreement = trial.agreement(exported, reference)
     elif precision == "fp32":  # scores that are equal leave little to measure
-        agreement = agreement_on_scripts(exported, reference, scripts[:1])
+        agreement = agreement_of(exported, found, list(chain(*expected)))
     else:
         with progress("Comparing decisions", len(scripts := typical_scripts(reference.spec))) as advance:
             agreement = agreement_on_scripts(exported, reference, scripts, advance)

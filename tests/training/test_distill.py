@@ -73,6 +73,7 @@ def test_the_student_goes_on_from_the_best_member_and_keeps_to_one_teacher(world
     teacher = teacher_of(tmp_path, early, late)
     config = distillation_config(teacher, {})
     assert (config.init, config.preset) == (str(late), "tiny")
+    assert distillation_config(teacher, {"preset": "small"}).init is None
     assert config.val_split == teacher.members[1].history.notes["config"]["val_split"]
 
     rest = (

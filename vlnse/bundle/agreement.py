@@ -29,7 +29,7 @@ class Agreement(Record):
         return f"{self.share:.2%} of {self.decisions:,} decisions on {self.episodes} episodes agree with fp32"
 
     def require(self, least: float, remedy: str) -> None:
-        if self.share < least:
+        if not self.share >= least:
             raise InputError(f"Only {self}, and --min-agreement is {least:g}. {remedy}")
 
 
@@ -44,10 +44,18 @@ def agreement_on_scripts(
     scripts: Sequence[Script],
     advance: Callable[[int], None] = lambda count: None,
 ) -> Agreement:
-    same = []
+    found: list[Floats] = []
+    expected: list[Floats] = []
     for first in range(0, len(scripts), _TOGETHER):
-        group, rule = scripts[first : first + _TOGETHER], exact.spec.vote
-        for found, expected in zip(chain(*play(ours, group)), chain(*play(exact, group)), strict=True):
-            same.append(same_decision(vote(found, rule), vote(expected, rule)))
+        group = scripts[first : first + _TOGETHER]
+        found += chain(*play(ours, group))
+        expected += chain(*play(exact, group))
         advance(len(group))
+    return agreement_of(ours, found, expected)
+
+
+def agreement_of(ours: Ensemble, found: Sequence[Floats], expected: Sequence[Floats]) -> Agreement:
+    """From each step's member scores, (M, C + 1), on made-up episodes."""
+    rule = ours.spec.vote
+    same = [same_decision(vote(a, rule), vote(b, rule)) for a, b in zip(found, expected, strict=True)]
     return Agreement(decisions=len(same), same=sum(same), episodes="made-up", provider=ours.provider)

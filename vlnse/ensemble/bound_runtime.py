@@ -1,6 +1,7 @@
 """ONNX Runtime with I/O binding: only observations go to the device, and only scores come back."""
 
 from functools import cache
+from threading import Lock
 
 import numpy as np
 import onnxruntime
@@ -19,7 +20,7 @@ class BoundRuntime(PagedRuntime):
     """It works under any provider, but pays only where the device is not the host."""
 
     def __init__(self, spec: MemberSpec, encoder: InferenceSession, stepper: InferenceSession):
-        super().__init__(spec)
+        super().__init__(spec, Lock())
         self._encoder, self._stepper = Graph(encoder), Graph(stepper)
         self.provider = stepper.get_providers()[0]
         self._device = "cuda" if self.provider == CUDA else "cpu"
@@ -50,7 +51,9 @@ class BoundRuntime(PagedRuntime):
             name: self.pages[name].take(value.shape()[: self.numbered_axes(name)])
             for name, value in values.items()
         }
-        if names := [name for name in rows if self._table(name, values[name]) and rows[name].size]:
+        for name, value in values.items():
+            self._grow(name, value)
+        if names := [name for name in rows if rows[name].size]:
             tables = [self._tables[name] for name in names]
             feeds = _numbered(
                 table=tables,
@@ -60,7 +63,7 @@ class BoundRuntime(PagedRuntime):
             self._run(self._mover("ScatterND", tables), feeds, into=tables)  # in place, so nothing is copied
         return rows
 
-    def _table(self, name: str, like: OrtValue) -> OrtValue:
+    def _grow(self, name: str, like: OrtValue) -> None:
         old, capacity = self._tables.get(name), self.pages[name].capacity
         if old is None or old.shape()[0] < capacity:
             row = like.shape()[self.numbered_axes(name) :]
@@ -68,7 +71,6 @@ class BoundRuntime(PagedRuntime):
             if old is not None:
                 grown[: old.shape()[0]] = old.numpy()
             self._tables[name] = OrtValue.ortvalue_from_numpy(grown, self._device)
-        return self._tables[name]
 
     def _mover(self, operator: str, tables: list[OrtValue]) -> InferenceSession:
         return _row_session(operator, tuple(table.element_type() for table in tables), self.provider)

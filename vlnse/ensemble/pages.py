@@ -6,10 +6,10 @@ has one table on the device, and handles hold the numbers of their rows: keys of
 """
 
 import math
-import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -51,11 +51,9 @@ class Pages:
 class PagedRuntime(Runtime):
     """`_encode` and `_step` take and give row numbers, and keep their tables as long as `pages` say."""
 
-    # A device runs one batch at a time anyway, and only one CUDA graph can be recorded at a time.
-    _turn = threading.Lock()
-
-    def __init__(self, spec: MemberSpec):
-        self.spec = spec
+    def __init__(self, spec: MemberSpec, turn: AbstractContextManager[object]):
+        """Batches take turns, since each may move the tables."""
+        self.spec, self._turn = spec, turn
         self.pages: dict[str, Pages] = defaultdict(Pages)
 
     def start(self, instructions: Sequence[Ints]) -> list[Handle]:

@@ -27,6 +27,7 @@ class Replays:
         self._device = device
         self._recordings: OrderedDict[object, _Recording] = OrderedDict()
         self._pool: Any = None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __len__(self) -> int:
         return len(self._recordings)
@@ -49,18 +50,18 @@ class Replays:
     def forget(self) -> None:
         """Call it when a tensor that the functions use has moved."""
         self._recordings.clear()
-        self._pool = None
 
     def _record(self, run: Callable[[], Sequence[Tensor]]) -> Callable[[], Sequence[Tensor]]:
-        if self._device.type != "cuda":
+        if self._stream is None:
             return run
-        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        main, side = torch.cuda.current_stream(), self._stream
         side.wait_stream(main)
         with torch.cuda.stream(side):
             run()  # libraries set themselves up at their first call, which cannot be recorded
         main.wait_stream(side)
         # Graphs share their working memory, which is safe because outputs are copied out at once.
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        if not self._recordings:  # a pool ends with its last graph
+            self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
             outputs = run()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,14 @@ from vlnse.members.member import Member, empty_policy
 from vlnse.models.policy import Policy, Tensors, as_tensors
 from vlnse.observation import ObservationBatch, TextBatch, pack_text
 
+_TURN = Lock()  # for all runtimes, since a process can record only one CUDA graph at a time
+
 
 class StackedRuntime(PagedRuntime):
     """Its scores have the members as their first axis."""
 
     def __init__(self, members: Sequence[Member], device: torch.device, half: bool):
-        super().__init__(members[0].spec)
+        super().__init__(members[0].spec, _TURN)
         self.provider, self.replays = f"torch {device.type}, stacked", Replays(device)
         self._device, self._half = device, half
         first = members[0].policy

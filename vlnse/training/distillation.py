@@ -56,7 +56,10 @@ def distillation_config(teacher: Teacher, chosen: Mapping[str, Any]) -> TrainCon
     inherited = {name: recorded[name] for name in _AS_THE_MEMBER} if isinstance(recorded, dict) else {}
     settings = {"arch": member.policy.arch, "preset": "paper", **inherited}
     entry = teacher.entries[best]
-    if "init" not in chosen and chosen.get("arch", member.policy.arch) == member.policy.arch:
+    # Another architecture or preset asks for another model, whose sizes the member's must not replace.
+    if "init" not in chosen and all(
+        chosen.get(name) in (None, settings[name]) for name in ("arch", "preset")
+    ):
         settings |= {"init": entry.path, "vocab": entry.vocab}
         settings["model"] = entry.model_dump(include={"subout", "max_tokens", "max_moves"}, exclude_none=True)
     return resolve_config(merged(settings, _ONLY_THE_TEACHER, chosen))
