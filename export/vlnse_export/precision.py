@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from vlnse.arrays import Floats
+from vlnse.models.policy import ANGLE_REPEATS, ANGLE_WIDTH
 
 INTEGER_PRODUCT = "MatMulIntegerToFloat"
 # Without VNNI, x86 adds neighbouring products in 16 bits: 255 * 128 fits, and anything more may saturate.
@@ -20,12 +21,19 @@ _SUMS = {"MatMul", "Gemm", "Softmax", "ReduceMean"}
 def to_int8(model: onnx.ModelProto) -> None:
     """Each row of activations has its own scale, so that no episode's input changes another's."""
     graph, several_rows = _Rewriter(model), _with_varying_rows(model)
+    with_angles = _joined_with_angles(model.graph)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     step, middle = graph.constant(np.float32(1 / 127)), graph.constant(np.uint8(128))
     columns, tiny = graph.constant(np.array([1])), graph.constant(np.float32(1e-30))
     quantised: dict[str, tuple[str, str]] = {}  # queries, keys and values share one
 
     def linear(rows: str, weight: Floats, bias: str, output: str) -> None:
+        if parts := with_angles.get(rows):
+            # An angle's rounding error would repeat with it, and outweigh all others. Folded, it is cheap.
+            (rows, angles), (weight, repeated) = parts, np.hsplit(weight, [-ANGLE_WIDTH])
+            folded = graph.constant(repeated.reshape(len(weight), ANGLE_REPEATS, -1).sum(1).T)
+            graph.in_float64(helper.make_node("Gemm", [angles, folded, bias], [f"{output}/angles"]))
+            bias = f"{output}/angles"
         if rows not in quantised:
             peak = graph.add("Max", graph.add("ReduceMax", graph.add("Abs", rows), columns), tiny)
             quantised[rows] = graph.add("QuantizeLinear", graph.add("Div", rows, peak), step, middle), peak
@@ -35,11 +43,31 @@ def to_int8(model: onnx.ModelProto) -> None:
 
     def other(node: onnx.NodeProto) -> None:
         if node.op_type in _SUMS and not (node.op_type == "MatMul" and node.input[0] in several_rows):
-            graph.in_type(node, TensorProto.DOUBLE)
+            graph.in_float64(node)
         else:
             graph.nodes.append(node)
 
     graph.rewrite(linear, other)
+
+
+def _joined_with_angles(graph: onnx.GraphProto) -> dict[str, tuple[str, str]]:
+    """The results of `with_angles`, and the values (N, D) and angles (N, 4) that each was made from."""
+    makers = {name: node for node in graph.node for name in node.output}
+
+    def repeats(name: str) -> list[int] | None:
+        tile = makers.get(name)
+        count = makers.get(tile.input[1]) if tile and tile.op_type == "Tile" else None
+        return (
+            numpy_helper.to_array(count.attribute[0].t).tolist()
+            if count and count.op_type == "Constant"
+            else None
+        )
+
+    return {
+        node.output[0]: (node.input[0], makers[node.input[1]].input[0])
+        for node in graph.node
+        if node.op_type == "Concat" and len(node.input) == 2 and repeats(node.input[1]) == [1, ANGLE_REPEATS]
+    }
 
 
 def _with_varying_rows(model: onnx.ModelProto) -> set[str]:
@@ -85,9 +113,11 @@ class _Rewriter:
         self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def in_type(self, node: onnx.NodeProto, kind: int) -> None:
+    def in_float64(self, node: onnx.NodeProto) -> None:
         values = 1 if node.op_type.startswith("Reduce") else len(node.input)  # the rest are axes
-        inputs = [self.add("Cast", name, to=kind) for name in node.input[:values]] + node.input[values:]
+        inputs = [self.add("Cast", name, to=TensorProto.DOUBLE) for name in node.input[:values]] + node.input[
+            values:
+        ]
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         result = self.add(node.op_type, *inputs, **attributes)
         self.add("Cast", result, to=TensorProto.FLOAT, output=node.output[0])
@@ -105,9 +135,13 @@ class _Rewriter:
                 linear(rows, numpy_helper.to_array(weights[weight]), bias, node.output[0])
             else:
                 other(node)
+        used, needed = {output.name for output in self.graph.output}, []
+        for node in reversed(self.nodes):
+            if used.intersection(node.output):
+                used.update(node.input)
+                needed.append(node)
         del self.graph.node[:]
-        self.graph.node.extend(self.nodes)
-        used = {name for node in self.nodes for name in node.input}
+        self.graph.node.extend(reversed(needed))
         for place in reversed(range(len(self.graph.initializer))):
             if self.graph.initializer[place].name not in used:
                 del self.graph.initializer[place]
