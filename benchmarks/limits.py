@@ -36,7 +36,7 @@ def _rounds_per_second(work: Callable[[int], object]) -> float:
     """Each core works by itself, as members do."""
     cores, seconds, threads = usable_cores(), [], torch.get_num_threads()
     with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        for _ in range(20):
+        for _ in range(50):
             began = time.perf_counter()
             list(pool.map(work, range(cores)))
             seconds.append(time.perf_counter() - began)

@@ -25,7 +25,7 @@ BUSY = 16  # clients
 
 def main(
     precision: Precision = "fp32",
-    seconds: Annotated[float, Option(help="Of load, for each row.")] = 8,
+    seconds: Annotated[float, Option(help="Of load, for each row.")] = 5,
     archs: Annotated[list[str] | None, Option("--arch", help="By default, all four.")] = None,
 ) -> None:
     """Every architecture, 1 to 8 members, 1 to 256 clients, 7 to 160 tokens and 1 to 13 candidates."""

@@ -8,7 +8,7 @@ from typer import Option
 
 from benchmarks.servers import serving
 from study import jobs, presentation, results
-from study.plan import Plan
+from study.plan import AVERAGED, Plan
 from vlnse.cli.options import Assignments, Data, Features
 from vlnse.ensemble.remote import RemoteEnsemble
 from vlnse.files import write_json
@@ -31,6 +31,7 @@ def main(
     features, split = open_features(features_file), load_split(data, "val_unseen")
     plan.write_r4r_sample()
     jobs.run_all(plan.jobs(), plan.logs, workers)
+    jobs.run_all(list(map(plan.average, AVERAGED)), plan.logs, workers)
 
     note("Walking each policy through the whole split.")
     r2r, r4r = (

@@ -7,7 +7,9 @@ from pathlib import Path
 from study.jobs import Job
 from vlnse.data.r4r import join_paths
 from vlnse.files import write_json
+from vlnse.members.ensemble_file import EnsembleFile, MemberEntry, write_ensemble_file
 from vlnse.training.config import chosen_settings, resolve_config
+from vlnse.training.run_folder import snapshots_of
 from vlnse.world.layout import annotation_files
 from vlnse.world.splits import load_split
 
@@ -22,6 +24,8 @@ RUNS = {
     "oscar": "--arch oscar",
     "envdrop": "--arch envdrop",
 }
+AVERAGED = (*SEEDS, "cyclic")
+LAST = 4  # snapshots that vote without a search: as many as a search may choose
 MIXED = (SEEDS[0], "past-action")
 # Imitation alone: the other losses pull straight at the goal, which is not the way that R4R describes.
 R4R_LOSSES = "--set a2c_weight=0 --set correction_weight=0"
@@ -79,16 +83,19 @@ class Plan:
             *(self._search(name, [name]) for name in RUNS),
             self._search("exhaustive", MIXED, "--exhaustive"),
             self._search("as-the-paper", SEEDS[:1], holdout=False),
-            *(
-                Job(
-                    f"average-{name}",
-                    ["vlnse", "average", "--ensemble", self.ensemble(name)],
-                    [f"search-{name}"],
-                )
-                for name in (*SEEDS, "cyclic")
-            ),
             Job("export", ["vlnse-export", "--ensemble", self.ensemble("mixed")], ["search-mixed"]),
         ]
+
+    def last_snapshots(self, name: str) -> list[Path]:
+        return snapshots_of(self.run(name))[-LAST:]
+
+    def average(self, name: str) -> Job:
+        """Of a finished run's last snapshots, since a search may choose only one."""
+        file = self.ensemble(f"last-{name}")
+        write_ensemble_file(
+            file, EnsembleFile(members=[MemberEntry(path=str(p)) for p in self.last_snapshots(name)])
+        )
+        return Job(f"average-{name}", ["vlnse", "average", "--ensemble", file])
 
     def write_r4r_sample(self) -> None:
         """Evenly spaced paths, with one instruction each."""

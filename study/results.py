@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from study.jobs import record_of
-from study.plan import RUNS, SEEDS, Plan
+from study.plan import AVERAGED, LAST, RUNS, SEEDS, Plan
 from vlnse.ensemble.evaluation import evaluate
 from vlnse.ensemble.spec import Vote
 from vlnse.ensemble.torch_runtime import torch_ensemble
@@ -23,7 +23,6 @@ from vlnse.world.features import ViewFeatures
 from vlnse.world.metrics import Scores, summarise
 from vlnse.world.splits import Split, halves
 
-LAST = 4  # snapshots that vote without a search: as many as a search may choose
 Team = Sequence[Path]
 
 
@@ -97,9 +96,11 @@ def table(plan: Plan, r2r: Judge, r4r: Judge) -> list[Row]:
     rows = []
     for name in RUNS:
         team, single = searched(plan, name)
-        others = {f"last {LAST}, no search": snapshots_of(plan.run(name))[-LAST:], "searched": team}
-        if (average := plan.ensemble(name).with_suffix(f".average{SUFFIX}")).exists():
-            others |= {"searched, mean probabilities": team, "searched, weights averaged": [average]}
+        last = plan.last_snapshots(name)
+        others = {"searched": team, f"last {LAST}": last}
+        if name in AVERAGED:
+            average = plan.ensemble(f"last-{name}").with_suffix(f".average{SUFFIX}")
+            others |= {f"last {LAST}, mean probabilities": last, f"last {LAST}, weights averaged": [average]}
         rows += r2r.rows(name, single, others)
 
     bests = [searched(plan, name).single[0] for name in SEEDS]

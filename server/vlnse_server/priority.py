@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-START_NICENESS = 5  # a quarter of a core that a step also wants
+START_NICENESS = 9  # an eighth of a core that a step also wants
 PICTURE_NICENESS = 10  # a tenth
 
 

@@ -52,8 +52,9 @@ class Lane(Generic[Item, Result]):
         worker: Executor,
         budget: int,
         metrics: Metrics,
-        others_busy: Callable[[], bool] = lambda: False,
+        others_busy: Callable[[], bool] | None = None,
     ) -> None:
+        """Only a lane that is given `others_busy` lingers."""
         self.kind, self._work, self._worker, self._budget = kind, work, worker, budget
         self._others_busy = others_busy
         self._urgent: deque[Job[Item, Result]] = deque()
@@ -117,13 +118,15 @@ class Lane(Generic[Item, Result]):
             self._task, self._running = None, []
 
     async def _linger(self) -> None:
-        """Let a burst of requests finish arriving, if the cores have other work meanwhile.
+        """Let a burst of requests finish arriving, if the cores have other work or two groups take turns.
 
         Every batch reads all the weights. Without this, the first of several clients that were
         answered together would pay for that alone, and they would stay apart from then on.
         """
         seconds = min(LINGER * self._last_seconds, LONGEST_LINGER)
-        if seconds >= SHORTEST_LINGER and len(self._waiting) < self._budget and self._others_busy():
+        if seconds < SHORTEST_LINGER or len(self._waiting) >= self._budget or self._others_busy is None:
+            return
+        if self._others_busy() or (self._running and self._waiting):
             await asyncio.sleep(seconds)
 
     async def _run(self, batch: list[Job[Item, Result]]) -> None:

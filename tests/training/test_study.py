@@ -30,7 +30,7 @@ def test_the_whole_study_runs_on_generated_houses(tmp_path):
     brief = "--preset", "tiny", "--set", "iterations=10", "--set", "periods=5", "--set", "batch=4"
     subprocess.run([sys.executable, "-m", "study", *inputs, *brief], check=True)
     results = json.loads((tmp_path / "study" / "results.json").read_text())
-    assert {"distilled", "exhaustive", "searched, weights averaged"} <= {
+    assert {"distilled", "exhaustive", "last 4, weights averaged"} <= {
         row["policy"] for row in results["rows"]
     }
     half = results["claims"]["held_out_half"]
