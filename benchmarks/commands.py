@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 from unittest.mock import patch
@@ -15,8 +16,14 @@ from benchmarks.painting import saved, scenery
 from benchmarks.rows import show
 from benchmarks.servers import serving
 from vlnse.demo.houses import write_world
+from vlnse.feature_identity import FeatureIdentity
+from vlnse.members.ensemble_file import MemberEntry
+from vlnse.members.loading import load_member
+from vlnse.members.snapshot import save_snapshot
+from vlnse.training.run_folder import snapshots_of
 
 UNSEEN_HOUSES = 78  # 2,340 episodes; R2R's val_unseen has 2,349
+CANDIDATES = 4
 PROGRAMS = ("vlnse", "vlnse-export", "vlnse-server", "vlnse-client")
 # A child starts with its parent's peak memory on record, so a small process has to stand in between.
 _MEASURE = (
@@ -35,15 +42,25 @@ def main(
     for program in PROGRAMS:
         timed(f"{program} --help", 1, program, "--help")
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, VLNSE_CACHE=scratch):
-        members = Path(scratch) / "members"
         world = write_world(Path(scratch) / "training")
         train = "vlnse", "train", "--data", world.data, "--features", world.features, "--arch", "prevalent"
         for scale in (1, 10):  # in iterations, of which `tiny` has 360
-            out = members if scale == 10 else members.with_name("brief")
+            out = Path(scratch) / f"run-{scale}"
             timed("train", scale, *train, "--preset", "tiny", "--iterations", 36 * scale, "--out", out)
+        members = for_any_houses(out, Path(scratch) / "members")
         for scale in scales or [1, 10]:
             time_evaluation(Path(scratch) / f"houses-{scale}", members, scale)
             time_features(Path(scratch) / f"pictures-{scale}", encoder, scale)
+
+
+def for_any_houses(run: Path, folder: Path) -> Path:
+    """The last snapshots, without their record of the features: other worlds reuse the houses' names."""
+    for path in snapshots_of(run)[-CANDIDATES:]:
+        member = load_member(MemberEntry(path=str(path)))
+        save_snapshot(
+            folder / path.name, replace(member, features=FeatureIdentity(width=member.features.width))
+        )
+    return folder
 
 
 def time_evaluation(folder: Path, members: Path, scale: int) -> None:
@@ -51,7 +68,7 @@ def time_evaluation(folder: Path, members: Path, scale: int) -> None:
     data = "--data", world.data, "--split", "val_unseen"
     inputs, best, bundle = (*data, "--features", world.features), folder / "best.json", folder / "best.bundle"
     for label in ("data check, converting features", "data check again"):
-        timed(label, scale, "vlnse", "data", "check", "--data", world.data, "--features", world.features)
+        timed(label, scale, "vlnse", "data", "check", world.data, "--features", world.features)
     timed("search", scale, "vlnse", "search", members, *inputs, "--size", 2, "--min-size", 2, "--out", best)
     timed("export", scale, "vlnse-export", "--ensemble", best)
     timed(
