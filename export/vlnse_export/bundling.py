@@ -21,7 +21,7 @@ from vlnse.ensemble.evaluation import check_features
 from vlnse.ensemble.spec import Vote
 from vlnse.ensemble.torch_runtime import torch_ensemble
 from vlnse.errors import InputError
-from vlnse.files import atomic, read_json, sha256
+from vlnse.files import atomic, read_json
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import Member
@@ -51,7 +51,7 @@ def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = No
         "members": [
             {
                 "name": member.name,
-                "sha256": entry.sha256 or sha256(Path(entry.path)),
+                "sha256": entry.digest(),
                 "config": member.policy.config.model_dump(),
                 "assumed": list(member.assumptions),
                 "history": member.history.model_dump(),

@@ -81,9 +81,8 @@ def integer_weights(weight: Floats) -> tuple[np.ndarray, Floats]:
     """(outputs, inputs) to int8 (inputs, outputs), and each output's scale."""
     peaks = np.abs(weight).max(1)
     neighbours = np.abs(weight[:, 1:] + weight[:, :-1]).max(1, initial=0)
-    scales = np.maximum(
-        np.maximum(peaks, neighbours) / (PAIR_LIMIT - 1), 1e-30
-    )  # rounding may add 1 to a pair
+    # Rounding may add 1 to a pair.
+    scales = np.maximum(np.maximum(peaks, neighbours) / (PAIR_LIMIT - 1), 1e-30)
     return np.ascontiguousarray(np.rint(weight / scales[:, None]).astype(np.int8).T), scales
 
 
@@ -96,6 +95,10 @@ def to_fp16(model: onnx.ModelProto) -> None:
         graph.add("Add", product, bias, output=output)
 
     graph.rewrite(linear, graph.nodes.append)
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 class _Rewriter:
@@ -115,11 +118,8 @@ class _Rewriter:
 
     def in_float64(self, node: onnx.NodeProto) -> None:
         values = 1 if node.op_type.startswith("Reduce") else len(node.input)  # the rest are axes
-        inputs = [self.add("Cast", name, to=TensorProto.DOUBLE) for name in node.input[:values]] + node.input[
-            values:
-        ]
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        result = self.add(node.op_type, *inputs, **attributes)
+        doubles = [self.add("Cast", name, to=TensorProto.DOUBLE) for name in node.input[:values]]
+        result = self.add(node.op_type, *doubles, *node.input[values:], **_attributes(node))
         self.add("Cast", result, to=TensorProto.FLOAT, output=node.output[0])
 
     def rewrite(
@@ -128,8 +128,7 @@ class _Rewriter:
         """`linear` gets the rows, weight, bias and output of each nn.Linear, and `other` all other nodes."""
         weights = {weight.name: weight for weight in self.graph.initializer}
         for node in self.graph.node:
-            settings = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-            is_linear = node.op_type == "Gemm" and settings == {"alpha": 1, "beta": 1, "transB": 1}
+            is_linear = node.op_type == "Gemm" and _attributes(node) == {"alpha": 1, "beta": 1, "transB": 1}
             if is_linear and len(node.input) == 3 and node.input[1] in weights:
                 rows, weight, bias = node.input
                 linear(rows, numpy_helper.to_array(weights[weight]), bias, node.output[0])

@@ -25,8 +25,9 @@ def verify(
     # A CPU computes fp16 layers in fp32, so a GPU is the better judge where there is one.
     exported = open_graphs(draft, reference.spec, "auto" if precision == "fp16" else "cpu")
     scripts = varied_scripts(reference.spec)
-    expected, found = play(reference, scripts), list(chain(*play(exported, scripts)))
-    errors = worst_errors(found, list(chain(*expected)))
+    recorded = play(reference, scripts)
+    expected, found = list(chain(*recorded)), list(chain(*play(exported, scripts)))
+    errors = worst_errors(found, expected)
 
     def refuse_past(limit: float, errors: Floats, fault: str) -> None:
         if errors.max() >= limit:
@@ -40,12 +41,12 @@ def verify(
     if precision == "int8":
         alone = [scores for script in scripts for scores in play(exported, [script])[0]]
         refuse_past(TOLERANCE, worst_errors(found, alone), "changes with its batch")
-    save_recording(draft / RECORDING, scripts[0], expected[0])
+    save_recording(draft / RECORDING, scripts[0], recorded[0])
 
     if trial:
         agreement = trial.agreement(exported, reference)
     elif precision == "fp32":  # scores that are equal leave little to measure
-        agreement = agreement_of(exported, found, list(chain(*expected)))
+        agreement = agreement_of(exported, found, expected)
     else:
         with progress("Comparing decisions", len(scripts := typical_scripts(reference.spec))) as advance:
             agreement = agreement_on_scripts(exported, reference, scripts, advance)

@@ -11,7 +11,6 @@ from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.stacked_runtime import stacked_ensemble
 from vlnse.ensemble.torch_runtime import choose_device, torch_ensemble
 from vlnse.errors import InputError
-from vlnse.files import sha256
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
 from vlnse.members.loading import check_unchanged, load_member, member_names
 from vlnse.search.storage import key_of
@@ -71,7 +70,7 @@ class TorchSource:
     def _pinned(self) -> EnsembleFile:
         """With every member's checksum, so that loading refuses one that is being replaced."""
         file = read_ensemble_file(self.path)
-        members = [e.model_copy(update={"sha256": e.sha256 or sha256(Path(e.path))}) for e in file.members]
+        members = [e.model_copy(update={"sha256": e.digest()}) for e in file.members]
         return file.model_copy(update={"members": members})
 
     def _contents_of(self, file: EnsembleFile) -> Contents:

@@ -7,7 +7,7 @@ import numpy as np
 from vlnse.observation import ObservationBatch, Packing, TextBatch
 
 # The smallest buckets. On a GPU, less would be no quicker, and would only make more graphs.
-VIEWS, TOKENS, STEPS, ROWS = 16, 64, 16, 16
+VIEWS, TOKENS, STEPS = 16, 64, 16
 
 
 def bucket(size: int, smallest: int = 1) -> int:
@@ -46,6 +46,4 @@ def _pad_packing(packing: Packing[np.ndarray], narrowest: int) -> Packing[np.nda
     slots, mask = padded(packing.slots, shape), padded(packing.mask, shape)
     slots[:, width:] = slots[:, :1]  # its own first row, as in `packing_of`
     episode, column = np.divmod(packing.cells, width)
-    return Packing(
-        slots, mask, padded(episode * shape[1] + column, [bucket(len(episode), max(ROWS, narrowest))])
-    )
+    return Packing(slots, mask, padded(episode * shape[1] + column, [bucket(len(episode), narrowest)]))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt
 
 from vlnse.ensemble.spec import Vote
-from vlnse.files import Record, check_version, parse, read_json, write_json
+from vlnse.files import Record, check_version, parse, read_json, sha256, write_json
 
 VERSION = 1
 
@@ -21,6 +21,10 @@ class MemberEntry(Record):
     max_tokens: PositiveInt | None = None
     max_moves: PositiveInt | None = None
     features: str | None = None
+
+    def digest(self) -> str:
+        """The recorded checksum, or else that of the file as it is now."""
+        return self.sha256 or sha256(Path(self.path))
 
     def resolved(self, folder: Path) -> "MemberEntry":
         """With paths relative to `folder` made absolute. A `vocab` that is no path is a hub name."""

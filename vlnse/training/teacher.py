@@ -9,7 +9,6 @@ from vlnse.arrays import Floats
 from vlnse.ensemble.evaluation import instruction_text
 from vlnse.ensemble.torch_runtime import torch_ensemble
 from vlnse.ensemble.vote import softmax
-from vlnse.files import sha256
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import ensemble_spec, load_members
 from vlnse.search.results import joint_history
@@ -25,7 +24,7 @@ class Teacher:
         self.entries, self.members = file.members, load_members(file.members)
         self.spec = ensemble_spec(self.members, file.vote)
         self.history = joint_history(file, ensemble_file, self.members)
-        self.digest = key_of(file.vote, *(entry.sha256 or sha256(Path(entry.path)) for entry in file.members))
+        self.digest = key_of(file.vote, *(entry.digest() for entry in file.members))
         self.move_to(torch.device("cpu"))
 
     def move_to(self, device: torch.device) -> None:
