@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks import commands, fleet, overhead, pictures, search, serving, shapes, training
-from vlnse.terminal import new_app, run
+from vlnse.base.terminal import new_app, run
 
 app = new_app(__doc__)
 for module in (serving, shapes, commands, overhead, pictures, training):

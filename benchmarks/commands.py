@@ -16,11 +16,10 @@ from benchmarks.painting import saved, scenery
 from benchmarks.rows import show
 from benchmarks.servers import serving
 from vlnse.demo.houses import write_world
-from vlnse.feature_identity import FeatureIdentity
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member
-from vlnse.members.snapshot import save_snapshot
-from vlnse.training.run_folder import snapshots_of
+from vlnse.members.snapshot import save_snapshot, snapshots_of
+from vlnse.world.feature_identity import FeatureIdentity
 
 UNSEEN_HOUSES = 78  # 2,340 episodes; R2R's val_unseen has 2,349
 CANDIDATES = 4

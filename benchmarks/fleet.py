@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.servers import load, serving, wait_until
-from vlnse.terminal import new_app, print_json
+from vlnse.base.terminal import new_app, print_json
 from vlnse_client import AsyncClient, Client
 from vlnse_client.load.traffic import synthetic_observation
 

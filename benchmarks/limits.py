@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from vlnse.base.machine import usable_cores
 from vlnse.bundle.recording import Script, play
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.machine import usable_cores
 from vlnse.members.member import Member
+from vlnse.runtimes.choice import torch_ensemble
 
 READ_BYTES = 600_000_000  # far more than any cache holds
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from vlnse.feature_identity import FeatureIdentity
 from vlnse.members.member import Member
 from vlnse.models.registry import architecture
-from vlnse.text import tokenizer_from_texts
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.text import tokenizer_from_texts
 from vlnse_export.bundling import export_members
 
 WORDS = (

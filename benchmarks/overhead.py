@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.members import make_bundle
 from benchmarks.rows import time_peer
 from benchmarks.servers import load, serving
-from vlnse.terminal import note, print_json
+from vlnse.base.terminal import note, print_json
 
 CLIENTS = (1, 64)
 

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.members import make_member
-from vlnse.feature_identity import FeatureIdentity
 from vlnse.pictures.spec import EncoderSpec
+from vlnse.world.feature_identity import FeatureIdentity
 from vlnse_export.bundling import export_members
 
 

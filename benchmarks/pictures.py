@@ -26,11 +26,11 @@ from PIL import Image
 
 from benchmarks.painting import make_picture_bundle, saved, scenery
 from benchmarks.servers import serving
-from vlnse.machine import reuse_freed_memory
-from vlnse.observation import VIEW_HEADINGS, VIEWS
+from vlnse.base.machine import reuse_freed_memory
+from vlnse.base.terminal import print_json
 from vlnse.pictures.projection import cut_panorama
 from vlnse.pictures.torch_encoder import load_encoder, load_processor
-from vlnse.terminal import print_json
+from vlnse.world.observation import VIEW_HEADINGS, VIEWS
 from vlnse_client import Candidate, Client, Decision, Observation
 
 INSTRUCTION = "Walk past the sofa, turn left at the stairs and stop by the door."

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlnse.arrays import Ints
-from vlnse.observation import Observation
+from vlnse.base.arrays import Ints
+from vlnse.world.observation import Observation
 
 
 class PlainStep(NamedTuple):

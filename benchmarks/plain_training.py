@@ -10,24 +10,26 @@ from benchmarks.plain import PlainEpisodes, PlainStep
 from vlnse.training.config import TrainConfig
 from vlnse.training.learner import Learner
 from vlnse.training.rewards import rewards
-from vlnse.training.rollout import Plan, sample
+from vlnse.training.rollout import RolloutBatch, sample
 from vlnse.training.tasks import Task
 from vlnse.world.features import ViewFeatures
 from vlnse.world.simulator import Simulator
 
 
-def plain_loss(config: TrainConfig, policy: Any, critic: Any, plan: Plan, features: ViewFeatures) -> Tensor:
+def plain_loss(
+    config: TrainConfig, policy: Any, critic: Any, batch: RolloutBatch, features: ViewFeatures
+) -> Tensor:
     """Without any dropout but the critic's."""
-    return _rollout_loss(config, policy, critic, plan, features, False) + _rollout_loss(
-        config, policy, critic, plan, features, True
+    return _rollout_loss(config, policy, critic, batch, features, False) + _rollout_loss(
+        config, policy, critic, batch, features, True
     )
 
 
 def _rollout_loss(
-    config: TrainConfig, policy: Any, critic: Any, plan: Plan, features: ViewFeatures, sampled: bool
+    config: TrainConfig, policy: Any, critic: Any, batch: RolloutBatch, features: ViewFeatures, sampled: bool
 ) -> Tensor:
-    chosen = np.flatnonzero(plan.sampled == sampled).tolist()
-    tasks, rows = [plan.tasks[row] for row in chosen], range(len(chosen))
+    chosen = np.flatnonzero(batch.sampled == sampled).tolist()
+    tasks, rows = [batch.tasks[row] for row in chosen], range(len(chosen))
     world = Simulator({task.graph.scan: task.graph for task in tasks}, features, [t.episode for t in tasks])
     episodes = PlainEpisodes(policy, [task.tokens for task in tasks])
     stopped, loss = [False] * len(tasks), torch.zeros(())
@@ -35,7 +37,7 @@ def _rollout_loss(
     for time in range(policy.config.max_moves):
         step = episodes.step(world.observe(rows))
         values = critic(episodes.state) if sampled else torch.zeros(len(tasks))
-        drawn = sample(step.scores, plan.dice[chosen, time])
+        drawn = sample(step.scores, batch.draws[chosen, time])
         for row, task in enumerate(tasks):
             if stopped[row]:
                 continue
@@ -78,16 +80,16 @@ def _attention_error(task: Task, walk: list[int], step: PlainStep, row: int) -> 
     return ((scores.tanh() - targets) ** 2).mean()
 
 
-def plain_gradients(learner: Learner, plan: Plan, features: ViewFeatures) -> None:
+def plain_gradients(learner: Learner, batch: RolloutBatch, features: ViewFeatures) -> None:
     learner.optimizer.zero_grad(set_to_none=False)
-    plain_loss(learner.config, learner.policy, learner.critic, plan, features).backward()
+    plain_loss(learner.config, learner.policy, learner.critic, batch, features).backward()
 
 
-def gradient_gap(learner: Learner, plan: Plan, features: ViewFeatures) -> float:
+def gradient_gap(learner: Learner, batch: RolloutBatch, features: ViewFeatures) -> float:
     """The largest difference in any weight's gradient, relative to the largest gradient of all."""
     learner.critic.eval()
-    learner.find_gradients(plan, features)
+    learner.find_gradients(batch, features)
     ours = [gradient.clone() for gradient in learner.gradients]
-    plain_gradients(learner, plan, features)
+    plain_gradients(learner, batch, features)
     gap = max((one - other).abs().max().item() for one, other in zip(ours, learner.gradients, strict=True))
     return gap / max(gradient.abs().max().item() for gradient in ours)

@@ -21,19 +21,19 @@ from typing import Annotated, NamedTuple
 from typer import Option
 
 from benchmarks.members import make_member
+from vlnse.base.files import read_json, write_json
+from vlnse.base.terminal import new_app
 from vlnse.cli.options import Data, Features, SplitName
-from vlnse.ensemble.evaluation import evaluate
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.files import read_json, write_json
+from vlnse.evaluation.local import evaluate
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.snapshot import save_snapshot
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse.search.results import Table, Work, provenance_of, read_table, table_path
-from vlnse.terminal import new_app
-from vlnse.text import tokenizer_from_texts
 from vlnse.world.features import ViewFeatures, open_features
 from vlnse.world.layout import find_split
 from vlnse.world.splits import Split, load_split
+from vlnse.world.text import tokenizer_from_texts
 
 app = new_app(__doc__)
 

@@ -21,10 +21,10 @@ from benchmarks.members import make_full_size
 from benchmarks.plain import PlainEpisodes
 from benchmarks.rows import Row, show, time_peer
 from benchmarks.servers import RunningServer, serving
+from vlnse.base.files import parse, write_json
 from vlnse.bundle.manifest import Precision
 from vlnse.bundle.recording import Script
-from vlnse.ensemble.remote import to_client
-from vlnse.files import parse, write_json
+from vlnse.evaluation.remote import to_client
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import Member

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.plain_training import gradient_gap, plain_gradients
-from vlnse.distributed import Group
+from vlnse.base.distributed import Group
 from vlnse.training.config import resolve_config
 from vlnse.training.setup import set_up
 from vlnse.training.trainer import Trainer
@@ -28,15 +28,15 @@ def main(data: Path, features: Path, split: str = "val_unseen", iterations: int 
     views = open_features(features)
     trainer = Trainer(set_up(resolve_config(settings), data, views), Path(), torch.device("cpu"), Group())
     learner = trainer.learner
-    gap = gradient_gap(learner, trainer.plan(1), views)  # also warms both
+    gap = gradient_gap(learner, trainer.draw_batch(1), views)  # also warms both
     learner.update(0.0)
 
     seconds = {"vlnse": 0.0, "plain": 0.0}
     for iteration in range(2, 2 + iterations):
-        plan = trainer.plan(iteration)
+        batch = trainer.draw_batch(iteration)
         for name, find in (("vlnse", type(learner).find_gradients), ("plain", plain_gradients)):
             began = time.perf_counter()
-            find(learner, plan, views)
+            find(learner, batch, views)
             learner.update(0.0)  # a rate of 0 keeps the weights, and so the walks, the same for both
             seconds[name] += (time.perf_counter() - began) / iterations
     print(

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.members import WORDS
 from vlnse.bundle.recording import Script
 from vlnse.bundle.scripts import random_observation
-from vlnse.observation import Observation
+from vlnse.world.observation import Observation
 
 
 def generated(count: int, width: int, seed: int) -> list[Script]:

@@ -8,12 +8,12 @@ from typer import Option
 
 from benchmarks.servers import serving
 from study import jobs, presentation, results
-from study.plan import AVERAGED, Plan
+from study.design import AVERAGED, Study
+from vlnse.base.files import write_json
+from vlnse.base.machine import usable_cores
+from vlnse.base.terminal import new_app, note, run
 from vlnse.cli.options import Assignments, Data, Features
-from vlnse.ensemble.remote import RemoteEnsemble
-from vlnse.files import write_json
-from vlnse.machine import usable_cores
-from vlnse.terminal import new_app, note, run
+from vlnse.evaluation.remote import RemoteEnsemble
 from vlnse.world.features import ViewFeatures, open_features
 from vlnse.world.splits import Split, halves, load_split
 
@@ -27,29 +27,29 @@ def main(
     workers: Annotated[int, Option(min=1, help="Commands at once, each on one core.")] = usable_cores(),
 ) -> None:
     """Test the paper's claims. It writes results.json, table.md and gains.svg."""
-    plan = Plan(data.absolute(), features_file.absolute(), out.absolute(), preset, assignments or [])
+    study = Study(data.absolute(), features_file.absolute(), out.absolute(), preset, assignments or [])
     features, split = open_features(features_file), load_split(data, "val_unseen")
-    plan.write_r4r_sample()
-    jobs.run_all(plan.jobs(), plan.logs, workers)
-    jobs.run_all(list(map(plan.average, AVERAGED)), plan.logs, workers)
+    study.write_r4r_sample()
+    jobs.run_all(study.jobs(), study.logs, workers)
+    jobs.run_all(list(map(study.average, AVERAGED)), study.logs, workers)
 
     note("Walking each policy through the whole split.")
     r2r, r4r = (
         results.Judge(each, features, out / "scores")
-        for each in (split, load_split(data, str(plan.r4r_split)))
+        for each in (split, load_split(data, str(study.r4r_split)))
     )
-    rows = results.table(plan, r2r, r4r)
-    claims = results.claims(plan, r2r) | {"held_out_half": served(plan, halves(split)[1], features)}
+    rows = results.table(study, r2r, r4r)
+    claims = results.claims(study, r2r) | {"held_out_half": served(study, halves(split)[1], features)}
     write_json(out / "results.json", {"claims": claims, "rows": [row.model_dump() for row in rows]})
     (out / "table.md").write_text(table := presentation.as_markdown(rows))
     presentation.draw(rows, out / "gains.svg")
     print(table, json.dumps(claims, indent=2), sep="\n")
 
 
-def served(plan: Plan, half: Split, features: ViewFeatures) -> dict[str, Any]:
+def served(study: Study, half: Split, features: ViewFeatures) -> dict[str, Any]:
     """The mixed ensemble's metrics by the search, and by its bundle behind a server."""
-    search = json.loads(jobs.record_of("search-mixed", plan.logs)["output"])
-    with serving(plan.ensemble("mixed").with_suffix(".bundle")) as server:
+    search = json.loads(jobs.record_of("search-mixed", study.logs)["output"])
+    with serving(study.ensemble("mixed").with_suffix(".bundle")) as server:
         walked = RemoteEnsemble(server.address).evaluate(half, features, 32, False, lambda count: None)
     return {"search": search["holdout"]["ensemble"], "server": walked.metrics()}
 

@@ -10,9 +10,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlnse.errors import InputError
-from vlnse.files import read_json, write_json
-from vlnse.terminal import note
+from vlnse.base.errors import InputError
+from vlnse.base.files import read_json, write_json
+from vlnse.base.terminal import note
 
 
 class Job(NamedTuple):

@@ -6,19 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from study.design import AVERAGED, LAST, RUNS, SEEDS, Study
 from study.jobs import record_of
-from study.plan import AVERAGED, LAST, RUNS, SEEDS, Plan
-from vlnse.ensemble.evaluation import evaluate
+from vlnse.base.files import Record, key_of, read_json, sha256, write_json
 from vlnse.ensemble.spec import Vote
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.files import Record, read_json, sha256, write_json
+from vlnse.evaluation.local import evaluate
 from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
 from vlnse.members.loading import load_members
-from vlnse.members.snapshot import SUFFIX, read_header
+from vlnse.members.snapshot import SUFFIX, read_header, snapshots_of
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse.search.comparison import Interval, paired_gain
 from vlnse.search.results import provenance_of
-from vlnse.search.storage import key_of
-from vlnse.training.run_folder import snapshots_of
 from vlnse.world.features import ViewFeatures
 from vlnse.world.metrics import Scores, summarise
 from vlnse.world.splits import Split, halves
@@ -85,50 +83,50 @@ class Judge:
         return rows
 
 
-def searched(plan: Plan, name: str) -> Searched:
-    path = plan.ensemble(name)
+def searched(study: Study, name: str) -> Searched:
+    path = study.ensemble(name)
     found = provenance_of(file := read_ensemble_file(path), path)
     assert found is not None
     return Searched([Path(entry.path) for entry in file.members], [path.parent / found.single.path])
 
 
-def table(plan: Plan, r2r: Judge, r4r: Judge) -> list[Row]:
+def table(study: Study, r2r: Judge, r4r: Judge) -> list[Row]:
     rows = []
     for name in RUNS:
-        team, single = searched(plan, name)
-        last = plan.last_snapshots(name)
+        team, single = searched(study, name)
+        last = study.last_snapshots(name)
         others = {"searched": team, f"last {LAST}": last}
         if name in AVERAGED:
-            average = plan.ensemble(f"last-{name}").with_suffix(f".average{SUFFIX}")
+            average = study.ensemble(f"last-{name}").with_suffix(f".average{SUFFIX}")
             others |= {f"last {LAST}, mean probabilities": last, f"last {LAST}, weights averaged": [average]}
         rows += r2r.rows(name, single, others)
 
-    bests = [searched(plan, name).single[0] for name in SEEDS]
+    bests = [searched(study, name).single[0] for name in SEEDS]
     rows += r2r.rows("three seeds", _by_validation(bests)[:1], {"each seed's best": bests})
-    team, single = searched(plan, "mixed")
+    team, single = searched(study, "mixed")
     others = {
         "searched": team,
         "searched, mean probabilities": team,
-        "exhaustive": searched(plan, "exhaustive").team,
-        "distilled": snapshots_of(plan.run("student"))[-1:],
+        "exhaustive": searched(study, "exhaustive").team,
+        "distilled": snapshots_of(study.run("student"))[-1:],
     }
     rows += r2r.rows("mixed", single, others)
-    team, single = searched(plan, "r4r")
+    team, single = searched(study, "r4r")
     return rows + r4r.rows("R4R", single, {"searched": team})
 
 
-def claims(plan: Plan, r2r: Judge) -> dict[str, Any]:
+def claims(study: Study, r2r: Judge) -> dict[str, Any]:
     """The figures that are not rows of the table."""
     differing = {}
     for name in SEEDS:
-        best = _by_validation(snapshots_of(plan.run(name)))[:2]
+        best = _by_validation(snapshots_of(study.run(name)))[:2]
         first, second = (np.array([scores.sr for scores in r2r.scores([path])]) for path in best)
         differing[name] = 100 * float(np.mean(first != second))
 
-    team = searched(plan, "mixed").team
+    team = searched(study, "mixed").team
     strongest = max(team, key=lambda path: r2r.success([path], held_out=True))
-    chosen_on_all = searched(plan, "as-the-paper")
-    began = record_of(f"train-{SEEDS[0]}", plan.logs)["began"]
+    chosen_on_all = searched(study, "as-the-paper")
+    began = record_of(f"train-{SEEDS[0]}", study.logs)["began"]
     return {
         "percent_on_which_the_two_best_snapshots_differ": differing,
         "mixed_members": [f"{path.parents[1].name}/{path.stem}" for path in team],
@@ -136,7 +134,7 @@ def claims(plan: Plan, r2r: Judge) -> dict[str, Any]:
             team, [strongest], held_out=True
         ).model_dump(),
         "mixed_over_one_runs_ensemble_on_the_held_out_half": r2r.gain(
-            team, searched(plan, SEEDS[0]).team, held_out=True
+            team, searched(study, SEEDS[0]).team, held_out=True
         ).model_dump(),
         "chosen_and_reported_on_the_whole_split": {
             "sr": r2r.success(chosen_on_all.team),
@@ -145,9 +143,9 @@ def claims(plan: Plan, r2r: Judge) -> dict[str, Any]:
         # Minutes are right only for a run that was not interrupted.
         "first_snapshots": [
             {"minutes": (path.stat().st_mtime - began) / 60, "sr": r2r.success([path])}
-            for path in snapshots_of(plan.run(SEEDS[0]))[:4]
+            for path in snapshots_of(study.run(SEEDS[0]))[:4]
         ],
-        "minutes": {name: record_of(f"train-{name}", plan.logs)["seconds"] / 60 for name in (*RUNS, "r4r")},
+        "minutes": {name: record_of(f"train-{name}", study.logs)["seconds"] / 60 for name in (*RUNS, "r4r")},
     }
 
 

@@ -4,10 +4,10 @@ import torch
 
 from benchmarks.members import WORDS, make_bundle, make_member
 
-__all__ = ["WORDS", "lively", "make_bundle", "make_member"]
+__all__ = ["WORDS", "make_bundle", "make_member", "sharp_member"]
 
 
-def lively(arch, seed=0, gain=4):
+def sharp_member(arch, seed=0, gain=4):
     """With torch's default weights, attention is too flat for a mistake in it to show."""
     member = make_member(arch, hidden=128, layers=2, seed=seed)
     with torch.no_grad():

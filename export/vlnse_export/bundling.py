@@ -8,6 +8,9 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from vlnse.base.errors import InputError
+from vlnse.base.files import atomic, read_json
+from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
 from vlnse.bundle.manifest import (
     MANIFEST,
@@ -17,16 +20,13 @@ from vlnse.bundle.manifest import (
     member_folder,
     write_manifest,
 )
-from vlnse.ensemble.evaluation import check_features
 from vlnse.ensemble.spec import Vote
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.errors import InputError
-from vlnse.files import atomic, read_json
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import Member
 from vlnse.pictures.spec import recorded_encoder
-from vlnse.terminal import progress
+from vlnse.runtimes.choice import torch_ensemble
+from vlnse.world.features import check_features
 from vlnse_export.graphs import export_graphs
 from vlnse_export.trial import Trial
 from vlnse_export.verification import verify

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import new_app, run
 from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement
-from vlnse.errors import InputError
-from vlnse.terminal import new_app, run
 
 
 def export(

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vlnse.base.errors import InputError
 from vlnse.bundle.encoder import GRAPH, RECORDING, OnnxEncoder
 from vlnse.bundle.recording import TOLERANCE
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
 from vlnse.pictures.spec import recorded_encoder, sample_views
 from vlnse.pictures.torch_encoder import TorchEncoder, load_encoder
+from vlnse.world.feature_identity import FeatureIdentity
 from vlnse_export.graphs import trace
 
 _REMEDY = "Say where it is now with --encoder, or leave it out with --no-encoder."

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from vlnse.bundle.manifest import Precision
 from vlnse.bundle.scripts import random_observation
-from vlnse.ensemble.onnx_runtime import ENCODE_GRAPH, STEP_GRAPH
 from vlnse.models.policy import Policy, Tensors, as_tensors
-from vlnse.observation import ObservationBatch, TextBatch, pack_observations, pack_text
+from vlnse.runtimes.onnx_backend import ENCODE_GRAPH, STEP_GRAPH
+from vlnse.world.observation import ObservationBatch, TextBatch, pack_observations, pack_text
 from vlnse_export.precision import INTEGER_PRODUCT, to_fp16, to_int8
 
 OPSET = 20

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
 from vlnse.models.policy import ANGLE_REPEATS, ANGLE_WIDTH
 
 INTEGER_PRODUCT = "MatMulIntegerToFloat"

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import Agreement, same_decision
 from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.evaluation import Evaluation, evaluate
-from vlnse.terminal import progress
+from vlnse.evaluation.local import Evaluation, evaluate
 from vlnse.world.features import ViewFeatures
 from vlnse.world.splits import Split
 

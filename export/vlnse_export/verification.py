@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 from pydantic import JsonValue
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import agreement_of, agreement_on_scripts
 from vlnse.bundle.loading import open_graphs
 from vlnse.bundle.manifest import RECORDING, Precision
 from vlnse.bundle.recording import TOLERANCE, play, save_recording, worst_errors
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
 from vlnse.ensemble.engine import Ensemble
-from vlnse.errors import InputError
-from vlnse.terminal import progress
 from vlnse_export.trial import Trial
 
 

@@ -6,8 +6,8 @@ import logging
 import time
 import weakref
 
-from vlnse.errors import InputError
-from vlnse.machine import return_freed_memory
+from vlnse.base.errors import InputError
+from vlnse.base.machine import return_freed_memory
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.memory import MB, memory_limit, resident_bytes

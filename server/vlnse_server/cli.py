@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import new_app, run
 from vlnse.cli.options import Device, MinAgreement
-from vlnse.errors import InputError
-from vlnse.terminal import new_app, run
 from vlnse_server.limits import PICTURE_MESSAGE_BYTES, Limits
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse_server.histogram import Histogram, HistogramCollector
 from vlnse_server.refusals import FAULTS, STATUS
 

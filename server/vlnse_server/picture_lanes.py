@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vlnse.arrays import Floats
-from vlnse.errors import InputError
-from vlnse.machine import usable_cores
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.machine import usable_cores
 from vlnse.pictures.decoding import Picture, read_panorama, read_view
 from vlnse.pictures.projection import HEIGHT, WIDTH, cut_panorama
 from vlnse.pictures.spec import Pixels

@@ -1,7 +1,7 @@
 """A step's pictures are replaced by their features. From there on it is a step like any other."""
 
-from vlnse.arrays import Floats
-from vlnse.observation import VIEWS, nearest_view
+from vlnse.base.arrays import Floats
+from vlnse.world.observation import VIEWS, nearest_view
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.bundles import Served
 from vlnse_server.limits import Limits

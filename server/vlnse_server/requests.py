@@ -5,11 +5,11 @@ import math
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
 from vlnse.ensemble.engine import Instruction
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.observation import VIEWS, Observation
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.observation import VIEWS, Observation
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.bundles import Served
 from vlnse_server.limits import Limits

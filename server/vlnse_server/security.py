@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse_client import UsageError
 from vlnse_client.security import find_tokens, is_loopback
 

@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse_server.episode import WINDOW_BYTES
 from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http

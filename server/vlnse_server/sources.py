@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from vlnse.base.machine import usable_cores
 from vlnse.bundle.encoder import OnnxEncoder, bundled_encoder, open_encoder
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import read_manifest, verify_files
 from vlnse.ensemble.engine import Ensemble
-from vlnse.machine import usable_cores
 from vlnse_server.priority import PICTURE_NICENESS, START_NICENESS, nice_pool
 
 

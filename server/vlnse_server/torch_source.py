@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from vlnse.base.devices import choose_device
+from vlnse.base.errors import InputError
+from vlnse.base.files import key_of
 from vlnse.bundle.agreement import agreement_on_scripts
 from vlnse.bundle.recording import TOLERANCE, play, worst_errors
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
 from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.stacked_runtime import stacked_ensemble
-from vlnse.ensemble.torch_runtime import choose_device, torch_ensemble
-from vlnse.errors import InputError
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
 from vlnse.members.loading import check_unchanged, load_member, member_names
-from vlnse.search.storage import key_of
+from vlnse.runtimes.choice import torch_ensemble
+from vlnse.runtimes.stacked_backend import stacked_ensemble
 from vlnse_server.logs import log
 from vlnse_server.sources import Contents, Loaded
 

@@ -3,9 +3,9 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from vlnse.base.machine import usable_cores
 from vlnse.ensemble.engine import EpisodeState, Instruction, Outcome
-from vlnse.machine import usable_cores
-from vlnse.observation import Observation
+from vlnse.world.observation import Observation
 from vlnse_server.bundles import Served
 from vlnse_server.metrics import Metrics
 from vlnse_server.picture_lanes import PictureLanes

@@ -8,18 +8,19 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.members import lively
+from tests.members import sharp_member
+from vlnse.base.devices import choose_device
+from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import member_folder
 from vlnse.bundle.recording import Script, play, worst_errors
 from vlnse.bundle.scripts import random_observation, varied_scripts
-from vlnse.ensemble import pages
-from vlnse.ensemble.bound_runtime import BoundRuntime
 from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.onnx_runtime import CUDA, ENCODE_GRAPH, STEP_GRAPH, open_session
-from vlnse.ensemble.stacked_runtime import stacked_ensemble
-from vlnse.ensemble.torch_runtime import choose_device, torch_ensemble
-from vlnse.errors import InputError
+from vlnse.runtimes import device_store as pages
+from vlnse.runtimes.bound_backend import BoundRuntime
+from vlnse.runtimes.choice import torch_ensemble
+from vlnse.runtimes.onnx_backend import CUDA, ENCODE_GRAPH, STEP_GRAPH, open_session
+from vlnse.runtimes.stacked_backend import stacked_ensemble
 from vlnse_export.bundling import Options, export_members
 from vlnse_server.torch_source import TorchSource
 
@@ -29,7 +30,7 @@ ARCHS = ["prevalent", "past-action", "envdrop", "prevalent", "oscar", "past-acti
 @pytest.fixture(scope="module")
 def members():
     # With a higher gain the state is chaotic, and plain torch misses its own scores over a long episode.
-    return [lively(arch, seed, gain=2.5) for seed, arch in enumerate(ARCHS)]
+    return [sharp_member(arch, seed, gain=2.5) for seed, arch in enumerate(ARCHS)]
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from tests.commands import refusal, run, run_json
 from tests.core.authors import write_ensemble, write_member
 from tests.members import make_member
 from tests.servers import serving
-from vlnse.ensemble.evaluation import evaluate
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
+from vlnse.evaluation.local import evaluate
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse.world.features import open_features, write_tsv
 from vlnse.world.splits import load_split
 

@@ -10,10 +10,10 @@ import torch
 from tests.commands import refusal
 from tests.core.authors import write_ensemble, write_member
 from tests.members import make_bundle, make_member
+from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import read_manifest, write_manifest
 from vlnse.bundle.recording import load_recording, play, save_recording
-from vlnse.errors import InputError
 from vlnse_export import bundling
 
 

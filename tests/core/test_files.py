@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from vlnse.errors import InputError
-from vlnse.files import atomic, write_json
+from vlnse.base.errors import InputError
+from vlnse.base.files import atomic, write_json
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from benchmarks.plain import PlainEpisodes
-from tests.members import lively
+from tests.members import sharp_member
 from vlnse.bundle.recording import play
 from vlnse.bundle.scripts import random_observation, varied_scripts
-from vlnse.ensemble.torch_runtime import torch_ensemble
 from vlnse.ensemble.vote import vote
+from vlnse.runtimes.choice import torch_ensemble
 
 ARCHS = ["prevalent", "oscar", "past-action", "envdrop"]
 
@@ -17,7 +17,7 @@ ARCHS = ["prevalent", "oscar", "past-action", "envdrop"]
 @pytest.mark.parametrize("arch", ["prevalent", "past-action"])
 @torch.no_grad()
 def test_packing_and_caching_give_the_plain_scores(arch):
-    member = lively(arch)
+    member = sharp_member(arch)
     ensemble = torch_ensemble([member])
     scripts = varied_scripts(ensemble.spec)
     for script, found in zip(scripts, play(ensemble, scripts), strict=True):
@@ -28,7 +28,7 @@ def test_packing_and_caching_give_the_plain_scores(arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_an_episode_does_not_depend_on_its_batch(arch):
-    ensemble = torch_ensemble([lively(arch)])
+    ensemble = torch_ensemble([sharp_member(arch)])
     scripts = varied_scripts(ensemble.spec)
     for script, together in zip(scripts, play(ensemble, scripts), strict=True):
         np.testing.assert_allclose(
@@ -38,7 +38,7 @@ def test_an_episode_does_not_depend_on_its_batch(arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_one_episodes_nan_reaches_no_other(arch):
-    ensemble, random = torch_ensemble([lively(arch)]), np.random.default_rng(0)
+    ensemble, random = torch_ensemble([sharp_member(arch)]), np.random.default_rng(0)
     states = ensemble.start([ensemble.tokenize(text, False) for text in ("walk past the sofa", "stop")])
     many, few = (random_observation(random, 32, count, True) for count in (6, 1))
     bad, good = ensemble.step(states, [replace(many, features=many.features * np.nan), few])
@@ -47,7 +47,7 @@ def test_one_episodes_nan_reaches_no_other(arch):
 
 
 def test_past_action_is_prevalent_at_the_first_step_only():
-    original, aware = lively("prevalent"), lively("past-action")
+    original, aware = sharp_member("prevalent"), sharp_member("past-action")
     aware.policy.load_state_dict(original.policy.state_dict())
     ensemble = torch_ensemble([original, aware])
     first, *later = play(ensemble, varied_scripts(ensemble.spec)[:1])[0]
@@ -56,7 +56,7 @@ def test_past_action_is_prevalent_at_the_first_step_only():
 
 
 def test_candidate_order_changes_nothing():
-    ensemble = torch_ensemble([lively(arch) for arch in ARCHS])
+    ensemble = torch_ensemble([sharp_member(arch) for arch in ARCHS])
     states = ensemble.start([ensemble.tokenize("turn left at the stairs", False)] * 2)
     seen = random_observation(np.random.default_rng(1), 32, 5, True)
     flipped = replace(

@@ -7,21 +7,21 @@ import pytest
 
 from tests.commands import refusal, run, run_json
 from tests.core.authors import write_ensemble
-from tests.members import lively, make_member
+from tests.members import make_member, sharp_member
+from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
 from vlnse.bundle.recording import load_recording, play, save_recording, worst_errors
 from vlnse.bundle.scripts import random_observation, typical_scripts, varied_scripts
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.errors import InputError
-from vlnse.training.run_folder import snapshots_of
+from vlnse.members.snapshot import snapshots_of
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse_export import precision
 from vlnse_export.bundling import Options, export_members
 
 
 @pytest.fixture(scope="module")
 def members():
-    return [lively(arch, gain=2.5) for arch in ("prevalent", "oscar", "past-action", "envdrop")]
+    return [sharp_member(arch, gain=2.5) for arch in ("prevalent", "oscar", "past-action", "envdrop")]
 
 
 @pytest.fixture(scope="module")

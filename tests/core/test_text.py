@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlnse.errors import InputError
-from vlnse.text import tokenizer_from_texts, tokenizer_from_vocabulary
+from vlnse.base.errors import InputError
+from vlnse.world.text import tokenizer_from_texts, tokenizer_from_vocabulary
 
 BERT = tokenizer_from_vocabulary(
     "word-pieces", ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "walk", "##ing", "cafe", "."]

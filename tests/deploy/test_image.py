@@ -31,7 +31,7 @@ def test_the_serve_group_is_a_part_of_the_full_list():
 
 
 def test_the_image_has_our_server_and_nothing_for_training(image):
-    assert image.run("python", "-c", "import vlnse.ensemble.bound_runtime").returncode == 0  # for CUDA
+    assert image.run("python", "-c", "import vlnse.runtimes.bound_backend").returncode == 0  # for CUDA
     assert "needs torch" in image.run("vlnse-server", "--ensemble", "best.json").stderr
     for module in ("torch", "transformers", "scipy", "matplotlib"):
         assert f"No module named '{module}'" in image.run("python", "-c", f"import {module}").stderr

@@ -7,7 +7,7 @@ import torch
 import transformers
 from PIL import Image
 
-from vlnse.observation import VIEW_ELEVATIONS, VIEW_HEADINGS
+from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS
 
 MARKER_COLOURS = np.array(
     [(40 + 18 * (view % 12), 60 + 80 * (view // 12), 255) for view in range(36)], np.uint8

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from benchmarks.painting import saved, scenery
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.pictures.decoding import read_panorama, read_view
 
 PHOTO = scenery(128, 64)

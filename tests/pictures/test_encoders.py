@@ -13,13 +13,13 @@ from benchmarks.painting import make_picture_bundle, scenery
 from tests.core.authors import write_ensemble
 from tests.members import make_member
 from tests.pictures.support import write_encoder
+from vlnse.base.errors import InputError
 from vlnse.bundle.encoder import RECORDING, bundled_encoder, open_encoder
 from vlnse.bundle.manifest import read_manifest
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
 from vlnse.members.member import Member
 from vlnse.members.snapshot import save_snapshot
 from vlnse.pictures.torch_encoder import TorchEncoder, load_encoder, load_processor
+from vlnse.world.feature_identity import FeatureIdentity
 from vlnse_export.bundling import Options, export_ensemble, export_members
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.painting import scenery
 from tests.commands import refusal
 from tests.pictures.support import write_encoder
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.pictures.extraction import extract_features
 from vlnse.pictures.store import Store
 from vlnse.world.features import open_features

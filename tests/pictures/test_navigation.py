@@ -15,7 +15,7 @@ from tests.core.authors import write_ensemble
 from tests.pictures.support import direction, panorama_directions, write_encoder
 from tests.servers import serving
 from vlnse.demo.houses import FURNITURE, write_world
-from vlnse.training.run_folder import snapshots_of
+from vlnse.members.snapshot import snapshots_of
 from vlnse.world.graph import load_graph
 from vlnse.world.splits import load_split
 from vlnse_client import Client, observation_from_pose

@@ -15,11 +15,11 @@ from tests.pictures.support import (
     skybox_directions,
     turned,
 )
-from vlnse.errors import InputError
-from vlnse.observation import VIEW_ELEVATIONS, VIEW_HEADINGS
+from vlnse.base.errors import InputError
 from vlnse.pictures.folders import find_viewpoints
 from vlnse.pictures.projection import cut_panorama, cut_skybox
 from vlnse.pictures.spec import Preprocessing
+from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS
 
 LEVEL = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])  # Matterport's camera: x right, y down, z along +y
 POSE = Rotation.from_euler("xyz", [3, -2, 113], degrees=True).as_matrix() @ LEVEL

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.commands import run_json
-from vlnse.distributed import Group
+from vlnse.base.distributed import Group
 from vlnse.members.loading import load_members
 from vlnse.members.snapshot import save_snapshot
 from vlnse.search import findings
-from vlnse.search.candidates import find_candidates
 from vlnse.search.run import search
+from vlnse.search.sources import find_contenders
 from vlnse.search.strategy import Settings, ranked
 from vlnse.world.features import open_features
 from vlnse.world.splits import halves, load_split
@@ -29,7 +29,7 @@ def made(world, trained_run, tmp_path_factory):
     (folder / "other.json").write_text(json.dumps(entries))
     second = load_split(world.data, str(folder / "other.json"))
 
-    for member in load_members(find_candidates([trained_run])):
+    for member in load_members(find_contenders([trained_run])):
         history = member.history.model_copy(update={"selected_on": first.scans})
         save_snapshot(folder / "run" / f"<i>{member.name}.safetensors", replace(member, history=history))
     with (

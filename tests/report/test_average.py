@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from tests.members import make_member
+from vlnse.base.errors import InputError
 from vlnse.cli.commands.average import command
-from vlnse.errors import InputError
 from vlnse.members.averaging import average
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import History
 from vlnse.members.snapshot import load_snapshot, read_header, save_snapshot
-from vlnse.text import tokenizer_from_texts
+from vlnse.world.text import tokenizer_from_texts
 
 
 def test_the_command_writes_the_mean(made):

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from vlnse.ensemble.evaluation import evaluate
-from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.base.errors import InputError
 from vlnse.ensemble.vote import softmax
-from vlnse.errors import InputError
+from vlnse.evaluation.local import evaluate
 from vlnse.members.averaging import average
 from vlnse.report.outcomes import long_moves
 from vlnse.report.page import render
 from vlnse.report.study import Options, study
 from vlnse.report.subject import load_subject
+from vlnse.runtimes.choice import torch_ensemble
 
 CPU = torch.device("cpu")
 

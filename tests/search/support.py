@@ -4,9 +4,9 @@ from itertools import combinations
 
 import numpy as np
 
-from vlnse.ensemble.evaluation import evaluate
-from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.evaluation.local import evaluate
 from vlnse.members.snapshot import save_snapshot
+from vlnse.runtimes.choice import torch_ensemble
 
 ROUNDING = 1e-5  # a closer vote may go either way, since the shape of a batch changes rounding
 

@@ -10,14 +10,14 @@ import torch
 from tests.commands import run, run_json
 from tests.members import make_member
 from tests.search.support import plain_evaluation, save_members
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
 from vlnse.data.r4r import build_r4r
-from vlnse.distributed import Group
-from vlnse.errors import InputError
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
-from vlnse.search.candidates import find_candidates
 from vlnse.search.chunk import Chunk
 from vlnse.search.run import search
+from vlnse.search.sources import find_contenders
 from vlnse.search.strategy import Settings, demand_of
 from vlnse.world.splits import load_split
 
@@ -69,7 +69,7 @@ def test_candidates_come_from_folders_files_and_ensemble_files(seeded, tmp_path)
     member = seeded / "m0.safetensors"
     (tmp_path / "some.json").write_text(json.dumps({"members": [{"path": str(member), "max_moves": 9}]}))
 
-    found = find_candidates([tmp_path / "snap", member, tmp_path / "some.json", member])
+    found = find_contenders([tmp_path / "snap", member, tmp_path / "some.json", member])
     paths = [checkpoints / "Iter_9", checkpoints / "Iter_10", member, member]
     assert [(each.path, each.max_moves) for each in found] == list(
         zip(map(str, paths), [None, None, None, 9], strict=True)

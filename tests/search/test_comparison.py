@@ -7,11 +7,11 @@ import pytest
 
 from tests.members import make_member
 from tests.search.support import plain_evaluation, save_members
-from vlnse.distributed import Group
+from vlnse.base.distributed import Group
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.member import History
 from vlnse.search.comparison import paired_gain, why_not_held_out
-from vlnse.search.results import Candidate, by_periods
+from vlnse.search.results import Contender, by_periods
 from vlnse.search.run import search
 from vlnse.search.strategy import Settings
 from vlnse.world.episodes import Episode
@@ -92,7 +92,7 @@ def test_the_holdout_is_reported_on_and_never_chosen_on(houses, split, features,
 
 def test_merged_periods_keep_their_best_snapshot():
     candidates = [
-        Candidate(name=str(period), entry=MemberEntry(path=f"run/{period}"), arch="prevalent", period=period)
+        Contender(name=str(period), entry=MemberEntry(path=f"run/{period}"), arch="prevalent", period=period)
         for period in (1, 2, 3, 4)
     ]
     successes = {(0,): 10, (1,): 20, (2,): 40, (3,): 30, (1, 2): 45, (2, 3): 50}

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from tests.members import make_member
 from tests.search.support import plain_evaluation, plain_search, save_members
-from vlnse.distributed import Group
-from vlnse.ensemble.evaluation import evaluate
+from vlnse.base.distributed import Group
 from vlnse.ensemble.spec import Ragged
-from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.evaluation.local import evaluate
 from vlnse.members.loading import load_members
-from vlnse.search import budget, field, walking
-from vlnse.search.candidates import find_candidates
+from vlnse.runtimes.choice import torch_ensemble
+from vlnse.search import budget, contenders, walking
 from vlnse.search.run import search
+from vlnse.search.sources import find_contenders
 from vlnse.search.states import StateStore
 from vlnse.search.strategy import Settings, explore, ranked
 from vlnse.world.features import open_features
@@ -71,7 +71,7 @@ def test_any_mix_of_members_equals_the_plain_search(
             patch.setattr(budget, "_MOST_EPISODES", 13)
             patch.setattr(budget, "_BATCH", 1)
             patch.setattr(walking, "COHORT", 17)
-            patch.setattr(field, "resident_weights", lambda budget: 0)
+            patch.setattr(contenders, "resident_weights", lambda budget: 0)
         findings = search(
             save_members(folder, members), split, houses.features, folder / "best.json", chosen, Group()
         )
@@ -84,7 +84,7 @@ def test_trained_snapshots_equal_the_plain_search(world, trained_run, tmp_path, 
     findings = search(
         [trained_run], split, world.features, tmp_path / "best.json", chosen, Group(), device=device
     )
-    members = load_members(find_candidates([trained_run]))
+    members = load_members(find_contenders([trained_run]))
     check_against_plain(findings, members, split, open_features(world.features), chosen)
     assert findings.table.by_periods[-1].members == findings.team
 
@@ -92,7 +92,7 @@ def test_trained_snapshots_equal_the_plain_search(world, trained_run, tmp_path, 
 def test_no_encoding_or_step_is_done_twice(houses, split, features, seeded, tmp_path):
 
     findings = search([seeded], split, houses.features, tmp_path / "best.json", Settings(size=3), Group())
-    members, prefixes = load_members(find_candidates([seeded])), set()
+    members, prefixes = load_members(find_contenders([seeded])), set()
     for each in findings.table.ensembles:
         ensemble = torch_ensemble([members[place] for place in each.members])
         for episode, walk in enumerate(evaluate(ensemble, split, features).walks):

@@ -15,8 +15,8 @@ import torch
 
 from tests.commands import run
 from tests.members import make_member
-from vlnse.distributed import Group
-from vlnse.errors import InputError
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
 from vlnse.members.snapshot import save_snapshot
 from vlnse.search import budget
 from vlnse.search.budget import GB, Demand, plan

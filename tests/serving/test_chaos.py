@@ -64,13 +64,13 @@ async def drive(address, go_on, period=0.0):
 @pytest.mark.alone
 def test_no_episode_is_lost_or_changed(bundle, twin_bundle, tmp_path):
     link = point(tmp_path / "live", bundle)
-    dice, harm, harmed = random.Random(0), {"drop": 0.0, "delay": 0.0}, Counter()
+    chance, harm, harmed = random.Random(0), {"drop": 0.0, "delay": 0.0}, Counter()
 
     def passes(_):
-        if dice.random() < harm["delay"]:
+        if chance.random() < harm["delay"]:
             harmed["delay"] += 1
-            time.sleep(dice.uniform(0.05, 1.5))
-        dropped = dice.random() < harm["drop"]
+            time.sleep(chance.uniform(0.05, 1.5))
+        dropped = chance.random() < harm["drop"]
         harmed["drop"] += dropped
         return not dropped
 

@@ -5,7 +5,7 @@ from tests.commands import refusal
 from tests.core.authors import write_ensemble, write_member
 from tests.servers import serving
 from tests.serving.episodes import expected_scores, make_script, play, reload
-from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse_client import Client
 
 

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tests.commands import refusal, run_json
 from tests.servers import serving
 from tests.serving.episodes import health, make_script, play
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse_client import AsyncClient, Client, InvalidInput, Unauthenticated, Unavailable, UsageError
 from vlnse_server.security import configure_security
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vlnse.distributed import Group
+from vlnse.base.distributed import Group
 from vlnse.training.config import merged, read_assignments, resolve_config
 from vlnse.training.setup import set_up
 from vlnse.training.trainer import Trainer, train

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from vlnse.text import tokenizer_from_vocabulary
 from vlnse.training import schedule
 from vlnse.training.config import TrainConfig
 from vlnse.training.guidance import guide_of, with_clauses
@@ -14,6 +13,7 @@ from vlnse.training.rewards import discounted_returns, rewards
 from vlnse.training.rollout import sample
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
+from vlnse.world.text import tokenizer_from_vocabulary
 
 # A corridor with viewpoints at 0, 4, 8, 8.5 and 12 metres. The true path is the first three.
 PLACES = np.array([[x, 0, 0] for x in (0, 4, 8, 8.5, 12)], float)

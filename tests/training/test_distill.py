@@ -4,14 +4,14 @@ import torch
 from tests.commands import run
 from tests.core.authors import write_ensemble
 from tests.training.small_world import brief_setup
-from vlnse.distributed import Group
-from vlnse.ensemble.evaluation import evaluate
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.errors import InputError
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
+from vlnse.evaluation.local import evaluate
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
+from vlnse.members.snapshot import snapshots_of
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse.training.distillation import distill, distillation_config
-from vlnse.training.run_folder import snapshots_of
 from vlnse.training.setup import set_up
 from vlnse.training.teacher import Teacher
 from vlnse.training.trainer import Trainer
@@ -32,7 +32,7 @@ def test_a_member_has_nothing_to_learn_from_copies_of_itself(world, trained_run,
         # With imitation too, the taught steps are only some of the rollout's.
         config = distillation_config(teacher, {"init": str(early), "imitation_weight": 1})
         trainer = Trainer(set_up(config, world.data, features, teacher), None, torch.device("cpu"), Group())
-        return trainer.learner.find_gradients(trainer.plan(1), features)["distillation"]
+        return trainer.learner.find_gradients(trainer.draw_batch(1), features)["distillation"]
 
     assert abs(loss(early, early)) < 1e-4
     assert loss(early, late) > 0.05

@@ -9,8 +9,7 @@ from tests.commands import refusal, run, run_json
 from tests.core.authors import write_ensemble
 from tests.servers import serving
 from tests.training.small_world import brief_run
-from vlnse.members.snapshot import read_header
-from vlnse.training.run_folder import snapshots_of
+from vlnse.members.snapshot import read_header, snapshots_of
 from vlnse_export.bundling import export_ensemble
 
 

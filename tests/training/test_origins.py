@@ -4,10 +4,10 @@ import torch
 from tests.core.authors import authors_checkpoint, write_member, write_vocabulary
 from tests.members import make_member
 from tests.training.small_world import brief_run, brief_setup
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.members.snapshot import read_header
 from vlnse.models.policy import as_tensors
-from vlnse.observation import pack_text
+from vlnse.world.observation import pack_text
 
 
 @pytest.mark.parametrize("arch", ["prevalent", "oscar"])

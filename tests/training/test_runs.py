@@ -10,10 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.servers import wait_until
 from tests.commands import command_line, refusal, run
 from tests.training.small_world import brief_run, brief_setup, train_arguments
-from vlnse.errors import InputError
-from vlnse.members.snapshot import read_header
+from vlnse.base.errors import InputError
+from vlnse.members.snapshot import read_header, snapshots_of
 from vlnse.training.config import read_assignments, read_config_file, resolve_config
-from vlnse.training.run_folder import claim, load_state, snapshots_of
+from vlnse.training.run_folder import claim, load_state
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from study.jobs import Job, record_of, run_all
+from vlnse.base.errors import InputError
 from vlnse.demo.houses import write_world
-from vlnse.errors import InputError
 
 
 def test_jobs_wait_for_their_needs_and_only_changed_ones_run_again(tmp_path):

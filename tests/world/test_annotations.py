@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from tests.world.building import entries, entry, save
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.world.annotations import read_episodes
 from vlnse.world.episodes import Episode
 from vlnse.world.splits import load_split

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.world.building import panoramas, tsv_lines
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.world import feature_cache
 from vlnse.world.features import open_features, write_tsv
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.world.building import panoramas, tsv_lines
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.world.features import open_features, write_tsv
 
 HEADER = "scanId\tviewpointId\timage_w\timage_h\tvfov\tfeatures"

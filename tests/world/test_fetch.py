@@ -7,10 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.commands import refusal
+from vlnse.base.errors import InputError
 from vlnse.cli.commands.data import command
 from vlnse.data.catalogue import PublicFile, Source, public_files
 from vlnse.data.fetch import fetch
-from vlnse.errors import InputError
 
 CONTENT = bytes(range(256)) * 40
 SOURCE = Source("Things", "*", "owner/name", "commit", "data/{name}")

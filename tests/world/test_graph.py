@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tests.world.building import VIEWPOINTS, nodes, save
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.world.graph import graph_file, load_graph
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from tests.commands import run_json
 from tests.world.building import entry, save
+from vlnse.base.errors import InputError
 from vlnse.data.r4r import build_r4r
-from vlnse.errors import InputError
 from vlnse.world.splits import load_split
 
 

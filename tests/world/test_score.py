@@ -6,7 +6,7 @@ import pytest
 
 from tests.commands import refusal, run, run_json
 from tests.world.building import entry, save
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.world.simulator import move, start_pose
 from vlnse.world.splits import load_split
 from vlnse.world.trajectories import read_walks, score_trajectories, write_trajectories

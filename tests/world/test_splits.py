@@ -1,7 +1,7 @@
 import pytest
 
 from tests.world.building import entries, entry, nodes, save
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.world.graph import graph_file
 from vlnse.world.splits import halves, load_split
 

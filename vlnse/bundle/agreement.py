@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record
 from vlnse.bundle.recording import TOLERANCE, Script, play
 from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.vote import vote
-from vlnse.errors import InputError
-from vlnse.files import Record
 
 MIN_AGREEMENT = 0.99
 _TOGETHER = 16  # scripts

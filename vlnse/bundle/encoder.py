@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.machine import usable_cores
 from vlnse.bundle.manifest import Manifest, check_unchanged
 from vlnse.bundle.recording import TOLERANCE, worst_errors
-from vlnse.ensemble.onnx_runtime import open_session
-from vlnse.errors import InputError
-from vlnse.machine import usable_cores
 from vlnse.pictures.spec import EncoderSpec, Pixels, recorded_encoder
+from vlnse.runtimes.onnx_backend import open_session
 
 GRAPH, RECORDING = "encoder/encoder.onnx", "encoder/view.npz"
 

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from onnxruntime import InferenceSession
 
+from vlnse.base.errors import InputError
+from vlnse.base.files import parse, read_text
+from vlnse.base.machine import member_threads, usable_cores
 from vlnse.bundle.manifest import (
     RECORDING,
     TOKENIZER,
@@ -20,13 +23,10 @@ from vlnse.bundle.manifest import (
 )
 from vlnse.bundle.recording import TOLERANCE, load_recording, play, worst_errors
 from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.onnx_runtime import CUDA, ENCODE_GRAPH, STEP_GRAPH, OnnxRuntime, open_session
 from vlnse.ensemble.runtime import Runtime
 from vlnse.ensemble.spec import EnsembleSpec, MemberSpec
-from vlnse.errors import InputError
-from vlnse.files import parse, read_text
-from vlnse.machine import member_threads, usable_cores
-from vlnse.text import Tokenizer
+from vlnse.runtimes.onnx_backend import CUDA, ENCODE_GRAPH, STEP_GRAPH, OnnxRuntime, open_session
+from vlnse.world.text import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def open_graphs(
 def _runtime(member: MemberSpec, encoder: InferenceSession, stepper: InferenceSession) -> Runtime:
     if stepper.get_providers()[0] != CUDA:
         return OnnxRuntime(member, encoder, stepper)
-    from vlnse.ensemble.bound_runtime import BoundRuntime  # onnx is slow to import
+    from vlnse.runtimes.bound_backend import BoundRuntime  # onnx is slow to import
 
     return BoundRuntime(member, encoder, stepper)
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record, check_version, parse, read_json, sha256, write_json
+from vlnse.base.machine import usable_cores
 from vlnse.ensemble.spec import EnsembleSpec
-from vlnse.errors import InputError
-from vlnse.files import Record, check_version, parse, read_json, sha256, write_json
-from vlnse.machine import usable_cores
 
 VERSION = 1
 MANIFEST, RECORDING, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
 from vlnse.ensemble.engine import Ensemble
-from vlnse.observation import Observation
+from vlnse.world.observation import Observation
 
 TOLERANCE = 1e-4
 

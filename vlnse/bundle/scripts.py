@@ -4,7 +4,7 @@ import numpy as np
 
 from vlnse.bundle.recording import Script
 from vlnse.ensemble.spec import EnsembleSpec
-from vlnse.observation import VIEWS, Observation
+from vlnse.world.observation import VIEWS, Observation
 
 _SENTENCE = "Walk past the sofa , turn left at the stairs , enter the kitchen and stop by the door ."
 

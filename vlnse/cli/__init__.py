@@ -5,8 +5,8 @@ import pkgutil
 
 import typer
 
+from vlnse.base.terminal import new_app, run
 from vlnse.cli import commands
-from vlnse.terminal import new_app, run
 
 
 def main() -> None:

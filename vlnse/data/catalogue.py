@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from vlnse.files import sha256
+from vlnse.base.files import sha256
 
 HOST = "https://raw.githubusercontent.com"
 TERMS = (

@@ -5,8 +5,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from vlnse.base.errors import InputError
 from vlnse.data.catalogue import FEATURES_PAGE, PublicFile
-from vlnse.errors import InputError
 from vlnse.world.annotations import ALL_LANGUAGES
 from vlnse.world.feature_files import read_header
 from vlnse.world.features import open_features

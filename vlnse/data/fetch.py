@@ -9,9 +9,9 @@ from ssl import SSLError
 from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import progress
 from vlnse.data.catalogue import PublicFile
-from vlnse.errors import InputError
-from vlnse.terminal import progress
 
 _ATTEMPTS = 3
 _TIMEOUT = 30  # seconds of silence

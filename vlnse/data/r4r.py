@@ -6,8 +6,8 @@ from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlnse.errors import InputError
-from vlnse.files import read_json, write_json
+from vlnse.base.errors import InputError
+from vlnse.base.files import read_json, write_json
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
 from vlnse.world.layout import annotation_files

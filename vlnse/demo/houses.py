@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from vlnse.arrays import Floats
-from vlnse.observation import VIEWS
+from vlnse.base.arrays import Floats
 from vlnse.world.features import write_tsv
 from vlnse.world.graph import Graph, graph_file
+from vlnse.world.observation import VIEWS
 
 FURNITURE = ("sofa", "piano", "bed", "table", "mirror", "fridge", "bathtub", "bookcase", "plant", "lamp")
 FEATURE_WIDTH = 32

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note, progress
 from vlnse.demo.houses import write_world
 from vlnse.demo.tour import show_episode
-from vlnse.distributed import Group
-from vlnse.ensemble.remote import RemoteEnsemble
-from vlnse.errors import InputError
+from vlnse.evaluation.remote import RemoteEnsemble
 from vlnse.search import summary
 from vlnse.search.run import search
 from vlnse.search.strategy import Settings
-from vlnse.terminal import note, progress
 from vlnse.training.config import resolve_config
 from vlnse.training.setup import set_up
 from vlnse.training.trainer import train

@@ -1,8 +1,8 @@
 """One episode through the client, as a robot would drive it, with each member's vote."""
 
-from vlnse.ensemble.evaluation import follow
-from vlnse.ensemble.remote import to_client
-from vlnse.terminal import note
+from vlnse.base.terminal import note
+from vlnse.evaluation.local import follow
+from vlnse.evaluation.remote import to_client
 from vlnse.world.episodes import Episode
 from vlnse.world.features import ViewFeatures
 from vlnse.world.simulator import Simulator

@@ -1,1 +1,1 @@
-"""Several members that vote: the engine, its runtimes, and evaluation."""
+"""The engine: episode state, the action space and the vote. It knows no architecture and no file."""

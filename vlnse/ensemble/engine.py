@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.machine import usable_cores
 from vlnse.ensemble.runtime import Handle, Runtime
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.ensemble.vote import softmax, vote
-from vlnse.errors import InputError
-from vlnse.machine import usable_cores
-from vlnse.observation import Observation, pack_observations
-from vlnse.text import Tokenizer, Tokens
+from vlnse.world.observation import Observation, pack_observations
+from vlnse.world.text import Tokenizer, Tokens
 
 T = TypeVar("T")
 

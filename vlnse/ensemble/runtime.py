@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vlnse.arrays import Floats, Ints
+from vlnse.base.arrays import Floats, Ints
 from vlnse.ensemble.spec import MemberSpec
-from vlnse.observation import ObservationBatch, TextBatch, pack_text
+from vlnse.world.observation import ObservationBatch, TextBatch, pack_text
 
 Named: TypeAlias = dict[str, Any]  # numpy arrays, or a runtime's own tensors where it has a device
 

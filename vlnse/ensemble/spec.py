@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.files import Record
+from vlnse.base.files import Record
+from vlnse.world.feature_identity import FeatureIdentity
 
 Vote = Literal["sum", "mean-probability"]
 

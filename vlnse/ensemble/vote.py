@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
 from vlnse.ensemble.spec import Vote
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 from vlnse.members.loading import shared_features
 from vlnse.members.member import Member, empty_policy, fill, shared_history
 from vlnse.members.snapshot import read_header

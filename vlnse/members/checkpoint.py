@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlnse.errors import InputError, some_of
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.files import parse
+from vlnse.base.errors import InputError, some_of
+from vlnse.base.files import parse
 from vlnse.members.authors_keys import LAYOUTS, Layout
 from vlnse.members.member import Member, empty_policy, fill
 from vlnse.members.vocabulary import BERT, load_tokenizer
 from vlnse.models.policy import ANGLE_WIDTH
 from vlnse.models.registry import architecture
+from vlnse.world.feature_identity import FeatureIdentity
 
 HEAD_WIDTH = 64
 PUBLISHED_WIDTH = 2048

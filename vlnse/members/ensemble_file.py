@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt
 
+from vlnse.base.files import Record, check_version, parse, read_json, sha256, write_json
 from vlnse.ensemble.spec import Vote
-from vlnse.files import Record, check_version, parse, read_json, sha256, write_json
 
 VERSION = 1
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
+from vlnse.base.errors import InputError
+from vlnse.base.files import sha256
+from vlnse.base.terminal import note
 from vlnse.ensemble.spec import EnsembleSpec, Vote
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.files import sha256
 from vlnse.members.checkpoint import load_checkpoint
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.member import Member
 from vlnse.members.snapshot import SUFFIX, is_safetensors, load_snapshot
-from vlnse.terminal import note
+from vlnse.world.feature_identity import FeatureIdentity
 
 
 def member_names(entries: Sequence[MemberEntry]) -> list[str]:

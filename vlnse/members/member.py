@@ -9,12 +9,12 @@ from pydantic import JsonValue
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from vlnse.base.errors import InputError, some_of
+from vlnse.base.files import Record
 from vlnse.ensemble.spec import MemberSpec
-from vlnse.errors import InputError, some_of
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.files import Record
 from vlnse.models.policy import Policy, PolicyConfig
-from vlnse.text import Tokenizer
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.text import Tokenizer
 
 
 class History(Record):

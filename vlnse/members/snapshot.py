@@ -8,12 +8,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.files import Record, atomic, check_version, parse
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record, atomic, check_version, parse
 from vlnse.members.member import History, Member, empty_policy, fill
 from vlnse.models.registry import architecture
-from vlnse.text import Tokenizer
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.text import Tokenizer
 
 T = TypeVar("T")
 
@@ -28,6 +28,15 @@ class SnapshotHeader(Record):
     tokenizer: str
     features: FeatureIdentity
     history: History
+
+
+def snapshot_path(run: Path, period: int) -> Path:
+    return run / "snapshots" / f"period-{period:02}{SUFFIX}"
+
+
+def snapshots_of(run: Path) -> list[Path]:
+    """Of the periods that have ended, in order. They never change afterwards."""
+    return sorted((run / "snapshots").glob(f"period-*{SUFFIX}"), key=lambda path: (len(path.name), path.name))
 
 
 def is_safetensors(path: Path) -> bool:

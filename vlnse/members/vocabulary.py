@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from vlnse.errors import InputError
-from vlnse.files import read_text
-from vlnse.text import TextKind, Tokenizer, tokenizer_from_vocabulary
+from vlnse.base.errors import InputError
+from vlnse.base.files import read_text
+from vlnse.world.text import TextKind, Tokenizer, tokenizer_from_vocabulary
 
 BERT = "google-bert/bert-base-uncased"
 

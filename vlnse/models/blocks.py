@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vlnse.models.policy import PolicyConfig, bias_of
-from vlnse.observation import Packing, TextBatch
+from vlnse.world.observation import Packing, TextBatch
 
 
 class BertConfig(PolicyConfig):

@@ -20,7 +20,7 @@ from vlnse.models.policy import (
     weighted_sum,
     with_angles,
 )
-from vlnse.observation import ObservationBatch, TextBatch
+from vlnse.world.observation import ObservationBatch, TextBatch
 
 _RECIPE = {"reward": "plain", "environmental_dropout": True}
 

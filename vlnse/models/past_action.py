@@ -8,7 +8,7 @@ from vlnse.models.blocks import Attention, Context, attention_bias
 from vlnse.models.policy import Step, Tensors
 from vlnse.models.prevalent import Prevalent
 from vlnse.models.recurrent_bert import state_scores
-from vlnse.observation import ObservationBatch
+from vlnse.world.observation import ObservationBatch
 
 
 class PastAction(Prevalent):

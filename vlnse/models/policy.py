@@ -9,10 +9,10 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from vlnse.base.files import Record
 from vlnse.ensemble.spec import Ragged
-from vlnse.files import Record
-from vlnse.observation import ObservationBatch, Packing, TextBatch
-from vlnse.text import TextKind
+from vlnse.world.observation import ObservationBatch, Packing, TextBatch
+from vlnse.world.text import TextKind
 
 Tensors: TypeAlias = dict[str, Tensor]  # each has the batch as its first axis
 Batch = TypeVar("Batch", bound=tuple[Any, ...])

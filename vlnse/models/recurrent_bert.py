@@ -9,7 +9,7 @@ from torch.nn import functional
 from vlnse.ensemble.spec import Ragged
 from vlnse.models.blocks import Attention, BertConfig, Context, Grid, TextEncoder, attention_bias, layer_norm
 from vlnse.models.policy import ANGLE_WIDTH, Policy, Step, Tensors, weighted_sum, with_angles
-from vlnse.observation import ObservationBatch, Packing, TextBatch
+from vlnse.world.observation import ObservationBatch, Packing, TextBatch
 
 
 class RecurrentBert(Policy):

@@ -3,7 +3,7 @@
 import os
 import pkgutil
 
-from vlnse.errors import InputError, unknown_name
+from vlnse.base.errors import InputError, unknown_name
 from vlnse.models.envdrop import EnvDrop
 from vlnse.models.oscar import Oscar
 from vlnse.models.past_action import PastAction

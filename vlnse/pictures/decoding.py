@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 
 MAX_PIXELS = 80_000_000  # a 360 camera's largest usual photo is 11,904 x 5,952
 MAX_ELONGATION = 4  # of a view, whose short side is scaled up to the encoder's size

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlnse.errors import InputError
-from vlnse.files import check_writable
-from vlnse.machine import usable_cores
-from vlnse.observation import VIEWS
+from vlnse.base.errors import InputError
+from vlnse.base.files import check_writable
+from vlnse.base.machine import usable_cores
+from vlnse.base.terminal import progress
 from vlnse.pictures.folders import Viewpoint, find_viewpoints
 from vlnse.pictures.spec import EncoderSpec, Pixels, Preprocessing
 from vlnse.pictures.store import Store
-from vlnse.terminal import progress
+from vlnse.world.observation import VIEWS
 
 _CPU_BATCH = 6  # views. Larger batches fall out of the cache; a GPU takes all 36
 _MOST_CUTTERS = 8  # each holds a decoded panorama
@@ -35,7 +35,7 @@ def extract_features(
     checksums = _check(viewpoints)
 
     # Only now, so that a wrong folder or picture is refused at once.
-    from vlnse.ensemble.torch_runtime import choose_device
+    from vlnse.base.devices import choose_device
     from vlnse.pictures.torch_encoder import load_encoder
 
     chosen = choose_device(device)

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from vlnse.arrays import Doubles
-from vlnse.errors import InputError
-from vlnse.files import parse, read_json
+from vlnse.base.arrays import Doubles
+from vlnse.base.errors import InputError
+from vlnse.base.files import parse, read_json
 from vlnse.pictures.decoding import Picture, read_panorama, read_picture
 from vlnse.pictures.projection import WHOLE, Box, cut_panorama, cut_skybox
 from vlnse.world.graph import graph_file

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vlnse.arrays import Doubles, Floats
-from vlnse.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS
+from vlnse.base.arrays import Doubles, Floats
+from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS
 
 WIDTH, HEIGHT, VERTICAL_DEGREES = 640, 480, 60
 

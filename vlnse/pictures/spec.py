@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vlnse.files import Record, check_version, parse
+from vlnse.base.files import Record, check_version, parse
 from vlnse.pictures.projection import HEIGHT, WIDTH, Box
 
 VERSION = 1  # it also stands for the way in which views are cut

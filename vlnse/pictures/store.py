@@ -14,9 +14,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from vlnse.arrays import Floats
-from vlnse.errors import InputError
-from vlnse.files import atomic
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.files import atomic
 from vlnse.pictures.spec import EncoderSpec, recorded_encoder
 from vlnse.world.feature_files import read_header
 

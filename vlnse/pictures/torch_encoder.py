@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from vlnse.arrays import Floats
-from vlnse.errors import InputError, some_of
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError, some_of
 from vlnse.pictures.spec import EncoderSpec, Pixels, Pooling, Preprocessing, sample_views
 
 _TRY_ANOTHER = "Choose a vision model such as microsoft/resnet-50 or facebook/dinov2-small."

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlnse.arrays import Bools
+from vlnse.base.arrays import Bools
+from vlnse.base.errors import InputError, some_of
+from vlnse.base.files import Record
 from vlnse.ensemble.engine import Outcome
-from vlnse.ensemble.evaluation import Evaluation
-from vlnse.errors import InputError, some_of
-from vlnse.files import Record
+from vlnse.evaluation.local import Evaluation
 from vlnse.world.graph import Graph
 from vlnse.world.metrics import Scores
 from vlnse.world.splits import Split

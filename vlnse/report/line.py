@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from pathlib import Path
 
-from vlnse.errors import InputError
-from vlnse.files import Record
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record
 from vlnse.members.averaging import average, why_not_averageable
 from vlnse.members.member import Member
 from vlnse.search.strategy import Metrics

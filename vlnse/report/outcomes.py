@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlnse.arrays import Bools
+from vlnse.base.arrays import Bools
+from vlnse.base.files import Record
 from vlnse.ensemble.engine import Outcome
-from vlnse.ensemble.evaluation import Evaluation
 from vlnse.ensemble.vote import softmax
-from vlnse.files import Record
+from vlnse.evaluation.local import Evaluation
 from vlnse.world.splits import Split
 
 

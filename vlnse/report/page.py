@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlnse.files import atomic, write_json
+from vlnse.base.files import atomic, write_json
 from vlnse.report.charts import line_chart, search_chart
 from vlnse.report.record import Report
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlnse.base.terminal import progress
 from vlnse.ensemble.engine import Outcome
-from vlnse.ensemble.evaluation import Evaluation, evaluate
-from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.evaluation.local import Evaluation, evaluate
 from vlnse.members.member import Member
 from vlnse.report import episodes, outcomes
 from vlnse.report.line import possible_ends, trace_line
 from vlnse.report.record import Agent, Comparison, Report
 from vlnse.report.subject import Subject
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse.search.comparison import paired_gain, why_not_held_out
-from vlnse.terminal import progress
 from vlnse.world.features import ViewFeatures
 from vlnse.world.metrics import summarise
 from vlnse.world.splits import Split

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlnse.files import sha256
+from vlnse.base.files import sha256
+from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import Member
 from vlnse.search.results import Provenance, Table, provenance_of, read_table
-from vlnse.terminal import note
 
 
 @dataclass(frozen=True)

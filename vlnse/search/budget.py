@@ -5,9 +5,9 @@ import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vlnse.distributed import Group
-from vlnse.errors import InputError
-from vlnse.machine import return_freed_memory, usable_cores
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
+from vlnse.base.machine import return_freed_memory, usable_cores
 from vlnse.search.runtime import CandidateRuntime
 
 GB = 10**9

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlnse.arrays import Floats, Ints
-from vlnse.errors import InputError
+from vlnse.base.arrays import Floats, Ints
+from vlnse.base.errors import InputError
 from vlnse.models.policy import Tensors
-from vlnse.observation import Observation
 from vlnse.search.budget import CACHED_OBSERVATIONS, step_batch
 from vlnse.search.runtime import CandidateRuntime, Encoded
 from vlnse.search.states import StateStore
 from vlnse.search.storage import load_arrays, save_arrays
 from vlnse.search.tree import Places, PrefixTree
-from vlnse.text import Tokenizer
 from vlnse.world.features import ViewFeatures
+from vlnse.world.observation import Observation
 from vlnse.world.simulator import Pose, observe
 from vlnse.world.splits import Split
+from vlnse.world.text import Tokenizer
 
 
 class _Started(NamedTuple):

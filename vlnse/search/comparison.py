@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from vlnse.files import Record
+from vlnse.base.files import Record
 from vlnse.members.member import History
 from vlnse.world.metrics import Scores, summarise
 from vlnse.world.splits import Split

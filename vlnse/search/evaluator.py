@@ -8,17 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from vlnse.arrays import Doubles, Ints
-from vlnse.distributed import Group
-from vlnse.ensemble.evaluation import instruction_text
+from vlnse.base.arrays import Doubles, Ints
+from vlnse.base.distributed import Group
+from vlnse.base.files import key_of
+from vlnse.base.terminal import progress
 from vlnse.ensemble.spec import Vote
+from vlnse.evaluation.local import instruction_text
 from vlnse.search.budget import Demand, plan, release_freed_memory
 from vlnse.search.chunk import Chunk
 from vlnse.search.runtime import CandidateRuntime
-from vlnse.search.storage import key_of, load_arrays, save_arrays
+from vlnse.search.storage import load_arrays, save_arrays
 from vlnse.search.tree import choices_at_most
 from vlnse.search.walking import Endings, Team, walk
-from vlnse.terminal import progress
 from vlnse.world.features import ViewFeatures
 from vlnse.world.metrics import Scores, summarise
 from vlnse.world.splits import Split

@@ -6,14 +6,14 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from vlnse.files import write_json
+from vlnse.base.files import write_json
 from vlnse.members.ensemble_file import EnsembleFile, write_ensemble_file
 from vlnse.search.comparison import Interval, paired_gain, why_not_held_out
+from vlnse.search.contenders import Contenders
 from vlnse.search.evaluator import SharedEvaluator
-from vlnse.search.field import Field
 from vlnse.search.results import (
     BestOfSize,
-    Candidate,
+    Contender,
     Provenance,
     Side,
     Table,
@@ -47,7 +47,7 @@ def best_by_size(tried: Mapping[Team, Metrics], settings: Settings) -> list[Team
 
 
 def gather_findings(
-    field: Field,
+    contenders: Contenders,
     tried: Mapping[Team, Metrics],
     settings: Settings,
     selection: SharedEvaluator,
@@ -68,7 +68,9 @@ def gather_findings(
         return paired_gain(on.split, scores(on, team), scores(on, single))
 
     def side(on: SharedEvaluator) -> Side:
-        compared = [(field.names[place], field.histories[place]) for place in sorted({*chosen, *single})]
+        compared = [
+            (contenders.names[place], contenders.histories[place]) for place in sorted({*chosen, *single})
+        ]
         caveat = why_not_held_out(on.split.scans, selection.split.scans, compared)
         return Side(
             split=on.split.name,
@@ -83,11 +85,11 @@ def gather_findings(
         )
 
     candidates = [
-        Candidate(
+        Contender(
             name=name, entry=entry.relative_to(out.parent), arch=runtime.spec.arch, period=history.period
         )
         for name, entry, runtime, history in zip(
-            field.names, field.entries, field.runtimes, field.histories, strict=True
+            contenders.names, contenders.entries, contenders.runtimes, contenders.histories, strict=True
         )
     ]
     table = Table(
@@ -114,10 +116,10 @@ def gather_findings(
         settings=settings,
         features_digest=selection.features.digest,
         candidates=len(candidates),
-        names=[field.names[place] for place in chosen],
-        digests=[field.entries[place].sha256 for place in chosen],
+        names=[contenders.names[place] for place in chosen],
+        digests=[contenders.entries[place].sha256 for place in chosen],
         single=candidates[single[0]].entry,
-        single_name=field.names[single[0]],
+        single_name=contenders.names[single[0]],
         selection=side(selection),
         holdout=side(holdout) if holdout else None,
         work=work,
@@ -125,7 +127,7 @@ def gather_findings(
         table_key=key,
     )
     file = EnsembleFile(
-        members=[field.entries[place] for place in chosen],
+        members=[contenders.entries[place] for place in chosen],
         vote=settings.vote,
         metrics=dict(provenance.selection.ensemble),
         provenance={"search": provenance.model_dump(mode="json")},

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import comb
 from pathlib import Path
 
-from vlnse.files import Record, check_version, parse, read_json
+from vlnse.base.files import Record, check_version, parse, read_json
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
 from vlnse.members.member import History, Member, shared_history, union
 from vlnse.search.comparison import Interval
@@ -55,7 +55,7 @@ class Provenance(Record):
     table_key: str
 
 
-class Candidate(Record):
+class Contender(Record):
     name: str
     entry: MemberEntry  # relative to the table
     arch: str
@@ -87,7 +87,7 @@ class Table(Record):
     split: str
     holdout_split: str | None
     settings: Settings
-    candidates: list[Candidate]
+    candidates: list[Contender]
     by_size: list[BestOfSize]
     by_periods: list[BestOfPeriods]
     ensembles: list[Tried]  # in the order of trying
@@ -120,7 +120,7 @@ def read_table(path: Path) -> Table:
 
 
 def by_periods(
-    candidates: Sequence[Candidate],
+    candidates: Sequence[Contender],
     tried: Mapping[Team, Metrics],
     settings: Settings,
     gain: Callable[[Team], dict[str, Interval]],

@@ -9,21 +9,19 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from vlnse.distributed import Group
-from vlnse.ensemble.evaluation import check_features
-from vlnse.errors import InputError
-from vlnse.files import check_writable
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
+from vlnse.base.files import check_writable, key_of
+from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.search.budget import GB, Demand
-from vlnse.search.candidates import find_candidates
+from vlnse.search.contenders import load_contenders
 from vlnse.search.evaluator import SharedEvaluator
-from vlnse.search.field import load_field
 from vlnse.search.findings import Findings, best_by_size, gather_findings
 from vlnse.search.results import VERSION, Work, table_path
-from vlnse.search.storage import key_of
+from vlnse.search.sources import find_contenders
 from vlnse.search.strategy import Settings, demand_of, explore
-from vlnse.terminal import note
-from vlnse.world.features import open_features
+from vlnse.world.features import check_features, open_features
 from vlnse.world.splits import Split
 
 
@@ -47,18 +45,18 @@ def search(
     for each in splits:
         each.require_goals()
     _check_target(out, sources)
-    entries = find_candidates(sources)
+    entries = find_contenders(sources)
     demand = demand_of(len(entries), settings)
 
     with _work_folder(out, group) as home:
-        field = load_field(entries, group.device(device), memory * GB, home)
+        contenders = load_contenders(entries, group.device(device), memory * GB, home)
         features = open_features(
-            feature_file, name=features_name, width=field.features.width, drop_logits=drop_logits
+            feature_file, name=features_name, width=contenders.features.width, drop_logits=drop_logits
         )
         for each in splits:
-            check_features(field.features, features, each)
+            check_features(contenders.features, features, each)
         key = key_of(
-            VERSION, version("vlnse"), field.key, features.digest, split.digest, settings.model_dump()
+            VERSION, version("vlnse"), contenders.key, features.digest, split.digest, settings.model_dump()
         )
         if any(each != key for each in group.gather(key)):
             raise InputError("The processes of this search were given different members, data or settings.")
@@ -66,7 +64,7 @@ def search(
             note(f"Resuming from {home}")
 
         evaluator = partial(
-            SharedEvaluator, field.runtimes, budget=memory * GB, folder=home / key, group=group
+            SharedEvaluator, contenders.runtimes, budget=memory * GB, folder=home / key, group=group
         )
         selection = evaluator(split, features, settings.vote, demand=demand)
         few = Demand(ensembles=demand.size, kept=0, size=demand.size)
@@ -78,9 +76,9 @@ def search(
             )
 
         work = Work(ensembles=len(tried), seconds=time.monotonic() - started, **selection.work)
-        findings = gather_findings(field, tried, settings, selection, reporting, work, key, out)
+        findings = gather_findings(contenders, tried, settings, selection, reporting, work, key, out)
         if group.is_main:
-            field.check_unchanged(findings.team)
+            contenders.check_unchanged(findings.team)
             findings.write(out)
     return findings
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vlnse.arrays import Floats, Ints
-from vlnse.ensemble.evaluation import START_TOKENS
+from vlnse.base.arrays import Floats, Ints
 from vlnse.ensemble.runtime import Named
-from vlnse.ensemble.torch_runtime import TorchRuntime
+from vlnse.evaluation.local import START_TOKENS
 from vlnse.members.member import Member
 from vlnse.models.policy import Tensors, as_tensors
-from vlnse.observation import Observation, TextBatch, pack_observations, packing_of
+from vlnse.runtimes.torch_backend import TorchRuntime
 from vlnse.search.parking import ParkedWeights
+from vlnse.world.observation import Observation, TextBatch, pack_observations, packing_of
 
 
 class Encoded(NamedTuple):

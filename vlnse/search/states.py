@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlnse.arrays import Ints
+from vlnse.base.arrays import Ints
 from vlnse.ensemble.runtime import Named
 from vlnse.ensemble.spec import Ragged
 from vlnse.search.storage import RecordFile

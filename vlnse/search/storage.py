@@ -1,20 +1,13 @@
 """The files of a search in progress."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from vlnse.arrays import Ints
-from vlnse.files import atomic
-
-
-def key_of(*content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+from vlnse.base.arrays import Ints
+from vlnse.base.files import atomic
 
 
 def save_arrays(path: Path, groups: Mapping[str, Mapping[str, np.ndarray]]) -> None:

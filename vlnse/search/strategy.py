@@ -7,9 +7,9 @@ from typing import Literal, TypeAlias
 
 from pydantic import PositiveInt
 
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record
 from vlnse.ensemble.spec import Vote
-from vlnse.errors import InputError
-from vlnse.files import Record
 from vlnse.search.budget import Demand
 from vlnse.search.walking import Team
 

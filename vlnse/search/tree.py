@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from vlnse.arrays import Doubles, Floats
-from vlnse.ensemble.evaluation import choose
+from vlnse.base.arrays import Doubles, Floats
+from vlnse.evaluation.local import choose
 from vlnse.search.storage import load_arrays, save_arrays
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from vlnse.arrays import Bools, Doubles, Floats
+from vlnse.base.arrays import Bools, Doubles, Floats
 from vlnse.ensemble.spec import Vote
 from vlnse.ensemble.vote import vote
 from vlnse.search.tree import STOP, UNKNOWN, Level, Places, PrefixTree

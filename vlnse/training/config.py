@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from vlnse.errors import InputError, unknown_name
-from vlnse.files import Record, parse, read_json, read_text
+from vlnse.base.errors import InputError, unknown_name
+from vlnse.base.files import Record, parse, read_json, read_text
 from vlnse.models.registry import architecture
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from vlnse.distributed import Group
-from vlnse.files import sha256
+from vlnse.base.distributed import Group
+from vlnse.base.files import sha256
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry, write_ensemble_file
 from vlnse.training.config import TrainConfig, merged, resolve_config
 from vlnse.training.setup import set_up

@@ -8,10 +8,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from vlnse.arrays import Floats, Ints
-from vlnse.text import Tokens
+from vlnse.base.arrays import Floats, Ints
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
+from vlnse.world.text import Tokens
 
 _WORD = re.compile(r"[^\W_]+")
 _CLAUSE_END = re.compile(r"[.,;!?]+|\b(?=and\b|then\b)", re.IGNORECASE)

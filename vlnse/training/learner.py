@@ -6,14 +6,14 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from vlnse.distributed import Group
-from vlnse.errors import InputError
-from vlnse.machine import reuse_freed_memory
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
+from vlnse.base.machine import reuse_freed_memory
 from vlnse.models.policy import Policy
 from vlnse.training.config import TrainConfig
 from vlnse.training.losses import losses, make_critic
 from vlnse.training.pooled_gradients import pooled_gradients
-from vlnse.training.rollout import Plan, roll_out
+from vlnse.training.rollout import RolloutBatch, roll_out
 from vlnse.training.teacher import Teacher
 from vlnse.world.features import ViewFeatures
 
@@ -43,16 +43,16 @@ class Learner:
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
 
-    def find_gradients(self, plan: Plan, features: ViewFeatures) -> dict[str, float]:
+    def find_gradients(self, batch: RolloutBatch, features: ViewFeatures) -> dict[str, float]:
         """Leaves the processes' mean gradients on the weights, and returns this one's losses."""
         self.policy.train()
         self.optimizer.zero_grad(set_to_none=False)
         # Pooling hides the weights from autocast, which would then convert them anew at every step.
         with nullcontext() if self.bf16 else pooled_gradients(self.policy):
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-                rollout = roll_out(self.policy, plan, features)
-            taught = self.teacher.probabilities(plan, rollout, features) if self.teacher else None
-            terms = losses(self.config, self.critic, plan, rollout, taught)
+                rollout = roll_out(self.policy, batch, features)
+            taught = self.teacher.probabilities(batch, rollout, features) if self.teacher else None
+            terms = losses(self.config, self.critic, batch, rollout, taught)
             torch.stack([*terms.values()]).sum().backward()
         self.group.average(self.gradients)
         return {name: term.item() for name, term in terms.items()}
@@ -66,8 +66,10 @@ class Learner:
         self.optimizer.step()
         return norm.item()
 
-    def learn(self, plan: Plan, features: ViewFeatures, rate: float, iteration: int) -> dict[str, float]:
-        terms = self.find_gradients(plan, features)
+    def learn(
+        self, batch: RolloutBatch, features: ViewFeatures, rate: float, iteration: int
+    ) -> dict[str, float]:
+        terms = self.find_gradients(batch, features)
         terms["gradient_norm"] = self.update(rate)
         if not math.isfinite(sum(terms.values())):
             found = ", ".join(f"{name} {value:.3g}" for name, value in terms.items())

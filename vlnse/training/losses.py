@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vlnse.arrays import Bools, Floats, Ints
+from vlnse.base.arrays import Bools, Floats, Ints
 from vlnse.training.config import TrainConfig
 from vlnse.training.rewards import discounted_returns, rewards
-from vlnse.training.rollout import Plan, Rollout
+from vlnse.training.rollout import Rollout, RolloutBatch
 
 
 def make_critic(hidden: int) -> nn.Module:
@@ -16,26 +16,26 @@ def make_critic(hidden: int) -> nn.Module:
 
 
 def losses(
-    config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout, taught: Floats | None
+    config: TrainConfig, critic: nn.Module, batch: RolloutBatch, rollout: Rollout, taught: Floats | None
 ) -> dict[str, Tensor]:
     """The weighted terms, by name. Their sum is what is minimised. `taught` is a teacher's probabilities."""
-    sampled = plan.sampled[rollout.episodes]
-    batch = max(plan.sampled.sum(), (~plan.sampled).sum())  # episodes in one rollout
+    sampled = batch.sampled[rollout.episodes]
+    episodes = max(batch.sampled.sum(), (~batch.sampled).sum())  # episodes in one rollout
     terms = {}
     if config.imitation_weight:
         total = _cross_entropy(rollout.scores, ~sampled, rollout.actions[~sampled])
-        terms["imitation"] = config.imitation_weight * total / batch
+        terms["imitation"] = config.imitation_weight * total / episodes
     if config.correction_weight:
-        total = _cross_entropy(rollout.scores, sampled, _towards_goal(plan, rollout))
-        terms["correction"] = config.correction_weight * total / batch
+        total = _cross_entropy(rollout.scores, sampled, _towards_goal(batch, rollout))
+        terms["correction"] = config.correction_weight * total / episodes
     if taught is not None:
         terms["distillation"] = (
-            config.distillation_weight * _divergence(rollout.scores, sampled, taught) / batch
+            config.distillation_weight * _divergence(rollout.scores, sampled, taught) / episodes
         )
     if config.a2c_weight:
-        terms["a2c"] = config.a2c_weight * _a2c(config, critic, plan, rollout, sampled)
+        terms["a2c"] = config.a2c_weight * _a2c(config, critic, batch, rollout, sampled)
     if config.attention_weight and rollout.history_word_scores is not None:
-        terms["attention"] = config.attention_weight * _attention(plan, rollout) / batch
+        terms["attention"] = config.attention_weight * _attention(batch, rollout) / episodes
     return terms
 
 
@@ -60,11 +60,11 @@ def _visited(rollout: Rollout, row: int) -> list[int]:
     return rollout.walks[row] if rollout.stopped[row] else rollout.walks[row][:-1]
 
 
-def _towards_goal(plan: Plan, rollout: Rollout) -> Ints:
+def _towards_goal(batch: RolloutBatch, rollout: Rollout) -> Ints:
     """At each sampled step, the first move of the shortest way to the goal, or STOP there."""
     actions = []
-    for row in np.flatnonzero(plan.sampled).tolist():
-        graph, goal = plan.tasks[row].graph, plan.tasks[row].path[-1]
+    for row in np.flatnonzero(batch.sampled).tolist():
+        graph, goal = batch.tasks[row].graph, batch.tasks[row].path[-1]
         for viewpoint in _visited(rollout, row):
             options = graph.neighbours[viewpoint].viewpoints
             via = graph.distances[viewpoint, options] + graph.distances[goal, options]
@@ -72,7 +72,9 @@ def _towards_goal(plan: Plan, rollout: Rollout) -> Ints:
     return np.array(actions)
 
 
-def _a2c(config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout, sampled: Bools) -> Tensor:
+def _a2c(
+    config: TrainConfig, critic: nn.Module, batch: RolloutBatch, rollout: Rollout, sampled: Bools
+) -> Tensor:
     last_values = {}
     if unfinished := rollout.last_critic_inputs:
         with torch.no_grad():
@@ -80,8 +82,8 @@ def _a2c(config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout, s
                 zip(unfinished, critic(torch.stack([*unfinished.values()]).float()).tolist(), strict=True)
             )
     returns = []
-    for row in np.flatnonzero(plan.sampled).tolist():
-        task = plan.tasks[row]
+    for row in np.flatnonzero(batch.sampled).tolist():
+        task = batch.tasks[row]
         earned = rewards(task.graph, task.path, rollout.walks[row], rollout.stopped[row], config.reward)
         returns += discounted_returns(earned, config.discount, last_values.get(row, 0.0))
 
@@ -95,13 +97,13 @@ def _a2c(config: TrainConfig, critic: nn.Module, plan: Plan, rollout: Rollout, s
     return loss
 
 
-def _attention(plan: Plan, rollout: Rollout) -> Tensor:
+def _attention(batch: RolloutBatch, rollout: Rollout) -> Tensor:
     """Summed over episodes and their steps t: the mean error of the state row and the t - 1 history rows."""
     assert rollout.history_word_scores is not None
     targets = np.full(rollout.word_scores.shape, np.nan, np.float32)  # NaN where nothing is asked
     now, later = np.zeros((2, len(targets)), np.float32)
     first = 0
-    for row, task in enumerate(plan.tasks):
+    for row, task in enumerate(batch.tasks):
         visited = _visited(rollout, row)
         steps = slice(first, first := first + len(visited))
         if task.guide:

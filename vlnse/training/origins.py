@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vlnse.errors import InputError, some_of
+from vlnse.base.errors import InputError, some_of
 from vlnse.members.authors_keys import BERT_ROOT, LAYOUTS, Layout, bert_names
 from vlnse.members.checkpoint import HEAD_WIDTH, navigation_weights, read_pickle
 from vlnse.members.ensemble_file import MemberEntry
@@ -16,7 +16,7 @@ from vlnse.members.member import History
 from vlnse.members.snapshot import is_safetensors
 from vlnse.members.vocabulary import BERT, load_tokenizer
 from vlnse.models.policy import Policy
-from vlnse.text import TextKind, Tokenizer
+from vlnse.world.text import TextKind, Tokenizer
 
 _PLAIN_BERT = Layout(
     marker="encoder.layer.", names=bert_names("", "encoder.layer.#."), unused="", features=""

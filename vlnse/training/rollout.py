@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlnse.arrays import Bools, Doubles, Ints
+from vlnse.base.arrays import Bools, Doubles, Ints
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy, Step, Tensors, as_tensors
-from vlnse.observation import ObservationBatch, pack_observations, pack_text
 from vlnse.training.tasks import Task
 from vlnse.world.features import ViewFeatures
+from vlnse.world.observation import ObservationBatch, pack_observations, pack_text
 from vlnse.world.simulator import Simulator
 
 
 @dataclass(frozen=True)
-class Plan:
+class RolloutBatch:
     """One iteration's episodes."""
 
     tasks: Sequence[Task]
     sampled: Bools  # (B,): samples its actions; the others follow the annotated path
-    dice: Doubles  # (B, moves), uniform. Drawn beforehand, so that the actions do not depend on batching
+    draws: Doubles  # (B, moves), uniform. Drawn beforehand, so that the actions do not depend on batching
     feature_dropout: float
     same_channels: bool  # environmental dropout: an episode loses the same channels in all its views
 
@@ -46,19 +46,19 @@ class Rollout(NamedTuple):
     last_critic_inputs: dict[int, Tensor]  # (H,) one step later, for sampled episodes that did not stop
 
 
-def roll_out(policy: Policy, plan: Plan, features: ViewFeatures) -> Rollout:
-    tasks, device = plan.tasks, next(policy.parameters()).device
+def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rollout:
+    tasks, device = batch.tasks, next(policy.parameters()).device
     world = Simulator({task.graph.scan: task.graph for task in tasks}, features, [t.episode for t in tasks])
     kept_channels = None
-    if plan.same_channels:
+    if batch.same_channels:
         kept_channels = functional.dropout(
-            torch.ones(len(tasks), features.width, device=device), plan.feature_dropout
+            torch.ones(len(tasks), features.width, device=device), batch.feature_dropout
         )
 
     def look(live: Ints) -> ObservationBatch[Tensor]:
         seen = as_tensors(pack_observations(world.observe(live.tolist()), policy.needs_panorama), device)
         return _drop_features(
-            seen, plan.feature_dropout, None if kept_channels is None else kept_channels[live]
+            seen, batch.feature_dropout, None if kept_channels is None else kept_channels[live]
         )
 
     memory, state = policy.start(as_tensors(pack_text([task.tokens for task in tasks]), device))
@@ -69,10 +69,10 @@ def roll_out(policy: Policy, plan: Plan, features: ViewFeatures) -> Rollout:
         step = policy.step(memory, state, look(live))
         if isinstance(policy, PastAction) and any(task.guide for task in tasks):
             recalled.append(policy.history_word_scores(memory, step.state))
-        actions = sample(step.scores, plan.dice[live, time])
+        actions = sample(step.scores, batch.draws[live, time])
         for place, row in enumerate(live.tolist()):
             options = tasks[row].graph.neighbours[world.walks[row][-1].viewpoint].viewpoints.tolist()
-            if not plan.sampled[row]:
+            if not batch.sampled[row]:
                 path = tasks[row].path
                 actions[place] = options.index(path[time + 1]) if time + 1 < len(path) else len(options)
             if actions[place] < len(options):
@@ -116,10 +116,10 @@ def roll_out(policy: Policy, plan: Plan, features: ViewFeatures) -> Rollout:
     )
 
 
-def sample(scores: Tensor, dice: Doubles) -> Ints:
+def sample(scores: Tensor, draws: Doubles) -> Ints:
     """One action for each row of (B, C + 1) scores, by inverting its cumulative distribution."""
     cumulative = scores.detach().double().softmax(1).cumsum(1).cpu().numpy()
-    actions: Ints = (cumulative < dice[:, None] * cumulative[:, -1:]).sum(1)
+    actions: Ints = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(1)
     return actions
 
 

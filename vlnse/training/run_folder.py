@@ -11,9 +11,9 @@ from pydantic import JsonValue
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vlnse.errors import InputError
-from vlnse.files import Record, check_version, parse, read_json, write_json
-from vlnse.members.snapshot import SUFFIX, read_tensor_header, write_tensor_file
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record, check_version, parse, read_json, write_json
+from vlnse.members.snapshot import read_tensor_header, write_tensor_file
 from vlnse.training.config import TrainConfig
 
 VERSION = 1
@@ -44,15 +44,6 @@ class Progress(Record):
     version: int = VERSION
     iteration: int = 0  # the last that is done
     best: Validation | None = None  # in the period under way; the state holds its weights
-
-
-def snapshot_path(run: Path, period: int) -> Path:
-    return run / "snapshots" / f"period-{period:02}{SUFFIX}"
-
-
-def snapshots_of(run: Path) -> list[Path]:
-    """Of the periods that have ended, in order. They never change afterwards."""
-    return sorted((run / "snapshots").glob(f"period-*{SUFFIX}"), key=lambda path: (len(path.name), path.name))
 
 
 def read_record(run: Path) -> RunRecord:

@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlnse.ensemble.evaluation import check_features
-from vlnse.errors import InputError, unknown_name
-from vlnse.files import parse
+from vlnse.base.errors import InputError, unknown_name
+from vlnse.base.files import parse
 from vlnse.members.member import History, union
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
-from vlnse.text import Tokenizer, tokenizer_from_texts
 from vlnse.training.config import TrainConfig, preset_sizes
 from vlnse.training.guidance import with_clauses
 from vlnse.training.origins import Origin, read_origin, vocabulary_named
 from vlnse.training.run_folder import RunRecord
 from vlnse.training.teacher import Teacher
-from vlnse.world.features import ViewFeatures
+from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.splits import Split, load_split
+from vlnse.world.text import Tokenizer, tokenizer_from_texts
 
 _TOKEN_STEP = 80  # limits on tokens grow in steps of the published one
 

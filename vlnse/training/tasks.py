@@ -6,14 +6,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from vlnse.arrays import Ints
-from vlnse.errors import InputError
-from vlnse.text import Tokenizer
+from vlnse.base.arrays import Ints
+from vlnse.base.errors import InputError
 from vlnse.training.config import TrainConfig
 from vlnse.training.guidance import Guide, guide_of
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
 from vlnse.world.splits import Split
+from vlnse.world.text import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,15 +5,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vlnse.arrays import Floats
-from vlnse.ensemble.evaluation import instruction_text
-from vlnse.ensemble.torch_runtime import torch_ensemble
+from vlnse.base.arrays import Floats
+from vlnse.base.files import key_of
 from vlnse.ensemble.vote import softmax
+from vlnse.evaluation.local import instruction_text
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import ensemble_spec, load_members
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse.search.results import joint_history
-from vlnse.search.storage import key_of
-from vlnse.training.rollout import Plan, Rollout
+from vlnse.training.rollout import Rollout, RolloutBatch
 from vlnse.world.features import ViewFeatures
 from vlnse.world.simulator import Simulator
 
@@ -30,15 +30,15 @@ class Teacher:
     def move_to(self, device: torch.device) -> None:
         self._ensemble = torch_ensemble(self.members, self.spec.vote, device)
 
-    def probabilities(self, plan: Plan, rollout: Rollout, features: ViewFeatures) -> Floats:
+    def probabilities(self, batch: RolloutBatch, rollout: Rollout, features: ViewFeatures) -> Floats:
         """(sampled steps, widest C + 1), in the rollout's order. The likeliest move is the ensemble's."""
-        ensemble, tasks = self._ensemble, plan.tasks
+        ensemble, tasks = self._ensemble, batch.tasks
         world = Simulator({t.graph.scan: t.graph for t in tasks}, features, [t.episode for t in tasks])
         counts = np.bincount(rollout.episodes)
         firsts = np.cumsum(counts) - counts
         targets = np.zeros(rollout.scores.shape, np.float32)
 
-        rows = np.flatnonzero(plan.sampled).tolist()
+        rows = np.flatnonzero(batch.sampled).tolist()
         texts = [ensemble.tokenize(instruction_text(tasks[row].episode), truncate=True) for row in rows]
         live = dict(zip(rows, ensemble.start(texts), strict=True))
         while rows := list(live):
@@ -54,4 +54,4 @@ class Teacher:
                     del live[row]
                 else:
                     world.move(row, rollout.actions[step])
-        return targets[plan.sampled[rollout.episodes]]
+        return targets[batch.sampled[rollout.episodes]]

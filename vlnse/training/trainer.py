@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlnse.distributed import Group
-from vlnse.ensemble.evaluation import evaluate
-from vlnse.ensemble.torch_runtime import torch_ensemble
-from vlnse.errors import InputError
+from vlnse.base.distributed import Group
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note, progress
+from vlnse.evaluation.local import evaluate
 from vlnse.members.member import Member
-from vlnse.members.snapshot import save_snapshot
-from vlnse.terminal import note, progress
+from vlnse.members.snapshot import save_snapshot, snapshot_path, snapshots_of
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse.training import run_folder, schedule
 from vlnse.training.board import Board
 from vlnse.training.learner import Learner, part_of
-from vlnse.training.rollout import Plan
+from vlnse.training.rollout import RolloutBatch
 from vlnse.training.run_folder import Progress, Validation
 from vlnse.training.setup import Setup
 from vlnse.training.tasks import TaskStream
@@ -46,7 +46,7 @@ def train(setup: Setup, run: Path, device: torch.device, group: Group) -> list[P
                 f"Could not write in {run}: {error.strerror}. What was saved is whole. "
                 "Make room, and run the same command to resume."
             ) from None
-    return run_folder.snapshots_of(run)
+    return snapshots_of(run)
 
 
 class Trainer:
@@ -96,7 +96,9 @@ class Trainer:
             for iteration in range(self.done + 1, config.iterations + 1):
                 rate = schedule.learning_rate(config, iteration)
                 self._restart_if_due(iteration)
-                totals.update(self.learner.learn(self.plan(iteration), self.setup.features, rate, iteration))
+                totals.update(
+                    self.learner.learn(self.draw_batch(iteration), self.setup.features, rate, iteration)
+                )
                 self.done, ends_period = iteration, schedule.ends_period(config, iteration)
                 if board and (iteration % LOG_EVERY == 0 or ends_period):
                     means = {name: total / (iteration - logged) for name, total in totals.items()}
@@ -112,20 +114,20 @@ class Trainer:
                     saved_at = time.monotonic()
                 advance(1)
 
-    def plan(self, iteration: int) -> Plan:
+    def draw_batch(self, iteration: int) -> RolloutBatch:
         """This process's share of an iteration."""
         config, group = self.config, self.group
         turn, source = divmod(iteration - 1, len(self.streams))
         rollouts = [False] * bool(config.imitation_weight) + [True] * config.samples
         count, share = len(rollouts) * config.batch, slice(group.rank, None, group.size)
-        dice = np.random.default_rng(self._seed(iteration)).random(
+        draws = np.random.default_rng(self._seed(iteration)).random(
             (count, self.learner.policy.config.max_moves)
         )
         torch.manual_seed(self._seed(iteration, group.rank + 1))  # for dropout
-        return Plan(
+        return RolloutBatch(
             tasks=self.streams[source].batch(turn, count)[share],
             sampled=np.repeat(rollouts, config.batch)[share],
-            dice=dice[share],
+            draws=draws[share],
             feature_dropout=config.feature_dropout,
             same_channels=config.environmental_dropout and source > 0,
         )
@@ -172,7 +174,7 @@ class Trainer:
             member = Member(
                 self.run.name, policy, self.setup.tokenizer, self.setup.features.identity, history
             )
-            save_snapshot(run_folder.snapshot_path(self.run, period), member)
+            save_snapshot(snapshot_path(self.run, period), member)
             self.best, self.best_weights = None, {}
 
     def _save_state(self) -> None:

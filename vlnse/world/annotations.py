@@ -20,8 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from vlnse.errors import InputError
-from vlnse.files import parse
+from vlnse.base.errors import InputError
+from vlnse.base.files import parse
 from vlnse.world.episodes import Episode
 from vlnse.world.json_stream import json_entries
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from vlnse.arrays import Floats
-from vlnse.errors import InputError
-from vlnse.files import Record, atomic, parse, read_json, write_json
-from vlnse.observation import VIEWS
-from vlnse.terminal import note, progress
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record, atomic, parse, read_json, write_json
+from vlnse.base.terminal import note, progress
 from vlnse.world.feature_files import read_rows
+from vlnse.world.observation import VIEWS
 
 _VERSION = 1
 _PROBE_SIZE = 8

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlnse.arrays import Floats
-from vlnse.errors import InputError
-from vlnse.files import atomic, parse
-from vlnse.observation import VIEWS
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.files import atomic, parse
+from vlnse.world.observation import VIEWS
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b")

@@ -1,20 +1,23 @@
 """View features: 36 vectors for each viewpoint."""
 
+from functools import cache
 from pathlib import Path
 
-from vlnse.arrays import Floats
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.terminal import note
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note
 from vlnse.world.feature_cache import Index, cached_features
 from vlnse.world.feature_files import read_header, write_tsv
+from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.splits import Split
 
-__all__ = ["ViewFeatures", "open_features", "write_tsv"]
+__all__ = ["ViewFeatures", "check_features", "open_features", "write_tsv"]
 
 LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
 _VIT_WIDTH = 768
 _PUBLISHED_NAMES = {"resnet-152-places365": "places365", "resnet-152-imagenet": "imagenet"}
+
+_note_once = cache(note)
 
 
 class ViewFeatures:
@@ -63,6 +66,20 @@ def open_features(
         encoder=header.encoder,
     )
     return ViewFeatures(path, index, views, identity)
+
+
+def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split) -> None:
+    """Find out before a run, not an hour into it."""
+    if reason := wanted.conflict(features.identity):
+        raise InputError(
+            f"The members' view features are not those of --features: {reason}. Give the features that the "
+            'members were trained on, or correct "features" in the ensemble file.'
+        )
+    if wanted.name and not (wanted.probes or wanted.encoder or features.identity.name):
+        _note_once(
+            f"Assumed that {features.path.name} holds the members' {wanted.name} features. It does not say."
+        )
+    features.require(split)
 
 
 def _kept_width(path: Path, stored: int, needed: int | None, drop_logits: bool) -> int:

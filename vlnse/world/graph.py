@@ -11,10 +11,10 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
-from vlnse.arrays import Bools, Doubles, Ints
-from vlnse.errors import InputError
-from vlnse.files import parse, read_json
-from vlnse.observation import nearest_view
+from vlnse.base.arrays import Bools, Doubles, Ints
+from vlnse.base.errors import InputError
+from vlnse.base.files import parse, read_json
+from vlnse.world.observation import nearest_view
 
 
 class Neighbours(NamedTuple):

@@ -9,7 +9,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 
 
 def json_entries(path: Path) -> Iterator[Any]:

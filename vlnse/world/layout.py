@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 
 _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 

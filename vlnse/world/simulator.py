@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vlnse.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, nearest_view
 from vlnse.world.episodes import Episode
 from vlnse.world.features import ViewFeatures
 from vlnse.world.graph import Graph
+from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, nearest_view
 
 _HEADINGS: list[float] = VIEW_HEADINGS.tolist()
 _ELEVATIONS: list[float] = VIEW_ELEVATIONS.tolist()

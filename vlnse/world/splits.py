@@ -10,8 +10,8 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from pathlib import Path
 
-from vlnse.errors import InputError
-from vlnse.terminal import note
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note
 from vlnse.world.annotations import read_episodes
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph, load_graph

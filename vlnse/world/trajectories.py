@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, StrictStr, field_validator
 
-from vlnse.errors import InputError
-from vlnse.files import parse, read_json, write_json
+from vlnse.base.errors import InputError
+from vlnse.base.files import parse, read_json, write_json
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
 from vlnse.world.metrics import score_walk, summarise

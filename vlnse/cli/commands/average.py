@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from vlnse.errors import InputError
-from vlnse.terminal import note
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note
 
 
 def command(
@@ -13,7 +13,7 @@ def command(
     out: Annotated[Path | None, Option(help="Default: a/best.json gives a/best.average.safetensors.")] = None,
 ) -> None:
     """Average an ensemble's weights into one snapshot, which costs as little to serve as one member."""
-    from vlnse.files import check_writable
+    from vlnse.base.files import check_writable
     from vlnse.members.averaging import average, is_average
     from vlnse.members.ensemble_file import read_ensemble_file
     from vlnse.members.loading import load_members

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, confirm
 
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import new_app, note, print_json
 from vlnse.cli.options import AsJson, Data
-from vlnse.errors import InputError
-from vlnse.terminal import new_app, note, print_json
 
 command = new_app("Download, check and build annotations and navigation graphs.")
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
+from vlnse.base.terminal import print_json
 from vlnse.cli.options import AsJson
-from vlnse.terminal import print_json
 
 
 def command(

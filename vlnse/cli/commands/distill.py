@@ -38,7 +38,7 @@ def command(
     device: Device = "auto",
 ) -> None:
     """Train one member on an ensemble's scores along its own walks. It costs one member to serve."""
-    from vlnse.distributed import process_group
+    from vlnse.base.distributed import process_group
     from vlnse.training.config import chosen_settings
     from vlnse.training.distillation import distill
     from vlnse.training.teacher import Teacher

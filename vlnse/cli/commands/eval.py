@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note, print_json, progress
 from vlnse.cli.options import AsJson, Data, Device, Features, FeaturesName, Language, SplitName
-from vlnse.errors import InputError
-from vlnse.terminal import note, print_json, progress
 
 if TYPE_CHECKING:
     from vlnse.ensemble.engine import Ensemble
@@ -30,8 +30,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Walk a split under an ensemble, and print its metrics."""
-    from vlnse.ensemble.evaluation import evaluate
-    from vlnse.files import check_writable
+    from vlnse.base.files import check_writable
+    from vlnse.evaluation.local import evaluate
     from vlnse.world.features import open_features
     from vlnse.world.metrics import print_metrics
     from vlnse.world.splits import load_split
@@ -48,7 +48,7 @@ def command(
         check_writable(out, keep=[ensemble, features_file, Path(split_name)])
 
     if server is not None:
-        from vlnse.ensemble.remote import RemoteEnsemble
+        from vlnse.evaluation.remote import RemoteEnsemble
 
         remote = RemoteEnsemble(server)
         wanted, walk = remote.features, partial(remote.evaluate, concurrency=concurrency)
@@ -80,9 +80,10 @@ def _load(ensemble: Path | None, bundle: Path | None, device: str) -> "Ensemble"
         from vlnse.bundle.loading import load_bundle
 
         return load_bundle(bundle, device).ensemble
-    from vlnse.ensemble.torch_runtime import choose_device, torch_ensemble
+    from vlnse.base.devices import choose_device
     from vlnse.members.ensemble_file import read_ensemble_file
     from vlnse.members.loading import load_members
+    from vlnse.runtimes.choice import torch_ensemble
 
     assert ensemble is not None
     file = read_ensemble_file(ensemble)

@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from vlnse.base.terminal import print_json
 from vlnse.cli.options import AsJson, Device
-from vlnse.terminal import print_json
 
 
 def command(

@@ -3,9 +3,9 @@ from typing import Annotated
 
 from typer import Option
 
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note, print_json
 from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
-from vlnse.errors import InputError
-from vlnse.terminal import note, print_json
 
 
 def command(
@@ -32,8 +32,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show why an ensemble is better than its members, as one HTML page and as JSON."""
-    from vlnse.ensemble.torch_runtime import choose_device
-    from vlnse.files import check_writable
+    from vlnse.base.devices import choose_device
+    from vlnse.base.files import check_writable
     from vlnse.report.page import numbers_path, write_report
     from vlnse.report.study import Options, study
     from vlnse.report.subject import load_subject

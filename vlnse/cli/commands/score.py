@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument
 
+from vlnse.base.terminal import note, print_json
 from vlnse.cli.options import AsJson, Data, Language, SplitName
-from vlnse.terminal import note, print_json
 
 
 def command(

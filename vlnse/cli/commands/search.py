@@ -3,9 +3,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import print_json
 from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
-from vlnse.errors import InputError
-from vlnse.terminal import print_json
 
 
 def command(
@@ -48,7 +48,7 @@ def command(
     if holdout:
         split, other = halves(split)
 
-    from vlnse.distributed import process_group
+    from vlnse.base.distributed import process_group
     from vlnse.search import summary
     from vlnse.search.run import search
     from vlnse.search.strategy import Settings

@@ -49,7 +49,7 @@ def command(
     device: Device = "auto",
 ) -> None:
     """Train a policy, keeping one snapshot from each period. Runs data-parallel under torchrun."""
-    from vlnse.distributed import process_group
+    from vlnse.base.distributed import process_group
     from vlnse.training.config import chosen_settings, resolve_config
     from vlnse.training.setup import set_up
     from vlnse.training.trainer import train

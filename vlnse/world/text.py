@@ -11,8 +11,8 @@ import numpy as np
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
-from vlnse.arrays import Ints
-from vlnse.errors import InputError
+from vlnse.base.arrays import Ints
+from vlnse.base.errors import InputError
 
 TextKind = Literal["word-pieces", "words"]  # BERT's, and EnvDrop's
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
 from vlnse.ensemble.runtime import Named, Runtime
 from vlnse.ensemble.spec import MemberSpec
-from vlnse.errors import InputError
-from vlnse.observation import ObservationBatch, TextBatch
+from vlnse.world.observation import ObservationBatch, TextBatch
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 ENCODE_GRAPH, STEP_GRAPH = "encode.onnx", "step.onnx"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from vlnse.errors import InputError
+from vlnse.base.errors import InputError
 
 T = TypeVar("T")
 
@@ -61,6 +61,11 @@ def check_version(value: Any, newest: int, source: object) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def key_of(*content: Any) -> str:
+    """A short checksum of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vlnse.files import Record
+from vlnse.base.files import Record
 
 
 class FeatureIdentity(Record):

@@ -1,6 +1,6 @@
 """Members under torch, for evaluation, validation and search."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,25 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlnse.arrays import Floats
-from vlnse.ensemble.engine import Ensemble
+from vlnse.base.arrays import Floats
 from vlnse.ensemble.runtime import Named, Runtime
-from vlnse.ensemble.spec import Vote
-from vlnse.errors import InputError
-from vlnse.machine import member_threads
-from vlnse.members.loading import ensemble_spec
 from vlnse.members.member import Member
 from vlnse.models.policy import Tensors, as_tensors
-from vlnse.observation import ObservationBatch, TextBatch
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda was asked for, but torch finds no usable GPU.")
-    if name == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    torch.backends.cudnn.allow_tf32 = False  # on by default, and EnvDrop's LSTM would use it
-    return torch.device("cuda", torch.cuda.current_device())
+from vlnse.world.observation import ObservationBatch, TextBatch
 
 
 class TorchRuntime(Runtime):
@@ -70,14 +56,3 @@ class TorchRuntime(Runtime):
 
     def _copy(self, tensor: Any) -> Any:
         return super()._copy(tensor) if self._on_cpu else tensor.clone()
-
-
-def torch_ensemble(
-    members: Sequence[Member], vote: Vote = "sum", device: torch.device | None = None
-) -> Ensemble:
-    threads = min(member_threads(len(members))) if len(members) > 1 else None
-    return Ensemble(
-        ensemble_spec(members, vote),
-        [TorchRuntime(member, device or torch.device("cpu"), threads) for member in members],
-        [member.tokenizer for member in members],
-    )

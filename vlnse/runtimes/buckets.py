@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlnse.observation import ObservationBatch, Packing, TextBatch
+from vlnse.world.observation import ObservationBatch, Packing, TextBatch
 
 # The smallest buckets. On a GPU, less would be no quicker, and would only make more graphs.
 VIEWS, TOKENS, STEPS = 16, 64, 16

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from study.jobs import Job
+from vlnse.base.files import write_json
 from vlnse.data.r4r import join_paths
-from vlnse.files import write_json
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry, write_ensemble_file
+from vlnse.members.snapshot import snapshots_of
 from vlnse.training.config import chosen_settings, resolve_config
-from vlnse.training.run_folder import snapshots_of
 from vlnse.world.layout import annotation_files
 from vlnse.world.splits import load_split
 
@@ -33,7 +33,7 @@ R4R_EPISODES = 1200  # of val_unseen's 45,000, which would take longer to valida
 
 
 @dataclass(frozen=True)
-class Plan:
+class Study:
     data: Path
     features: Path
     out: Path

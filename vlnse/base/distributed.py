@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from vlnse.ensemble.torch_runtime import choose_device
+from vlnse.base.devices import choose_device
 
 T = TypeVar("T")
 

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from vlnse.arrays import Floats
-from vlnse.ensemble import buckets
+from vlnse.base.arrays import Floats
 from vlnse.ensemble.engine import Ensemble, Seat
-from vlnse.ensemble.pages import PagedRuntime
-from vlnse.ensemble.replay import Replays
 from vlnse.ensemble.runtime import Named, Runtime
 from vlnse.ensemble.spec import Vote
-from vlnse.ensemble.torch_runtime import TorchRuntime
 from vlnse.members.loading import ensemble_spec
 from vlnse.members.member import Member, empty_policy
 from vlnse.models.policy import Policy, Tensors, as_tensors
-from vlnse.observation import ObservationBatch, TextBatch, pack_text
+from vlnse.runtimes import buckets
+from vlnse.runtimes.cuda_graphs import Replays
+from vlnse.runtimes.device_store import PagedRuntime
+from vlnse.runtimes.torch_backend import TorchRuntime
+from vlnse.world.observation import ObservationBatch, TextBatch, pack_text
 
 _TURN = Lock()  # for all runtimes, since a process can record only one CUDA graph at a time
 

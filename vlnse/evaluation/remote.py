@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable
 
 import vlnse_client
-from vlnse.ensemble.evaluation import Evaluation, check_features, follow, instruction_text
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.files import parse
-from vlnse.observation import Observation
-from vlnse.world.features import ViewFeatures
+from vlnse.base.errors import InputError
+from vlnse.base.files import parse
+from vlnse.evaluation.local import Evaluation, follow, instruction_text
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.features import ViewFeatures, check_features
+from vlnse.world.observation import Observation
 from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
 

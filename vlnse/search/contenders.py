@@ -6,21 +6,20 @@ from pathlib import Path
 
 import torch
 
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.files import sha256
+from vlnse.base.errors import InputError
+from vlnse.base.files import key_of, sha256
+from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member, member_names, shared_features
 from vlnse.members.member import History
 from vlnse.search.budget import resident_weights
 from vlnse.search.runtime import CandidateRuntime, weight_bytes
-from vlnse.search.storage import key_of
-from vlnse.terminal import note
-from vlnse.text import Tokenizer
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.text import Tokenizer
 
 
 @dataclass(frozen=True)
-class Field:
+class Contenders:
     entries: Sequence[MemberEntry]
     names: list[str]
     runtimes: list[CandidateRuntime]
@@ -37,7 +36,9 @@ class Field:
                 )
 
 
-def load_field(entries: Sequence[MemberEntry], device: torch.device, budget: float, folder: Path) -> Field:
+def load_contenders(
+    entries: Sequence[MemberEntry], device: torch.device, budget: float, folder: Path
+) -> Contenders:
     """One member at a time, so that those past the budget are parked in `folder` before the next loads."""
     names, room = member_names(entries), resident_weights(budget)
     runtimes, histories, identities, content = [], [], [], []
@@ -59,4 +60,4 @@ def load_field(entries: Sequence[MemberEntry], device: torch.device, budget: flo
             assumed.setdefault(member.assumptions, []).append(name)
     for assumptions, own in assumed.items():
         note(f"{', '.join(own)}: assumed {', '.join(assumptions)}")
-    return Field(entries, names, runtimes, histories, shared_features(identities), key_of(*content))
+    return Contenders(entries, names, runtimes, histories, shared_features(identities), key_of(*content))

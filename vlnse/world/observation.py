@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vlnse.arrays import Doubles, Floats, Ints
+from vlnse.base.arrays import Doubles, Floats, Ints
 
 # A panorama's view 12 * row + column; rows look down, level and up, and columns turn clockwise from +y.
 VIEWS = 36

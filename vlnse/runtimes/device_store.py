@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from vlnse.arrays import Ints
+from vlnse.base.arrays import Ints
 from vlnse.ensemble.runtime import Handle, Named, Runtime, Stepped
 from vlnse.ensemble.spec import MemberSpec
-from vlnse.observation import ObservationBatch
+from vlnse.world.observation import ObservationBatch
 
 FIRST_ROWS = 4096
 

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
-from vlnse.arrays import Floats
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
 from vlnse.ensemble.engine import Ensemble, EpisodeState, Instruction, Outcome
-from vlnse.errors import InputError
-from vlnse.feature_identity import FeatureIdentity
-from vlnse.terminal import note
 from vlnse.world.episodes import Episode
-from vlnse.world.features import ViewFeatures
+from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.graph import Graph
 from vlnse.world.metrics import Scores, score_walk, summarise
 from vlnse.world.simulator import Pose, Simulator
@@ -20,8 +17,6 @@ from vlnse.world.splits import Split
 
 BATCH = 64  # episodes that step together
 START_TOKENS = 1024  # tokens encoded together; more would only fall out of the cache
-
-_note_once = cache(note)
 
 
 @dataclass(frozen=True)
@@ -39,20 +34,6 @@ class Evaluation:
 
     def metrics(self) -> dict[str, float]:
         return summarise(self.scores())
-
-
-def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split) -> None:
-    """Find out before a run, not an hour into it."""
-    if reason := wanted.conflict(features.identity):
-        raise InputError(
-            f"The members' view features are not those of --features: {reason}. Give the features that the "
-            'members were trained on, or correct "features" in the ensemble file.'
-        )
-    if wanted.name and not (wanted.probes or wanted.encoder or features.identity.name):
-        _note_once(
-            f"Assumed that {features.path.name} holds the members' {wanted.name} features. It does not say."
-        )
-    features.require(split)
 
 
 def instruction_text(episode: Episode) -> str:

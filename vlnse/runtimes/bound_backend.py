@@ -8,12 +8,12 @@ import onnxruntime
 from onnx import TensorProto, helper
 from onnxruntime import InferenceSession, OrtValue
 
-from vlnse.arrays import Floats
-from vlnse.ensemble.onnx_runtime import CUDA, Graph
-from vlnse.ensemble.pages import PagedRuntime
+from vlnse.base.arrays import Floats
 from vlnse.ensemble.runtime import Named
 from vlnse.ensemble.spec import MemberSpec
-from vlnse.observation import ObservationBatch, TextBatch
+from vlnse.runtimes.device_store import PagedRuntime
+from vlnse.runtimes.onnx_backend import CUDA, Graph
+from vlnse.world.observation import ObservationBatch, TextBatch
 
 
 class BoundRuntime(PagedRuntime):

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vlnse.errors import InputError, some_of
-from vlnse.files import sha256
-from vlnse.machine import usable_cores
+from vlnse.base.errors import InputError, some_of
+from vlnse.base.files import sha256
+from vlnse.base.machine import usable_cores
+from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
-from vlnse.members.snapshot import is_safetensors
-from vlnse.terminal import note
-from vlnse.training.run_folder import snapshots_of
+from vlnse.members.snapshot import is_safetensors, snapshots_of
 
 
-def find_candidates(sources: Sequence[Path]) -> list[MemberEntry]:
+def find_contenders(sources: Sequence[Path]) -> list[MemberEntry]:
     """Each has its `sha256`. One that repeats another's content and settings is left out."""
     entries = [entry for source in sources for entry in _entries(source)]
     with ThreadPoolExecutor(usable_cores()) as pool:

@@ -8,8 +8,8 @@ from typing import Any
 
 import typer
 
-from vlnse.errors import InputError
-from vlnse.machine import reuse_freed_memory
+from vlnse.base.errors import InputError
+from vlnse.base.machine import reuse_freed_memory
 
 
 def new_app(summary: str | None = None) -> typer.Typer:

@@ -1,0 +1,1 @@
+"""Walking a split's episodes, in this process or through a server."""

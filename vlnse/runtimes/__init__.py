@@ -1,0 +1,1 @@
+"""What computes a member's scores (backends), and what keeps its episodes' tensors (stores)."""
