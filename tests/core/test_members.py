@@ -204,7 +204,7 @@ def test_a_snapshot_holds_the_whole_member(tmp_path):
     assert (found.name, found.policy.config, found.assumptions) == ("one", member.policy.config, ())
     assert_same_weights(found, member)
 
-    newer = read_header(tmp_path / "one.safetensors").model_copy(update={"version": 2})
+    newer = read_header(tmp_path / "one.safetensors").model_copy(update={"version": 99})
     write_tensor_file(tmp_path / "newer", newer, {})
     with pytest.raises(InputError, match="Upgrade vlnse"):
         load(tmp_path, "newer")

@@ -66,7 +66,7 @@ def load_members(entries: Sequence[MemberEntry]) -> list[Member]:
 def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> FeatureIdentity:
     """The features that all these named members take. An observation carries only one kind."""
     for (first, ours), (second, theirs) in combinations(identities, 2):
-        if reason := ours.conflict(theirs):
+        if reason := ours.conflict(theirs) or ours.scale_conflict(theirs) or theirs.scale_conflict(ours):
             raise InputError(
                 f"{first} and {second} disagree on their view features: {reason}. All members must have been "
                 'trained on the same ones. If these were, name them with "features" in the ensemble file.'
@@ -77,6 +77,7 @@ def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> Featur
         name=next((identity.name for identity in each if identity.name), None),
         probes={key: probe for identity in each for key, probe in identity.probes.items()},
         encoder=next((identity.encoder for identity in each if identity.encoder), None),
+        scale=max((i.scale for i in each if i.scale), key=lambda scale: scale.largest, default=None),
     )
 
 

@@ -17,7 +17,7 @@ from vlnse.world.text import Tokenizer
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2  # 2 added the scale of the features
 SUFFIX = ".safetensors"
 
 

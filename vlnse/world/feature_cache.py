@@ -17,9 +17,10 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import Record, atomic, parse, read_json, write_json
 from vlnse.base.terminal import note, progress
 from vlnse.world.feature_files import read_rows
+from vlnse.world.feature_identity import FeatureScale, magnitudes
 from vlnse.world.observation import VIEWS
 
-_VERSION = 1
+_VERSION = 2
 _PROBE_SIZE = 8
 _QUIET_BYTES = 50 << 20  # a smaller file converts too soon for a progress bar to help
 _CLOCK_TICK = 0.02  # seconds; file times advance in steps of up to half of this
@@ -31,6 +32,7 @@ class Index(Record):
     keys: list[str]  # <scan>_<viewpoint> of each row
     digest: str
     probes: dict[str, list[float]]
+    scale: FeatureScale | None  # None if every view is blank
 
 
 def cache_folder() -> Path:
@@ -100,6 +102,7 @@ def _convert(source: Path, width: int, folder: Path) -> None:
     folder.mkdir()
     digests: dict[str, bytes] = {}
     probed: dict[str, tuple[str, list[float]]] = {}  # by scan: its first key in sorted order, and the probe
+    sizes: list[Floats] = []
     file_width = None
     with (folder / "views.f32").open("wb") as out, _progress(source) as show:
         for key, full, done in read_rows(source):
@@ -115,6 +118,7 @@ def _convert(source: Path, width: int, folder: Path) -> None:
             digest = hashlib.sha256(views.data).digest()
             if key not in digests:
                 out.write(views.data)
+                sizes.append(magnitudes(views))
             if digests.setdefault(key, digest) != digest:
                 raise InputError(f"{source} has two different sets of features for {key}. Keep only one.")
             scan = key.rpartition("_")[0]
@@ -123,8 +127,20 @@ def _convert(source: Path, width: int, folder: Path) -> None:
             show(done)
     # Sorted, so that neither the format nor the order of the rows changes it.
     content = hashlib.sha256(b"".join(key.encode() + b"\0" + digests[key] for key in sorted(digests)))
-    index = Index(keys=list(digests), digest=content.hexdigest(), probes=dict(sorted(probed.values())))
+    probes, scale = dict(sorted(probed.values())), _scale(np.array(sizes, np.float64), source)
+    index = Index(keys=list(digests), digest=content.hexdigest(), probes=probes, scale=scale)
     write_json(folder / "index.json", index.model_dump(), indent=None)
+
+
+def _scale(sizes: Floats, source: Path) -> FeatureScale | None:
+    """`sizes` holds the (viewpoints, 36) magnitudes of the views."""
+    if not np.isfinite(sizes).all():
+        raise InputError(f"{source} holds values above 1e18, which no encoder gives. Compute them again.")
+    if not sizes.any():
+        return None
+    panoramas = magnitudes(sizes[sizes.any(axis=1)])
+    typical, largest = (float(f"{size:.4g}") for size in (np.median(panoramas), sizes.max()))
+    return FeatureScale(typical=typical, largest=largest)
 
 
 def _probe(views: Floats) -> list[float]:

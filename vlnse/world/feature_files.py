@@ -19,6 +19,7 @@ from vlnse.world.observation import VIEWS
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b")
 _LONGEST_LINE = 64 << 20  # bytes; over 300,000 features a view
+_SCATTERED = 12  # doublings; normally distributed values span 5, and 40 if float16 is read as float32
 _COLUMNS = ("scanId", "viewpointId", "image_w", "image_h", "vfov", "features")
 _NEEDED = ("scanId", "viewpointId", "features")
 
@@ -74,6 +75,7 @@ def _is_hdf5(path: Path) -> bool:
 def _tsv_rows(path: Path) -> Generator[Row, None, None]:
     size = path.stat().st_size
     columns = [_COLUMNS.index(name) for name in _NEEDED]
+    checked = False
     with path.open("rb", buffering=1 << 20) as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
             fields = [field.strip(b' "\r\n') for field in line.removeprefix(codecs.BOM_UTF8).split(b"\t")]
@@ -92,7 +94,30 @@ def _tsv_rows(path: Path) -> Generator[Row, None, None]:
                     f"last being base64 of {VIEWS} rows of float32. The file is cut off, or is not view "
                     "features in TSV or HDF5."
                 ) from None
+            if not checked and views.view("<u4").any():
+                _check_float32(views, path)
+                checked = True
             yield Row(key, views, file.tell() / size)
+
+
+def _check_float32(views: Floats, path: Path) -> None:
+    """A TSV does not say its number type, but the wrong one scatters values over many orders of magnitude."""
+    if (scatter := _octaves(views)) < _SCATTERED:
+        return
+    for kind in ("<f2", "<f8"):
+        values = views.ravel().view(kind)
+        # float32 that was rounded to bfloat16 also reads as float16, but with a 0 in every second place.
+        if np.isfinite(values).all() and values[::2].any() and _octaves(values) < scatter / 2:
+            raise InputError(
+                f"{path} seems to hold {values.dtype.name} values, {values.size // VIEWS} a view, and a TSV "
+                "must hold float32. Write it again with `features.astype(numpy.float32)`, or as HDF5."
+            )
+
+
+def _octaves(values: Floats) -> float:
+    """How many doublings lie between the small and the large values, without zeros and outliers."""
+    ordinary = values[np.isfinite(values) & (values != 0)].astype(np.float64)
+    return float(np.ptp(np.percentile(np.log2(np.abs(ordinary)), [5, 95]))) if ordinary.size else np.inf
 
 
 def _header_columns(fields: list[bytes]) -> list[int] | None:

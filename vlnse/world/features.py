@@ -64,6 +64,7 @@ def open_features(
         name=name or header.name or _PUBLISHED_NAMES.get(path.stem.casefold()),
         probes=index.probes,
         encoder=header.encoder,
+        scale=index.scale,
     )
     return ViewFeatures(path, index, views, identity)
 
@@ -74,6 +75,11 @@ def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split
         raise InputError(
             f"The members' view features are not those of --features: {reason}. Give the features that the "
             'members were trained on, or correct "features" in the ensemble file.'
+        )
+    if reason := wanted.scale_conflict(features.identity):
+        raise InputError(
+            f"{features.path} is not on the scale of the members' view features: {reason}. Compute the "
+            "features as for training, with the same scaling of the pictures and no other normalisation."
         )
     if wanted.name and not (wanted.probes or wanted.encoder or features.identity.name):
         _note_once(
