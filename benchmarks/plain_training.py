@@ -49,7 +49,7 @@ def _rollout_loss(
                 loss = loss + config.attention_weight * _attention_error(task, walk, step, row) / len(tasks)
             stopped[row] = options[action] is None
             if not stopped[row]:
-                world.move(row, action)
+                world.move(row, [task.graph.viewpoints[task.graph.neighbours[walk[-1]].viewpoints[action]]])
         if all(stopped):
             break
 

@@ -22,7 +22,7 @@ from benchmarks.plain import PlainEpisodes
 from benchmarks.rows import Row, show, time_peer
 from benchmarks.servers import RunningServer, serving
 from vlnse.base.files import parse, write_json
-from vlnse.bundle.manifest import Precision
+from vlnse.base.precisions import Precision
 from vlnse.bundle.recording import Script
 from vlnse.evaluation.remote import to_client
 from vlnse.members.ensemble_file import read_ensemble_file
@@ -151,7 +151,7 @@ def time_server(form: str, server: RunningServer, scripts: list[Script], device:
 
 
 async def time_clients(address: str, scripts: Sequence[Script], clients: int) -> Row:
-    waiting, starts, steps, batches = iter(scripts), [], [], []
+    waiting, starts, steps, batches = iter(scripts), list[float](), list[float](), list[int]()
 
     async def robot(client: vlnse_client.AsyncClient) -> None:
         for script in waiting:
@@ -160,11 +160,11 @@ async def time_clients(address: str, scripts: Sequence[Script], clients: int) ->
                 starts.append(time.perf_counter() - began)
                 for seen in script.observations:
                     began = time.perf_counter()
-                    batches.append((await episode.step(to_client(seen, panorama=False))).batch_size)
+                    batches.append((await episode.step(to_client(seen, served))).batch_size)
                     steps.append(time.perf_counter() - began)
 
     async with vlnse_client.AsyncClient(address) as client:
-        began = time.perf_counter()
+        served, began = await client.describe(), time.perf_counter()
         await asyncio.gather(*(robot(client) for _ in range(clients)))
         rate = len(scripts) / (time.perf_counter() - began)
     return timed_row("vlnse", clients, rate, starts, steps) | {
@@ -176,10 +176,11 @@ async def episode_memory(server: RunningServer, scripts: Sequence[Script]) -> Ro
     """The first pass fills whatever the allocator had kept, so the second shows the real cost."""
     resident = []
     async with vlnse_client.AsyncClient(server.address) as client, AsyncExitStack() as held:
+        served = await client.describe()
         for _ in range(2):
             for script in scripts:
                 episode = await held.enter_async_context(client.episode(script.instruction, truncate=True))
-                await episode.step(to_client(script.observations[0], panorama=False))
+                await episode.step(to_client(script.observations[0], served))
             resident.append(server.memory_mb())
     return {"mb_an_open_episode": (resident[1] - resident[0]) / len(scripts)}
 

@@ -14,8 +14,9 @@ from typer import Option
 from benchmarks.members import make_full_size
 from benchmarks.rows import Row, show
 from benchmarks.servers import RunningServer, load, serving
-from vlnse.bundle.manifest import RECORDING, Precision, member_folder, read_manifest, write_manifest
-from vlnse.bundle.recording import load_recording, save_recording
+from vlnse.base.precisions import Precision
+from vlnse.bundle.manifest import RECORDING, member_folder, read_manifest, write_manifest
+from vlnse.bundle.recording import Played, load_recording, save_recording
 from vlnse_client import Client
 from vlnse_client.load.traffic import synthetic_observation
 from vlnse_export.bundling import Options, export_members
@@ -79,7 +80,11 @@ def repeat_member(bundle: Path, count: int) -> Path:
     for index in range(count):
         shutil.copytree(member_folder(bundle, 0), member_folder(out, index), copy_function=os.link)
     script, scores = load_recording(bundle / RECORDING)
-    save_recording(out / RECORDING, script, [np.repeat(each, count, 0) for each in scores])
+    save_recording(
+        out / RECORDING,
+        script,
+        [Played(np.repeat(each.scores, count, 0), each.states * count) for each in scores],
+    )
     spec = manifest.ensemble.model_copy(update={"members": manifest.ensemble.members * count})
     write_manifest(out, spec, manifest.provenance, manifest.precision)
     return out

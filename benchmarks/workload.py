@@ -32,7 +32,14 @@ def from_file(path: Path, count: int, seed: int) -> list[Script]:
         Script(
             text,
             [
-                Observation(s.heading, s.elevation, s.features, np.array(s.headings), np.array(s.elevations))
+                Observation(
+                    s.heading,
+                    s.elevation,
+                    list(map(str, range(len(s.features)))),
+                    s.features,
+                    np.array(s.headings),
+                    np.array(s.elevations),
+                )
                 for s in steps
             ],
         )

@@ -1,6 +1,19 @@
-"""Snapshot ensembles for vision-and-language navigation."""
+"""Snapshot ensembles for vision-and-language navigation. docs/python.md describes these names."""
 
-import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-# ONNX Runtime's wheels report usage to their maker unless this is set before they are imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if TYPE_CHECKING:
+    from vlnse.api.navigator import load
+    from vlnse.base.errors import InputError
+
+__version__ = "0.2.0.dev0"
+__all__ = ["InputError", "load"]
+_HOMES = {"load": "api.navigator", "InputError": "base.errors"}
+
+
+def __getattr__(name: str) -> Any:
+    """Each is imported on first use, so that `import vlnse` is instant."""
+    if name not in __all__:
+        raise AttributeError(f"module 'vlnse' has no attribute {name!r}")
+    return getattr(import_module(f"vlnse.{_HOMES.get(name, 'api.notebook')}"), name)

@@ -1,4 +1,4 @@
-"""What a server says. C is the number of candidates, and M that of members."""
+"""What a server says. C is the number of candidates, O that of options, and M that of members."""
 
 from __future__ import annotations
 
@@ -24,11 +24,15 @@ class Decision:
     stop: bool
     stop_reason: str | None  # "chosen", "no_candidates" or "move_limit"
     candidate: str | None  # the chosen id; None on stop
-    choice: int  # its index; C on stop
-    scores: NDArray[np.float32]  # (C + 1,), the vote: the candidates in order, then STOP
-    member_scores: NDArray[np.float32]  # (M, C + 1)
+    choice: int  # its index among the options; O on stop
+    scores: NDArray[np.float32]  # (O + 1,), the vote: the options in order, then STOP
+    member_scores: NDArray[np.float32]  # (M, O + 1)
+    probabilities: NDArray[np.float32]  # (O + 1,)
+    # The candidates' ids in order; or, where the members keep a map, those of all its unvisited places.
+    options: list[str]
+    path: list[str]  # the ids to drive through, ending at the choice; on stop, the way back, if any
     agreement: float  # the share of members whose own best is the vote's best
-    margin: float  # the best score minus the second best; infinite with no candidates
+    margin: float  # the best score minus the second best; infinite with no options
     attention: list[tuple[str, float]] | None  # the instruction's words and their weights, if asked for
     bundle: str
     queue_seconds: float  # on the server, waiting for a batch
@@ -56,6 +60,7 @@ class Limits:
     max_steps: int
     idle_seconds: float
     max_picture_pixels: int
+    max_map_nodes: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ class Description:
     features_identity: str  # JSON
     encoder: str | None  # None where the bundle takes no pictures
     needs_panorama: bool
+    needs_viewpoint: bool
+    keeps_map: bool  # the observation and its candidates then need positions too
     max_moves: int
     max_tokens: int
     limits: Limits
@@ -85,6 +92,9 @@ def decode_decision(message: wire.Decision, started: wire.Started, total_seconds
         choice=message.choice,
         scores=scores,
         member_scores=np.array(message.member_scores[:], np.float32).reshape(-1, len(scores)),
+        probabilities=np.array(message.probabilities[:], np.float32),
+        options=message.options[:],
+        path=message.path[:] or ([] if reason else [message.candidate]),  # a 0.1 server sends none
         agreement=message.agreement,
         margin=message.margin,
         attention=list(zip(started.words, message.attention)) if message.attention else None,

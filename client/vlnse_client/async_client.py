@@ -58,9 +58,12 @@ class AsyncClient(Transport):
         attention: bool = False,
         wait: bool = False,
         timeout: float | None = None,
+        allow_unfamiliar: bool = False,
     ) -> AsyncEpisode:
         """As `Client.episode`. Await the result, or enter it with `async with`."""
-        return AsyncEpisode(self, instruction, truncate, max_moves, bundle, attention, wait, timeout)
+        return AsyncEpisode(
+            self, instruction, truncate, max_moves, bundle, attention, wait, timeout, allow_unfamiliar
+        )
 
     async def close(self) -> None:
         self.closed = True

@@ -49,9 +49,12 @@ class Client(Transport):
         attention: bool = False,
         wait: bool = False,
         timeout: float | None = None,
+        allow_unfamiliar: bool = False,
     ) -> Episode:
         """Start an episode. `bundle` pins it to one bundle's id, and `wait` queues on a full server."""
-        episode = Episode(self, instruction, truncate, max_moves, bundle, attention, wait, timeout)
+        episode = Episode(
+            self, instruction, truncate, max_moves, bundle, attention, wait, timeout, allow_unfamiliar
+        )
         _complete(episode._begin())
         return episode
 

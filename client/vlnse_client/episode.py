@@ -32,6 +32,8 @@ SMALLER = " Send pictures as JPEG, or scale them down. A bundle with no encoder 
 class EpisodeBase:
     bundle: str  # the id of the bundle that it now runs on
     truncated: bool  # whether the instruction lost its end
+    unknown_words: list[str]  # of the instruction, that some member does not know
+    unfamiliar: str | None  # why the instruction would have been refused without `allow_unfamiliar`
     max_moves: int
     steps = 0  # that gave a decision
     replays = 0
@@ -46,21 +48,9 @@ class EpisodeBase:
         attention: bool,
         wait: bool,
         timeout: float | None,
+        allow_unfamiliar: bool,
     ) -> None:
-        if max_moves is not None and max_moves < 1:
-            raise InvalidInput(f"max_moves must be at least 1, not {max_moves}.")
-        try:
-            self._start = wire.Start(
-                instruction=instruction,
-                truncate=bool(truncate),
-                max_moves=max_moves or 0,
-                bundle=bundle or "",
-                attention=bool(attention),
-            )
-        except (TypeError, ValueError) as error:
-            raise InvalidInput(
-                f"The instruction and bundle must be text, and max_moves a whole number: {error}"
-            ) from None
+        self._start = encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar)
         self._max_message_bytes = MAX_START_BYTES
         _check_size(self._start.ByteSize(), MAX_START_BYTES)
         self._transport = transport
@@ -188,6 +178,7 @@ class EpisodeBase:
     def _adopt(self, link: Link, started: wire.Started) -> None:
         self._transport.reached = True
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
+        self.unknown_words, self.unfamiliar = started.unknown_words[:], started.unfamiliar or None
         self._max_message_bytes = started.max_message_bytes
         if self._begun:
             self.replays += 1
@@ -202,6 +193,31 @@ class EpisodeBase:
         link, self._link = self._link, None
         if link is not None:
             link.cancel()
+
+
+def encode_start(
+    instruction: str,
+    truncate: bool,
+    max_moves: int | None,
+    bundle: str | None,
+    attention: bool,
+    allow_unfamiliar: bool,
+) -> wire.Start:
+    if max_moves is not None and max_moves < 1:
+        raise InvalidInput(f"max_moves must be at least 1, not {max_moves}.")
+    try:
+        return wire.Start(
+            instruction=instruction,
+            truncate=bool(truncate),
+            max_moves=max_moves or 0,
+            bundle=bundle or "",
+            attention=bool(attention),
+            allow_unfamiliar=bool(allow_unfamiliar),
+        )
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(
+            f"The instruction and bundle must be text, and max_moves a whole number: {error}"
+        ) from None
 
 
 def _check_size(size: int, limit: int, remedy: str = "") -> None:

@@ -64,6 +64,7 @@ _BY_CAUSE: dict[str, type[VlnseError]] = {
     "invalid_input": InvalidInput,
     "model_failure": ModelFailure,
     "memory": ServerFull,
+    "bundle_mismatch": BundleMismatch,
 }
 # gRPC has no status of their own for these.
 _NO_CONNECTION = re.compile("failed to connect|all backends failing|resol|empty address list", re.IGNORECASE)

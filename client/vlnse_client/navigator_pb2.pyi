@@ -4,7 +4,7 @@ isort:skip_file
 How a robot or simulator talks to vlnse-server. A client in any language needs only this file.
 
 Angles are radians. Headings grow clockwise, seen from above, and elevations grow upwards.
-D is Description.feature_width, C the number of candidates, M the number of members.
+D is Description.feature_width, M the number of members, and O the number of a decision's options.
 
 A server that asks for a token reads it from the metadata "authorization: Bearer TOKEN".
 Keepalive pings may come as often as once a second.
@@ -110,6 +110,7 @@ class Start(google.protobuf.message.Message):
     ATTENTION_FIELD_NUMBER: builtins.int
     WAIT_FIELD_NUMBER: builtins.int
     REPLAY_FIELD_NUMBER: builtins.int
+    ALLOW_UNFAMILIAR_FIELD_NUMBER: builtins.int
     instruction: builtins.str
     truncate: builtins.bool
     """Cut an instruction that is past Description.max_tokens, instead of refusing it. It loses its end."""
@@ -121,6 +122,8 @@ class Start(google.protobuf.message.Message):
     """Fill in Started.words and Decision.attention."""
     wait: builtins.bool
     """If the server is full, wait in line instead of being refused."""
+    allow_unfamiliar: builtins.bool
+    """Take an instruction of which the members know too few words, instead of refusing it."""
     @property
     def replay(self) -> global___Replay:
         """Set where the episode began on an earlier stream. A full server keeps room for these."""
@@ -135,9 +138,10 @@ class Start(google.protobuf.message.Message):
         attention: builtins.bool = ...,
         wait: builtins.bool = ...,
         replay: global___Replay | None = ...,
+        allow_unfamiliar: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["replay", b"replay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "bundle", b"bundle", "instruction", b"instruction", "max_moves", b"max_moves", "replay", b"replay", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "attention", b"attention", "bundle", b"bundle", "instruction", b"instruction", "max_moves", b"max_moves", "replay", b"replay", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
 
 global___Start = Start
 
@@ -168,6 +172,8 @@ class Started(google.protobuf.message.Message):
     FEATURES_IDENTITY_FIELD_NUMBER: builtins.int
     WORDS_FIELD_NUMBER: builtins.int
     MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
+    UNKNOWN_WORDS_FIELD_NUMBER: builtins.int
+    UNFAMILIAR_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     truncated: builtins.bool
     """Whether the instruction was cut."""
@@ -178,9 +184,15 @@ class Started(google.protobuf.message.Message):
     """As in Description."""
     max_message_bytes: builtins.int
     """As in Limits. A larger request ends the stream."""
+    unfamiliar: builtins.str
+    """Why the instruction would have been refused without Start.allow_unfamiliar. Usually empty."""
     @property
     def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The instruction, split at white space, if attention was asked for."""
+
+    @property
+    def unknown_words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The instruction's words that some member does not know."""
 
     def __init__(
         self,
@@ -192,8 +204,10 @@ class Started(google.protobuf.message.Message):
         features_identity: builtins.str = ...,
         words: collections.abc.Iterable[builtins.str] | None = ...,
         max_message_bytes: builtins.int = ...,
+        unknown_words: collections.abc.Iterable[builtins.str] | None = ...,
+        unfamiliar: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "features_identity", b"features_identity", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "truncated", b"truncated", "words", b"words"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "features_identity", b"features_identity", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words"]) -> None: ...
 
 global___Started = Started
 
@@ -236,6 +250,8 @@ class Observation(google.protobuf.message.Message):
     PANORAMA_FIELD_NUMBER: builtins.int
     PANORAMA_PICTURE_FIELD_NUMBER: builtins.int
     PANORAMA_HEADING_FIELD_NUMBER: builtins.int
+    VIEWPOINT_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
     heading: builtins.float
     """The agent's own, in the map's frame, where heading 0 is +y. Headings past 4 pi and elevations past
     pi / 2, either way, are refused as probably being degrees.
@@ -253,9 +269,17 @@ class Observation(google.protobuf.message.Message):
     """The map heading of that picture's centre column, and required with it. For a camera that is fixed to
     the robot and faces forwards, it equals `heading`.
     """
+    viewpoint: builtins.str
+    """The id of the place where the agent is, if Description.needs_viewpoint. After a move, that is the id
+    of the candidate at which it arrived. An id then names one place for the whole episode.
+    """
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
         """Where it can go. STOP is not among them. None at all is valid, and gives STOP."""
+
+    @property
+    def position(self) -> global___Position:
+        """The agent's own, if Description.keeps_map."""
 
     def __init__(
         self,
@@ -266,12 +290,37 @@ class Observation(google.protobuf.message.Message):
         panorama: builtins.bytes = ...,
         panorama_picture: builtins.bytes = ...,
         panorama_heading: builtins.float | None = ...,
+        viewpoint: builtins.str = ...,
+        position: global___Position | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "panorama_heading", b"panorama_heading"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "panorama_heading", b"panorama_heading", "position", b"position"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture", "position", b"position", "viewpoint", b"viewpoint"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_panorama_heading", b"_panorama_heading"]) -> typing.Literal["panorama_heading"] | None: ...
 
 global___Observation = Observation
+
+@typing.final
+class Position(google.protobuf.message.Message):
+    """Metres, in the map's frame, with z up."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    Y_FIELD_NUMBER: builtins.int
+    Z_FIELD_NUMBER: builtins.int
+    x: builtins.float
+    y: builtins.float
+    z: builtins.float
+    def __init__(
+        self,
+        *,
+        x: builtins.float = ...,
+        y: builtins.float = ...,
+        z: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["x", b"x", "y", b"y", "z", b"z"]) -> None: ...
+
+global___Position = Position
 
 @typing.final
 class Candidate(google.protobuf.message.Message):
@@ -282,6 +331,7 @@ class Candidate(google.protobuf.message.Message):
     ELEVATION_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     PICTURE_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Not empty, and unique within the observation."""
     heading: builtins.float
@@ -289,9 +339,15 @@ class Candidate(google.protobuf.message.Message):
     elevation: builtins.float
     """From the horizon."""
     features: builtins.bytes
-    """D little-endian float32: the view towards the candidate."""
+    """D little-endian float32: the view towards the candidate. If it is left out, the nearest view of the
+    observation's panorama is taken.
+    """
     picture: builtins.bytes
     """Or that view as a JPEG or PNG, if Description.encoder is set: about 4:3, and 60 degrees high."""
+    @property
+    def position(self) -> global___Position:
+        """If Description.keeps_map."""
+
     def __init__(
         self,
         *,
@@ -300,8 +356,10 @@ class Candidate(google.protobuf.message.Message):
         elevation: builtins.float = ...,
         features: builtins.bytes = ...,
         picture: builtins.bytes = ...,
+        position: global___Position | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["elevation", b"elevation", "features", b"features", "heading", b"heading", "id", b"id", "picture", b"picture"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["position", b"position"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["elevation", b"elevation", "features", b"features", "heading", b"heading", "id", b"id", "picture", b"picture", "position", b"position"]) -> None: ...
 
 global___Candidate = Candidate
 
@@ -324,17 +382,20 @@ class Decision(google.protobuf.message.Message):
     BATCH_SIZE_FIELD_NUMBER: builtins.int
     ATTENTION_FIELD_NUMBER: builtins.int
     ENCODED_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    PROBABILITIES_FIELD_NUMBER: builtins.int
     number: builtins.int
     tag: builtins.int
     choice: builtins.int
-    """The chosen candidate's index, or C for STOP."""
+    """The chosen option's index, or O for STOP."""
     candidate: builtins.str
-    """The chosen candidate's id, or empty for STOP."""
+    """The chosen option's id, or empty for STOP."""
     stop_reason: global___StopReason.ValueType
     agreement: builtins.float
     """The share of members, 0 to 1, whose own best score is for the vote's best."""
     margin: builtins.float
-    """The best score minus the second best. Infinite where there are no candidates."""
+    """The best score minus the second best. Infinite where there are no options."""
     bundle: builtins.str
     queue_seconds: builtins.float
     """Seconds that the step waited for a batch, and that the batch then took."""
@@ -342,11 +403,11 @@ class Decision(google.protobuf.message.Message):
     batch_size: builtins.int
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """C + 1, the vote: the candidates in order, then STOP."""
+        """O + 1, the vote: the options in order, then STOP."""
 
     @property
     def member_scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """M x (C + 1), in the order of Description.members."""
+        """M x (O + 1), in the order of Description.members."""
 
     @property
     def attention(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
@@ -355,6 +416,22 @@ class Decision(google.protobuf.message.Message):
     @property
     def encoded(self) -> global___Observation:
         """Only if the step had pictures: its observation, with their features in their place."""
+
+    @property
+    def options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids that the scores follow, without STOP: the candidates in order, or, if Description.keeps_map,
+        every place that has been a candidate in this episode and has not been visited.
+        """
+
+    @property
+    def path(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids to drive through, ending at the choice. Send no Step for those on the way. On STOP it is the
+        way back to where the episode should end, or empty if that is here.
+        """
+
+    @property
+    def probabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """O + 1, laid out as the scores."""
 
     def __init__(
         self,
@@ -374,9 +451,12 @@ class Decision(google.protobuf.message.Message):
         batch_size: builtins.int = ...,
         attention: collections.abc.Iterable[builtins.float] | None = ...,
         encoded: global___Observation | None = ...,
+        options: collections.abc.Iterable[builtins.str] | None = ...,
+        path: collections.abc.Iterable[builtins.str] | None = ...,
+        probabilities: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["encoded", b"encoded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "options", b"options", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
 
 global___Decision = Decision
 
@@ -445,6 +525,8 @@ class Description(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     PRECISION_FIELD_NUMBER: builtins.int
     ENCODER_FIELD_NUMBER: builtins.int
+    NEEDS_VIEWPOINT_FIELD_NUMBER: builtins.int
+    KEEPS_MAP_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -462,6 +544,12 @@ class Description(google.protobuf.message.Message):
     precision: builtins.str
     encoder: builtins.str
     """The name of the picture encoder. Empty where there is none, and steps must carry features."""
+    needs_viewpoint: builtins.bool
+    """Whether every observation must have its `viewpoint`."""
+    keeps_map: builtins.bool
+    """Whether the members build a map, and choose among all its places. The observation and each of its
+    candidates must then have a `position`.
+    """
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
@@ -482,9 +570,11 @@ class Description(google.protobuf.message.Message):
         limits: global___Limits | None = ...,
         precision: builtins.str = ...,
         encoder: builtins.str = ...,
+        needs_viewpoint: builtins.bool = ...,
+        keeps_map: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "precision", b"precision", "provider", b"provider", "vote", b"vote"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote"]) -> None: ...
 
 global___Description = Description
 
@@ -520,6 +610,7 @@ class Limits(google.protobuf.message.Message):
     MAX_STEPS_FIELD_NUMBER: builtins.int
     IDLE_SECONDS_FIELD_NUMBER: builtins.int
     MAX_PICTURE_PIXELS_FIELD_NUMBER: builtins.int
+    MAX_MAP_NODES_FIELD_NUMBER: builtins.int
     max_episodes: builtins.int
     episode_memory_bytes: builtins.int
     """What open episodes may hold, all together."""
@@ -530,10 +621,12 @@ class Limits(google.protobuf.message.Message):
     max_instruction_chars: builtins.int
     max_message_bytes: builtins.int
     max_steps: builtins.int
-    """The most that Start.max_moves may ask for."""
+    """The most that Start.max_moves may ask for, unless the members' table of steps is shorter."""
     idle_seconds: builtins.float
     max_picture_pixels: builtins.int
     """Width times height, for each picture."""
+    max_map_nodes: builtins.int
+    """Places on one episode's map."""
     def __init__(
         self,
         *,
@@ -547,7 +640,8 @@ class Limits(google.protobuf.message.Message):
         max_steps: builtins.int = ...,
         idle_seconds: builtins.float = ...,
         max_picture_pixels: builtins.int = ...,
+        max_map_nodes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["episode_memory_bytes", b"episode_memory_bytes", "idle_seconds", b"idle_seconds", "max_candidates", b"max_candidates", "max_episodes", b"max_episodes", "max_instruction_chars", b"max_instruction_chars", "max_message_bytes", b"max_message_bytes", "max_picture_pixels", b"max_picture_pixels", "max_queue", b"max_queue", "max_queue_seconds", b"max_queue_seconds", "max_steps", b"max_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["episode_memory_bytes", b"episode_memory_bytes", "idle_seconds", b"idle_seconds", "max_candidates", b"max_candidates", "max_episodes", b"max_episodes", "max_instruction_chars", b"max_instruction_chars", "max_map_nodes", b"max_map_nodes", "max_message_bytes", b"max_message_bytes", "max_picture_pixels", b"max_picture_pixels", "max_queue", b"max_queue", "max_queue_seconds", b"max_queue_seconds", "max_steps", b"max_steps"]) -> None: ...
 
 global___Limits = Limits

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
 
 VIEWS = 36
 _FLOAT32 = np.dtype("<f4")
-_ANGLES = struct.Struct("<BdBd")  # a heading and an elevation, each after its key: 8 * field number + 1
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,10 @@ class Candidate:
     id: str
     heading: float  # relative to the agent's, clockwise
     elevation: float  # from the horizon
-    # The view towards it is one of these two, or else is cut from the observation's panorama_picture.
+    # The view towards it is one of these two, or else is taken from the observation's panorama.
     features: ArrayLike | None = None  # (D,)
     picture: Picture | None = None
+    position: Sequence[float] | None = None  # (x, y, z) in metres, if the members keep a map
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,9 @@ class Observation:
     panorama: ArrayLike | None = None  # (36, D) in the map's frame, if a member needs it
     panorama_picture: Picture | None = None  # equirectangular, 2:1; it stands in for `panorama` too
     panorama_heading: float | None = None  # the map heading of that picture's centre column
+    # For members that keep a history or a map. An id then names one place for the whole episode.
+    viewpoint: str | None = None  # where the agent is: after a move, the id of the candidate that it reached
+    position: Sequence[float] | None = None  # (x, y, z) in metres, in the map's frame, with z up
 
 
 def has_pictures(observation: Observation) -> bool:
@@ -67,83 +68,63 @@ def with_pictures_read(observation: Observation) -> Observation:
 
 
 def encode_step(observation: Observation, number: int, tag: int) -> bytes:
-    """A serialised Request. It shares nothing with the caller's buffers, so it can be replayed later.
+    """A serialised Request. It shares nothing with the caller's buffers, so it can be replayed later."""
+    request = wire.Request()
+    request.step.number, request.step.tag = number, tag
+    fill_observation(request.step.observation, observation)
+    return request.SerializeToString()
 
-    The fields are framed here, which copies features once. The generated classes copy them four times.
-    """
-    parts: list[Any] = []
+
+def fill_observation(seen: wire.Observation, observation: Observation) -> None:
     try:
-        parts.append(_ANGLES.pack(0x09, observation.heading, 0x11, observation.elevation))
-        size = _ANGLES.size
+        seen.heading, seen.elevation = float(observation.heading), float(observation.elevation)
         for candidate in observation.candidates:
-            if candidate.features is None or candidate.picture is not None:
-                parts.append(_pictured_candidate(candidate, observation))
-                size += len(parts[-1])
-                continue
-            features = np.asarray(candidate.features, _FLOAT32, "C")
-            if features.ndim != 1:
-                raise InvalidInput(
-                    f"The features of candidate {candidate.id!r} have shape {features.shape}, not (D,)."
-                )
-            name = str.encode(candidate.id)
-            before, after = _candidate_frame(len(name), features.nbytes)
-            angles = _ANGLES.pack(0x11, candidate.heading, 0x19, candidate.elevation)
-            head = before + name + angles + after
-            parts += (head, features)
-            size += len(head) + features.nbytes
+            _fill_candidate(seen.candidates.add(), candidate, observation)
         if observation.panorama is not None:
-            panorama = np.asarray(observation.panorama, _FLOAT32, "C")
+            panorama = np.asarray(observation.panorama, _FLOAT32)
             if panorama.ndim != 2 or len(panorama) != VIEWS:
                 raise InvalidInput(f"The panorama has shape {panorama.shape}, not ({VIEWS}, D).")
-            head = _frame(wire.Observation.PANORAMA_FIELD_NUMBER, panorama.nbytes)
-            parts += (head, panorama)
-            size += len(head) + panorama.nbytes
+            seen.panorama = panorama.tobytes()
         if observation.panorama_picture is not None:
-            data, heading = picture_bytes(observation.panorama_picture), observation.panorama_heading
-            parts.append(
-                wire.Observation(panorama_picture=data, panorama_heading=heading).SerializeToString()
-            )
-            size += len(parts[-1])
-    except (AttributeError, OverflowError, TypeError, ValueError, struct.error) as error:
+            seen.panorama_picture = picture_bytes(observation.panorama_picture)
+            if observation.panorama_heading is not None:
+                seen.panorama_heading = observation.panorama_heading
+        if observation.viewpoint is not None:
+            seen.viewpoint = observation.viewpoint
+        if observation.position is not None:
+            _fill_position(seen.position, observation.position)
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise InvalidInput(
-            "A step takes an Observation whose candidates have text ids, and whose angles and features "
-            f"are numbers: {error}"
+            "A step takes an Observation whose viewpoint and candidates have text ids, and whose angles, "
+            f"positions and features are numbers: {error}"
         ) from None
-    step = wire.Step(number=number, tag=tag).SerializeToString()
-    step += _frame(wire.Step.OBSERVATION_FIELD_NUMBER, size)
-    return b"".join([_frame(wire.Request.STEP_FIELD_NUMBER, len(step) + size), step, *parts])
 
 
-def _pictured_candidate(candidate: Candidate, observation: Observation) -> bytes:
+def _fill_candidate(message: wire.Candidate, candidate: Candidate, observation: Observation) -> None:
+    message.id, message.heading, message.elevation = candidate.id, candidate.heading, candidate.elevation
     if candidate.features is not None:
-        raise InvalidInput(f"Candidate {candidate.id!r} has both features and a picture. Give one of them.")
-    if candidate.picture is None and observation.panorama_picture is None:
+        if candidate.picture is not None:
+            raise InvalidInput(
+                f"Candidate {candidate.id!r} has both features and a picture. Give one of them."
+            )
+        features = np.asarray(candidate.features, _FLOAT32)
+        if features.ndim != 1 or not features.size:
+            raise InvalidInput(
+                f"The features of candidate {candidate.id!r} have shape {features.shape}, not (D,)."
+            )
+        message.features = features.tobytes()
+    elif candidate.picture is not None:
+        message.picture = picture_bytes(candidate.picture)
+    elif observation.panorama is None and observation.panorama_picture is None:
         raise InvalidInput(
-            f"Candidate {candidate.id!r} needs features or a picture, or the observation a panorama_picture."
+            f"Candidate {candidate.id!r} needs features or a picture, or the observation a panorama or a "
+            "panorama_picture."
         )
-    message = wire.Candidate(
-        id=candidate.id,
-        heading=float(candidate.heading),
-        elevation=float(candidate.elevation),
-        picture=b"" if candidate.picture is None else picture_bytes(candidate.picture),
-    ).SerializeToString()
-    return _frame(wire.Observation.CANDIDATES_FIELD_NUMBER, len(message)) + message
+    if candidate.position is not None:
+        _fill_position(message.position, candidate.position)
 
 
-@lru_cache(1024)
-def _frame(field: int, size: int) -> bytes:
-    """What protobuf puts before `size` bytes of a field: its key, then the size in groups of 7 bits."""
-    frame = [field << 3 | 2]
-    while size > 0x7F:
-        frame.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*frame, size])
-
-
-@lru_cache(1024)
-def _candidate_frame(id_size: int, features_size: int) -> tuple[bytes, bytes]:
-    """What comes before a candidate's id, and before its features."""
-    before_id = _frame(wire.Candidate.ID_FIELD_NUMBER, id_size)
-    before_features = _frame(wire.Candidate.FEATURES_FIELD_NUMBER, features_size)
-    size = len(before_id) + id_size + _ANGLES.size + len(before_features) + features_size
-    return _frame(wire.Observation.CANDIDATES_FIELD_NUMBER, size) + before_id, before_features
+def _fill_position(message: wire.Position, position: Sequence[float]) -> None:
+    if len(position) not in (2, 3):
+        raise InvalidInput(f"A position is (x, y, z) or (x, y), not {len(position)} numbers.")
+    message.x, message.y, message.z = (*position, 0.0)[:3]

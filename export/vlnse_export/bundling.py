@@ -10,16 +10,10 @@ from pydantic import JsonValue
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import atomic, read_json
+from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
-from vlnse.bundle.manifest import (
-    MANIFEST,
-    TOKENIZER,
-    Manifest,
-    Precision,
-    member_folder,
-    write_manifest,
-)
+from vlnse.bundle.manifest import MANIFEST, TOKENIZER, Manifest, member_folder, write_manifest
 from vlnse.ensemble.spec import Vote
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members

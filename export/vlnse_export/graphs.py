@@ -3,8 +3,9 @@
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,45 +13,89 @@ import torch
 from onnx.external_data_helper import set_external_data
 from torch import Tensor, nn
 
-from vlnse.bundle.manifest import Precision
-from vlnse.bundle.scripts import random_observation
+from vlnse.base.errors import InputError
+from vlnse.base.precisions import Precision
+from vlnse.bundle.scripts import random_walk
+from vlnse.ensemble.action_space import first_action_space
+from vlnse.ensemble.batches import GRIDS, pack
 from vlnse.models.policy import Policy, Tensors, as_tensors
-from vlnse.runtimes.onnx_backend import ENCODE_GRAPH, STEP_GRAPH
-from vlnse.world.observation import ObservationBatch, TextBatch, pack_observations, pack_text
+from vlnse.models.registry import BUILT_IN
+from vlnse.runtimes.onnx_backend import ENCODE_GRAPH, STEP_GRAPH, Graph, open_session
+from vlnse.world.observation import TextBatch, arrays_of, pack_text, with_arrays
 from vlnse_export.precision import INTEGER_PRODUCT, to_fp16, to_int8
 
 OPSET = 20
 Groups = dict[str, Tensors]
 Rewrite = Callable[[onnx.ModelProto], None]
 
-# The axes that vary, beside those of memory and state, which the policy declares.
-_PACKED = {"slots": (0, 1), "mask": (0, 1)}
-
 
 def export_graphs(policy: Policy, folder: Path, precision: Precision) -> None:
+    """torch's TorchScript exporter takes a second where its current one takes a minute, so it goes first."""
+    reasons = []
+    for dynamo in (False, True):
+        try:
+            _export(policy, folder, precision, dynamo)
+            if type(policy) not in BUILT_IN:  # a trace may fix sizes that should vary, as in stock attention
+                _run_other_shapes(policy, folder)
+            return
+        except OSError:
+            raise
+        except Exception as error:  # it may be any model, with operators that ONNX or its runtime lacks
+            reasons.append(_first_cause(error))
+    raise InputError(
+        f"This {policy.arch} model cannot be exported to ONNX. Its `encode` and `step` must be traceable, "
+        "and must not branch on a tensor's values.\n"
+        f"  With TorchScript: {reasons[0]}\n  With torch.export: {reasons[1]}"
+    )
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
+
+
+def _examples(policy: Policy, tokens: Sequence[int], steps: int) -> tuple[TextBatch[np.ndarray], list[Any]]:
+    """A batch of texts, and each step's batch."""
+    random, width = np.random.default_rng(0), policy.config.feature_width
+    spaces, batches = [first_action_space(policy.reads == "map")] * len(tokens), []
+    for seen in zip(
+        *(random_walk(random, width, [2 + count] * steps, True) for count in tokens), strict=True
+    ):
+        spaces = [space.after(own) for space, own in zip(spaces, seen, strict=True)]
+        batches.append(pack(policy.reads, spaces, policy.needs_panorama))
+    return pack_text([np.ones(length, np.int64) for length in tokens]), batches
+
+
+def _export(policy: Policy, folder: Path, precision: Precision, dynamo: bool) -> None:
     # An LSTM's rounding follows the batch and cannot be moved to float64, so int8 would magnify it.
     recurrent = any(isinstance(module, nn.RNNBase) for module in policy.modules())
     rewrite = {"fp16": to_fp16, "int8": None if recurrent else to_int8}.get(precision)
-    random = np.random.default_rng(0)
-    text = as_tensors(pack_text([np.ones(length, np.int64) for length in (2, 3)]))
-    observations = [random_observation(random, policy.config.feature_width, count, True) for count in (4, 6)]
-    seen = as_tensors(pack_observations(observations, policy.needs_panorama))
+    text, batches = _examples(policy, (2, 3), steps=3)  # so that no history is empty, or one row long
+    text, (*earlier, seen) = as_tensors(text), map(as_tensors, batches)
     with torch.no_grad():
         memory, state = policy.start(text)
-        state = policy.step(memory, state, seen).state  # a first state's history is empty
+        for each in earlier:
+            state = policy.step(memory, state, each).state
 
     def encode(inputs: Groups) -> Groups:
         memory, state = policy.start(TextBatch(**inputs["text"]))
         return {"memory": memory, "state": state}
 
     def step(inputs: Groups) -> Groups:
-        result = policy.step(inputs["memory"], inputs["state"], ObservationBatch(**inputs["seen"]))
+        result = policy.step(inputs["memory"], inputs["state"], with_arrays(seen, inputs["seen"]))
         return {"step": {"scores": result.scores, "word_scores": result.word_scores}, "next": result.state}
 
-    _trace_groups(policy, encode, {"text": text._asdict()}, folder / ENCODE_GRAPH, rewrite)
-    _trace_groups(
-        policy, step, {"memory": memory, "state": state, "seen": seen._asdict()}, folder / STEP_GRAPH, rewrite
-    )
+    _trace_groups(_Flat(policy, encode, {"text": text._asdict()}), folder / ENCODE_GRAPH, rewrite, dynamo)
+    example = {"memory": memory, "state": state, "seen": arrays_of(seen)}
+    _trace_groups(_Flat(policy, step, example), folder / STEP_GRAPH, rewrite, dynamo)
+
+
+def _run_other_shapes(policy: Policy, folder: Path) -> None:
+    encode, step = (Graph(open_session(folder / name, "cpu", 1)) for name in (ENCODE_GRAPH, STEP_GRAPH))
+    for tokens in ((3,), (2, 2, 2)):
+        text, [seen] = _examples(policy, tokens, steps=1)
+        step(**encode(text=text._asdict()), seen=arrays_of(seen))
 
 
 class _Flat(nn.Module):
@@ -72,23 +117,22 @@ def _flatten(groups: Groups) -> Tensors:
     }
 
 
-def _trace_groups(
-    policy: Policy, function: Callable[[Groups], Groups], example: Groups, path: Path, rewrite: Rewrite | None
-) -> None:
-    def varying(full_name: str) -> dict[int, str]:
+def _trace_groups(flat: _Flat, path: Path, rewrite: Rewrite | None, dynamo: bool) -> None:
+    def varying(full_name: str, tensor: Tensor) -> dict[int, str]:
         group, name = full_name.split("/", 1)
-        if group in ("text", "seen"):
-            axes = _PACKED.get(name, (0,))
-        elif group == "step":
-            axes = (0, 1)
+        axes: Sequence[int]
+        if group not in ("text", "seen", "step"):
+            axes = (0, flat.policy.ragged[name].axis) if name in flat.policy.ragged else (0,)
+        elif group == "step" or name in GRIDS or not tensor.is_floating_point():
+            axes = range(tensor.ndim)
         else:
-            axes = (0, policy.ragged[name].axis) if name in policy.ragged else (0,)
+            axes = (0,)
         return {axis: f"{full_name}:{axis}" for axis in axes}
 
     with torch.no_grad():
-        inputs, outputs = _flatten(example), _flatten(function(example))
-    axes = {name: varying(name) for name in inputs | outputs}
-    trace(_Flat(policy, function, example), inputs, list(outputs), axes, path, rewrite)
+        inputs, outputs = _flatten(flat.example), _flatten(flat.function(flat.example))
+    axes = {name: varying(name, tensor) for name, tensor in (inputs | outputs).items()}
+    trace(flat, inputs, list(outputs), axes, path, rewrite, dynamo)
 
 
 def trace(
@@ -98,6 +142,7 @@ def trace(
     axes: dict[str, dict[int, str]],
     path: Path,
     rewrite: Rewrite | None = None,
+    dynamo: bool = False,
 ) -> None:
     """`axes` names those that vary, for each input and output."""
     with (
@@ -106,17 +151,18 @@ def trace(
         tempfile.TemporaryDirectory(dir=path.parent) as scratch,
     ):
         traced = Path(scratch) / path.name  # past 2 GB, the exporter writes a file for each weight beside it
-        # This exporter takes a second where torch.export takes a minute, and keeps an LSTM as one
-        # operator. Whatever it gets wrong, verification refuses.
+        shapes = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in inputs)
+        varying: dict[str, Any] = {"dynamic_shapes": (shapes,)} if dynamo else {"dynamic_axes": axes}
         torch.onnx.export(
             module.eval(),
             tuple(inputs.values()),
             str(traced),
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_axes=axes,
             opset_version=OPSET,
-            dynamo=False,
+            dynamo=dynamo,
+            verbose=False,
+            **varying,
         )
         model = onnx.load(traced)
     if rewrite:

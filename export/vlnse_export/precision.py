@@ -16,6 +16,9 @@ PAIR_LIMIT = 128
 # Padding changes the order of their sums, and so a last bit, which the next layer's rounding to int8 would
 # magnify. In float64 it vanishes. Products of several rows need no help: they add their terms in order.
 _SUMS = {"MatMul", "Gemm", "Softmax", "ReduceMean"}
+_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}  # its defaults
+# A narrower layer reads angles or gives a score, where rounding would cost much and save nothing.
+_NARROWEST = 16
 
 
 def to_int8(model: onnx.ModelProto) -> None:
@@ -128,8 +131,13 @@ class _Rewriter:
         """`linear` gets the rows, weight, bias and output of each nn.Linear, and `other` all other nodes."""
         weights = {weight.name: weight for weight in self.graph.initializer}
         for node in self.graph.node:
-            is_linear = node.op_type == "Gemm" and _attributes(node) == {"alpha": 1, "beta": 1, "transB": 1}
-            if is_linear and len(node.input) == 3 and node.input[1] in weights:
+            is_linear = node.op_type == "Gemm" and _GEMM | _attributes(node) == _GEMM | {"transB": 1}
+            if (
+                is_linear
+                and len(node.input) == 3
+                and node.input[1] in weights
+                and min(weights[node.input[1]].dims) >= _NARROWEST
+            ):
                 rows, weight, bias = node.input
                 linear(rows, numpy_helper.to_array(weights[weight]), bias, node.output[0])
             else:

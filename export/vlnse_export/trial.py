@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from vlnse.base.arrays import Floats
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import Agreement, same_decision
+from vlnse.ensemble.action_space import best_option
 from vlnse.ensemble.engine import Ensemble
-from vlnse.evaluation.local import Evaluation, evaluate
+from vlnse.evaluation.local import evaluate
+from vlnse.evaluation.walks import Evaluation
 from vlnse.world.features import ViewFeatures
 from vlnse.world.splits import Split
 
@@ -27,7 +29,7 @@ class Trial:
         for row, votes in expected.items():
             for own, theirs in zip(found[row], votes, strict=False):
                 same.append(same_decision(own, theirs))
-                if own.argmax() != theirs.argmax():
+                if best_option(own) != best_option(theirs):
                     break
         walks = {"exact": exact_walks, "exported": our_walks} if self.split.has_goals else {}
         return Agreement(

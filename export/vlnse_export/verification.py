@@ -8,11 +8,12 @@ from pydantic import JsonValue
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
+from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import agreement_of, agreement_on_scripts
 from vlnse.bundle.loading import open_graphs
-from vlnse.bundle.manifest import RECORDING, Precision
-from vlnse.bundle.recording import TOLERANCE, play, save_recording, worst_errors
+from vlnse.bundle.manifest import RECORDING
+from vlnse.bundle.recording import TOLERANCE, play, record, save_recording, step_errors, worst_errors
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
 from vlnse.ensemble.engine import Ensemble
 from vlnse_export.trial import Trial
@@ -25,9 +26,8 @@ def verify(
     # A CPU computes fp16 layers in fp32, so a GPU is the better judge where there is one.
     exported = open_graphs(draft, reference.spec, "auto" if precision == "fp16" else "cpu")
     scripts = varied_scripts(reference.spec)
-    recorded = play(reference, scripts)
-    expected, found = list(chain(*recorded)), list(chain(*play(exported, scripts)))
-    errors = worst_errors(found, expected)
+    recorded = record(reference, scripts)
+    errors = step_errors(exported, scripts, recorded, states_too=precision == "fp32")
 
     def refuse_past(limit: float, errors: Floats, fault: str) -> None:
         if errors.max() >= limit:
@@ -40,12 +40,16 @@ def verify(
     refuse_past(TOLERANCE if precision == "fp32" else np.inf, errors, "differs from torch")
     if precision == "int8":
         alone = [scores for script in scripts for scores in play(exported, [script])[0]]
-        refuse_past(TOLERANCE, worst_errors(found, alone), "changes with its batch")
+        together = list(chain(*play(exported, scripts)))
+        refuse_past(TOLERANCE, worst_errors(together, alone), "changes with its batch")
     save_recording(draft / RECORDING, scripts[0], recorded[0])
 
     if trial:
         agreement = trial.agreement(exported, reference)
     elif precision == "fp32":  # scores that are equal leave little to measure
+        found, expected = (
+            [step.scores for step in chain(*own)] for own in (record(exported, scripts, recorded), recorded)
+        )
         agreement = agreement_of(exported, found, expected)
     else:
         with progress("Comparing decisions", len(scripts := typical_scripts(reference.spec))) as advance:

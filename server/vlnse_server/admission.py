@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from vlnse.protocol.refusals import Refused
 from vlnse_server.limits import Limits
-from vlnse_server.refusals import Refused
 
 # Replays are robots in mid-journey, so they get what new episodes must leave free.
 REPLAY_HEADROOM = 1.25

@@ -8,11 +8,11 @@ import weakref
 
 from vlnse.base.errors import InputError
 from vlnse.base.machine import return_freed_memory
+from vlnse.protocol.sources import Contents, LoadedEnsemble, Source
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.memory import MB, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics
-from vlnse_server.sources import Contents, Loaded, Source
 
 LOADING = 1.1  # a bundle's memory while it loads, as a multiple of its files
 WORKING_BYTES = 32 * MB  # for threads, buffers and a batch's activations
@@ -24,24 +24,21 @@ PIXEL_BYTES = 12  # while a picture is decoded, converted and cut
 class Served:
     """A loaded bundle, with what admission must know before it runs a start."""
 
-    def __init__(self, loaded: Loaded, max_picture_pixels: int) -> None:
-        (self.id, self.weight_bytes), self.precision, self.ensemble, self.encoder = loaded
-        self.spec = self.ensemble.spec
-        features = self.spec.features
-        if features.encoder:  # its source may be a folder on the trainer's machine, which is private
-            features = features.model_copy(update={"encoder": features.encoder | {"source": None}})
-        self.features_identity = features.model_dump_json()
-        self.needs_panorama = self.spec.needs_panorama
-        self.episodes = 0
-        self.grows = any(
-            axis.length == "steps" for each in self.spec.members for axis in each.ragged.values()
+    def __init__(self, loaded: LoadedEnsemble, max_picture_pixels: int) -> None:
+        self.loaded, self.id, self.weight_bytes, self.precision = (
+            loaded,
+            loaded.id,
+            loaded.weight_bytes,
+            loaded.precision,
         )
+        self.ensemble, self.encoder, self.spec = loaded.ensemble, loaded.encoder, loaded.spec
+        self.episodes = 0
 
         probe = self.ensemble.tokenize("go on . " * 10, truncate=True)
         began = time.monotonic()
         [state] = self.ensemble.start([probe])
         self.seconds_per_token = (time.monotonic() - began) / probe.length
-        self.bytes_per_token = state.nbytes // probe.length
+        self.bytes_per_token = self.ensemble.footprint(state).memory // probe.length
         longest = self.bytes_per_token * max(member.max_tokens for member in self.spec.members)
         self.nbytes = self.weight_bytes + BATCH_COPIES * longest
         if self.encoder:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from vlnse.base.errors import InputError
+from vlnse.base.precisions import Precision
 from vlnse.base.terminal import new_app, run
 from vlnse.cli.options import Device, MinAgreement
 from vlnse_server.limits import PICTURE_MESSAGE_BYTES, Limits
 
 if TYPE_CHECKING:
-    from vlnse_server.sources import Source
+    from vlnse.protocol.sources import Source
 
 app = new_app()
 
@@ -26,7 +27,7 @@ def serve(
     bundle: Annotated[Path | None, Option(help="A folder from vlnse-export. SIGHUP loads it again.")] = None,
     ensemble: Annotated[Path | None, Option(help="In its place, an ensemble file, run by torch.")] = None,
     precision: Annotated[
-        Literal["fp32", "fp16"] | None, Option(help="For --ensemble; fp16 needs a GPU.  [default: fp32]")
+        Precision | None, Option(help="For --ensemble; fp16 needs a GPU.  [default: fp32]")
     ] = None,
     min_agreement: MinAgreement = 0.99,
     host: Annotated[str, Option(help="Beyond loopback, it needs TLS and authentication.")] = "127.0.0.1",
@@ -73,6 +74,7 @@ def serve(
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
+    from vlnse.runtimes.ort import silence_log
     from vlnse_client.tuning import tune_for_messages
     from vlnse_server.logs import configure_logs
     from vlnse_server.replica import Replica
@@ -80,6 +82,7 @@ def serve(
     from vlnse_server.server import Ports, Server
 
     configure_logs(log_level)
+    silence_log()
     # For a name, gRPC is content with any one of its addresses, and would miss a taken port.
     host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     security = configure_security(host, tls_cert, tls_key, client_ca, token_file, insecure)
@@ -110,10 +113,10 @@ def serve(
 
 
 def _source(
-    bundle: Path | None, ensemble: Path | None, device: str, precision: str | None, min_agreement: float
+    bundle: Path | None, ensemble: Path | None, device: str, precision: Precision | None, min_agreement: float
 ) -> "Source":
     if bundle and not ensemble:
-        from vlnse_server.sources import BundleSource
+        from vlnse.protocol.sources import BundleSource
 
         if precision:
             raise InputError("A bundle's precision is chosen at export. --precision goes with --ensemble.")
@@ -122,9 +125,10 @@ def _source(
         raise InputError("Give exactly one of --bundle and --ensemble.")
     if not find_spec("torch"):
         raise InputError("--ensemble needs torch, which this install lacks. Export it, and give --bundle.")
-    from vlnse_server.torch_source import TorchSource
+    from vlnse.protocol.torch_source import TorchSource
+    from vlnse_server.logs import log
 
-    return TorchSource(ensemble, device, precision or "fp32", min_agreement)
+    return TorchSource(ensemble, device, precision or "fp32", min_agreement, log)
 
 
 def main() -> None:

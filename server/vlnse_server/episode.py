@@ -3,14 +3,14 @@
 import time
 
 from vlnse.ensemble.engine import EpisodeState
+from vlnse.protocol.pictures import Pictures, has_pictures
+from vlnse.protocol.refusals import Refused, invalid
+from vlnse.protocol.replies import fill_decision, started
+from vlnse.protocol.requests import advance, read_observation, read_request, read_start
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import Place
 from vlnse_server.peer import Peer
-from vlnse_server.pictures import Pictures, has_pictures
-from vlnse_server.refusals import Refused, invalid
 from vlnse_server.replica import Replica
-from vlnse_server.replies import fill_decision
-from vlnse_server.requests import read_observation, read_request, read_start
 
 WINDOW_BYTES = 128 * 1024  # that a client may send ahead on a stream, beyond the message being read
 STREAM_BYTES = WINDOW_BYTES + 64 * 1024  # with gRPC's and Python's own objects
@@ -21,8 +21,8 @@ class Episode:
         replica.check_admitting()
         self._replica, self._peer, self._start = replica, peer, start
         self._served = served = replica.bundles.current
-        self._instruction = read_start(start, served, replica.limits)
-        self._max_moves = start.max_moves or served.spec.max_moves
+        self._instruction = read_start(start, served.loaded, replica.limits)
+        self._started = started(start, self._instruction, served.loaded, replica.limits)
         self._place = Place(
             STREAM_BYTES + self._instruction.length * served.bytes_per_token,
             self._instruction.length * served.seconds_per_token,
@@ -61,48 +61,40 @@ class Episode:
         state, _ = await replica.workers.starts.submit(
             self._served, instruction, instruction.length, place.replay
         )
-        replica.admission.resize(place, STREAM_BYTES + state.nbytes)
+        replica.admission.resize(place, STREAM_BYTES + sum(self._served.ensemble.footprint(state)))
         replica.admission.started(place)
         self._states = [state]
         replica.metrics.start_seconds.observe(time.monotonic() - began)
         replica.metrics.episodes["replay" if place.replay else "new"].inc()
-        started = wire.Started(
-            bundle=self._served.id,
-            truncated=instruction.truncated,
-            max_moves=self._max_moves,
-            max_steps=replica.limits.max_steps,
-            max_message_bytes=replica.limits.max_message_bytes,
-            features_identity=self._served.features_identity,
-            words=instruction.words if self._start.attention else [],
-        )
-        return wire.Reply(started=started)
+        self._started.max_message_bytes = replica.limits.max_message_bytes
+        return wire.Reply(started=self._started)
 
     async def _step(self, step: wire.Step, request_bytes: int) -> wire.Reply:
         replica, began = self._replica, time.monotonic()
         before = self._state_before(step.number)
         observation = step.observation
         if pictured := has_pictures(observation):
-            pictures = Pictures(observation, self._served, replica.limits)
-            held = STREAM_BYTES + (self._state_bytes or before.nbytes) + 3 * request_bytes
+            pictures = Pictures(observation, self._served.loaded, replica.limits)
+            held = (
+                STREAM_BYTES
+                + (self._state_bytes or sum(self._served.ensemble.footprint(before)))
+                + 3 * request_bytes
+            )
             replica.admission.resize(self._place, held + pictures.nbytes)
             pictures.fill_in(await replica.workers.pictures.features(self._served, pictures.sent))
-        seen, ids = read_observation(observation, self._served, replica.limits)
-        outcome, timing = await replica.workers.steps.submit(self._served, (before, seen))
+        space = advance(before.space, read_observation(observation, self._served.loaded, replica.limits))
+        outcome, timing = await replica.workers.steps.submit(self._served, (before, space))
 
         reply = wire.Reply()
         decision = reply.decision
-        fill_decision(decision, outcome, ids, outcome.state.steps > self._max_moves)
-        decision.number, decision.tag, decision.bundle = outcome.state.steps, step.tag, self._served.id
+        fill_decision(decision, outcome, self._started)
+        decision.tag = step.tag
         decision.queue_seconds, decision.compute_seconds, decision.batch_size = timing
         if pictured:
             decision.encoded.CopyFrom(observation)
-        if self._start.attention:
-            decision.attention.extend(outcome.attention().tolist())
 
-        if self._served.grows or not before.steps:
-            # The two states share their memory of the text.
-            own = sum(tensor.nbytes for handle in before.handles for tensor in handle.state.values())
-            self._state_bytes = outcome.state.nbytes + own
+        old, new = map(self._served.ensemble.footprint, (before, outcome.state))
+        self._state_bytes = sum(new) + old.state + old.shared  # the two share their memory of the text
         # The request is held as bytes, as a message and as arrays.
         replica.admission.resize(self._place, STREAM_BYTES + self._state_bytes + 3 * request_bytes)
         self._states = [before, outcome.state]

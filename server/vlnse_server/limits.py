@@ -2,21 +2,18 @@
 
 from dataclasses import dataclass
 
+from vlnse.protocol.limits import RequestLimits
+
 PICTURE_MESSAGE_BYTES = 32 * 2**20  # the default for max_message_bytes where the bundle takes pictures
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(RequestLimits):
     memory_mb: int | None = None  # for the whole process; None takes 90% of the container's or machine's
     max_episodes: int = 1024
     max_queue: int = 256  # starts that wait for the runtime; an episode never has two steps waiting
     max_queue_seconds: float = 10.0  # that those starts are expected to take
-    max_candidates: int = 64  # no R2R viewpoint has more than 13
-    max_instruction_chars: int = 8192
-    max_id_chars: int = 256
     max_message_bytes: int = 4 * 2**20  # 64 candidates and a panorama, 2,048 wide, are 0.8 MB
-    max_picture_pixels: int = 8192 * 4096
-    max_steps: int = 256
     idle_seconds: float = 600.0
     start_seconds: float = 10.0  # between opening a stream and sending its Start
     hang_seconds: float = 15.0  # for one batch

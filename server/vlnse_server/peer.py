@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import grpc
 
+from vlnse.protocol.refusals import Refused
 from vlnse_client import navigator_pb2 as wire
-from vlnse_server.refusals import Refused
 
 WORKING = wire.Reply(working=wire.Working()).SerializeToString()
 WORKING_SECONDS = 1.0

@@ -2,37 +2,23 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
-from vlnse.pictures.decoding import Picture, read_panorama, read_view
-from vlnse.pictures.projection import HEIGHT, WIDTH, cut_panorama
+from vlnse.pictures.decoding import Picture
+from vlnse.pictures.projection import HEIGHT, WIDTH
 from vlnse.pictures.spec import Pixels
+from vlnse.protocol.pictures import Sent
+from vlnse.protocol.refusals import invalid
 from vlnse_server.bundles import Served
 from vlnse_server.metrics import Metrics
 from vlnse_server.priority import PICTURE_NICENESS, nice_pool
-from vlnse_server.refusals import invalid
 from vlnse_server.scheduler import Lane
 
 BATCH_MILLISECONDS, BATCH_VIEWS = 800, 8  # a batch for the encoder stays within both
-
-
-@dataclass(frozen=True)
-class Sent:
-    """One candidate's picture, or a panorama and the views to cut from it."""
-
-    name: str
-    data: bytes
-    heading: float | None = None  # of a panorama's centre column
-    views: list[int] = field(default_factory=list)
-
-    @property
-    def count(self) -> int:
-        return 1 if self.heading is None else len(self.views)
 
 
 class PictureLanes:
@@ -67,10 +53,7 @@ class PictureLanes:
 
     def _check(self, sent: list[Sent]) -> list[Picture]:
         try:
-            return [
-                (read_view if each.heading is None else read_panorama)(each.data, each.name, self._max_pixels)
-                for each in sent
-            ]
+            return [each.read(self._max_pixels) for each in sent]
         except InputError as error:
             raise invalid(str(error)) from None
 
@@ -81,13 +64,9 @@ class PictureLanes:
 
         def decode(each: Sent, picture: Picture) -> list[Pixels] | str:
             try:
-                image = picture.decode()
+                return each.cut(picture, preprocessing)
             except InputError as error:
                 return str(error)
-            if each.heading is None:
-                return [preprocessing.prepare(image)]
-            views = cut_panorama(image, each.heading, each.views, preprocessing.window)
-            return [preprocessing.prepare(view) for view in views]
 
         return list(self._decoders.map(lambda job: decode(*job), batch))
 

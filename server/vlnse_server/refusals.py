@@ -1,4 +1,4 @@
-"""Why a request is not served. The cause labels metrics and logs; only the client sees the message."""
+"""The gRPC status for each cause of a refusal."""
 
 from grpc import StatusCode
 
@@ -16,13 +16,3 @@ STATUS = {
     "internal": StatusCode.INTERNAL,
 }
 FAULTS = ("hung", "model_failure", "internal")  # the server's own; metrics count them as errors
-
-
-class Refused(Exception):
-    def __init__(self, cause: str, message: str) -> None:
-        super().__init__(message)
-        self.cause = cause
-
-
-def invalid(message: str) -> Refused:
-    return Refused("invalid_input", message)

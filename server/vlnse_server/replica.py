@@ -2,14 +2,15 @@
 
 import logging
 
+from vlnse.protocol.refusals import Refused
+from vlnse.protocol.sources import Source
 from vlnse_server.admission import Admission
 from vlnse_server.bundles import Bundles
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
 from vlnse_server.peer import Peer
-from vlnse_server.refusals import FAULTS, Refused
-from vlnse_server.sources import Source
+from vlnse_server.refusals import FAULTS
 from vlnse_server.workers import HUNG, Workers
 
 DRAINING = "The server is shutting down."

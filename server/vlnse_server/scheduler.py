@@ -13,10 +13,10 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from vlnse.protocol.refusals import Refused
 from vlnse_server.bundles import Served
 from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
-from vlnse_server.refusals import Refused
 
 STEP_BATCH = 32  # episodes
 START_BATCH = 320  # tokens. Episodes that start together go on to step together

@@ -5,22 +5,32 @@ from typing import Any
 
 import grpc
 
+from vlnse.protocol.refusals import Refused, invalid
+from vlnse.protocol.replies import description
+from vlnse.protocol.requests import read_request
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.episode import Episode
 from vlnse_server.logs import log
 from vlnse_server.peer import Peer
-from vlnse_server.refusals import STATUS, Refused, invalid
+from vlnse_server.refusals import STATUS
 from vlnse_server.replica import Replica
-from vlnse_server.replies import description
-from vlnse_server.requests import read_request
 
 SERVICE: str = wire.DESCRIPTOR.services_by_name["Navigator"].full_name
 
 
 def navigator(replica: Replica) -> grpc.GenericRpcHandler:
     async def describe(_: bytes, context: object) -> bytes:
-        bundles = replica.bundles
-        return description(bundles.current, replica.limits, bundles.episode_budget).SerializeToString()
+        limits, described = replica.limits, description(replica.bundles.current.loaded, replica.limits)
+        own = wire.Limits(
+            max_episodes=limits.max_episodes,
+            episode_memory_bytes=max(replica.bundles.episode_budget, 0),
+            max_queue=limits.max_queue,
+            max_queue_seconds=limits.max_queue_seconds,
+            max_message_bytes=limits.max_message_bytes,
+            idle_seconds=limits.idle_seconds,
+        )
+        described.limits.MergeFrom(own)
+        return described.SerializeToString()
 
     async def navigate(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         peer = Peer(context)

@@ -2,10 +2,12 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from operator import call
 
 from vlnse.base.machine import usable_cores
-from vlnse.ensemble.engine import EpisodeState, Instruction, Outcome
-from vlnse.world.observation import Observation
+from vlnse.ensemble.action_space import ActionSpace
+from vlnse.ensemble.engine import EpisodeState, Outcome
+from vlnse.ensemble.instruction import Instruction
 from vlnse_server.bundles import Served
 from vlnse_server.metrics import Metrics
 from vlnse_server.picture_lanes import PictureLanes
@@ -39,9 +41,10 @@ class Workers:
 
     def _start(self, served: Served, instructions: list[Instruction]) -> list[EpisodeState]:
         began = time.monotonic()
-        states = served.ensemble.start(instructions, self._start_members)
+        work = served.ensemble.start_work(instructions)
+        states = work.finish(list(self._start_members.map(call, work.parts)))
         served.note_start(sum(each.length for each in instructions), time.monotonic() - began)
         return states
 
-    def _step(self, served: Served, steps: list[tuple[EpisodeState, Observation]]) -> list[Outcome]:
-        return served.ensemble.step([state for state, _ in steps], [seen for _, seen in steps])
+    def _step(self, served: Served, steps: list[tuple[EpisodeState, ActionSpace]]) -> list[Outcome]:
+        return served.ensemble.run(served.ensemble.step_work(*zip(*steps, strict=True)))

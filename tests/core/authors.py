@@ -5,14 +5,13 @@ import json
 import torch
 
 from tests.members import make_member
-from vlnse.members.authors_keys import LAYOUTS
 
 
 def authors_checkpoint(member):
     """What their trainer saves: each part's weights, with the critic and the optimisers."""
     saved = {"critic": {"state_dict": {"state2value.0.weight": torch.ones(512, 64)}}}
     for key, weight in member.policy.state_dict().items():
-        part, name = LAYOUTS[member.policy.arch].theirs(key).split("/")
+        part, name = member.policy.checkpoint.theirs(key).split("/")
         saved.setdefault(part, {"state_dict": {}})["state_dict"][name] = weight.clone()
     for part in saved.values():
         moments = {"step": 7, "exp_avg": torch.ones(3)}

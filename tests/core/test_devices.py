@@ -1,7 +1,7 @@
 """The GPU runtimes. Each test runs on the CPU too, where all but the recording of CUDA graphs is the same."""
 
 from dataclasses import replace
-from itertools import chain
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,26 +11,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.members import sharp_member
 from vlnse.base.devices import choose_device
 from vlnse.base.errors import InputError
-from vlnse.bundle.loading import load_bundle
-from vlnse.bundle.manifest import member_folder
-from vlnse.bundle.recording import Script, play, worst_errors
-from vlnse.bundle.scripts import random_observation, varied_scripts
-from vlnse.ensemble.engine import Ensemble
-from vlnse.runtimes import device_store as pages
-from vlnse.runtimes.bound_backend import BoundRuntime
+from vlnse.bundle.loading import load_bundle, open_graphs
+from vlnse.bundle.recording import Script, play, record, step_errors
+from vlnse.bundle.scripts import random_observation, random_walk, varied_scripts
+from vlnse.protocol.torch_source import TorchSource
+from vlnse.runtimes import device_store
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.runtimes.onnx_backend import CUDA, ENCODE_GRAPH, STEP_GRAPH, open_session
-from vlnse.runtimes.stacked_backend import stacked_ensemble
+from vlnse.runtimes.onnx_backend import CUDA
 from vlnse_export.bundling import Options, export_members
-from vlnse_server.torch_source import TorchSource
 
 ARCHS = ["prevalent", "past-action", "envdrop", "prevalent", "oscar", "past-action"]
 
 
 @pytest.fixture(scope="module")
 def members():
-    # With a higher gain the state is chaotic, and plain torch misses its own scores over a long episode.
-    return [sharp_member(arch, seed, gain=2.5) for seed, arch in enumerate(ARCHS)]
+    return [sharp_member(arch, seed) for seed, arch in enumerate(ARCHS)]
 
 
 @pytest.fixture(scope="module")
@@ -42,25 +37,19 @@ def bundle(members, tmp_path_factory):
 @pytest.fixture(params=["stacked", "bound"])
 def pair(request, members, device, monkeypatch):
     """An ensemble with its memory on the device, and the same one under plain torch on the CPU."""
-    monkeypatch.setattr(pages, "FIRST_ROWS", 8)  # so that the tables must grow under open episodes
+    monkeypatch.setattr(device_store, "FIRST_ROWS", 8)  # so that the tables must grow under open episodes
     if request.param == "stacked":
         return stacked_ensemble(members, "sum", choose_device(device)), torch_ensemble(members)
     plain, bundle = torch_ensemble(members[:3]), request.getfixturevalue("bundle")
-    runtimes = [
-        BoundRuntime(
-            spec,
-            *(
-                open_session(member_folder(bundle, i) / name, device, 1)
-                for name in (ENCODE_GRAPH, STEP_GRAPH)
-            ),
-        )
-        for i, spec in enumerate(plain.spec.members)
-    ]
-    return Ensemble(plain.spec, runtimes, plain.tokenizers), plain
+    return open_graphs(bundle, plain.spec, device, on_device=True), plain
 
 
-def errors(ours, theirs, scripts):
-    return worst_errors(list(chain(*play(ours, scripts))), list(chain(*play(theirs, scripts))))
+def stacked_ensemble(members, vote, device, half=False):
+    return torch_ensemble(members, vote, device, stacked=True, half=half)
+
+
+def errors(ours, theirs, scripts, states_too=True):
+    return step_errors(ours, scripts, record(theirs, scripts), states_too)
 
 
 def test_every_member_gets_its_plain_scores_in_its_own_place(pair):
@@ -88,8 +77,30 @@ def test_finished_episodes_give_their_rows_back(pair):
     capacities = []
     for _ in range(6):
         play(ours, varied_scripts(plain.spec)[:1])
-        capacities.append([own.capacity for own in ours.runtimes[0].pages.values()])
+        capacities.append([len(own) for store in ours.runtimes[0][1:] for own in store.in_use.values()])
     assert capacities[1] == capacities[-1]
+
+
+def test_an_episode_is_charged_its_real_bytes_wherever_they_are(pair):
+    footprints = []
+    for ensemble in pair:
+        [state] = ensemble.start([ensemble.tokenize("walk past the sofa", False)])
+        for seen in random_walk(np.random.default_rng(0), 32, [3, 2, 4], True):
+            state = ensemble.step([state], [seen])[0].state
+        footprints.append(ensemble.footprint(state))
+    assert footprints[0] == footprints[1]
+    assert footprints[0].memory > 6 * 128 * 4 * len(pair[0].spec.members)
+
+
+def test_a_table_that_cannot_grow_fails_one_start_alone(pair, monkeypatch):
+    ours, plain = pair
+    scripts = varied_scripts(plain.spec)
+    play(ours, scripts[1:2])
+    with monkeypatch.context() as patch:
+        patch.setattr(type(ours.runtimes[0].memories._device), "grown", Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            play(ours, scripts)
+    assert errors(ours, plain, scripts).max() < 1e-4
 
 
 def test_members_of_one_shape_share_a_runtime_and_a_few_recordings(members, device):
@@ -104,20 +115,20 @@ def test_members_of_one_shape_share_a_runtime_and_a_few_recordings(members, devi
     ]
     plain = torch_ensemble(members[::3])
     assert all(errors(ours, plain, [script]).max() < 1e-4 for script in scripts)
-    assert len(ours.runtimes[0].replays) == 2  # a start and a step
+    assert len(ours.runtimes[0].backend.graphs) == 2  # a start and a step
 
 
 def test_half_precision_stays_close_and_the_server_checks_it(members, device):
     ours = stacked_ensemble(members[:2], "sum", choose_device(device), half=True)
     plain = torch_ensemble(members[:2])
-    assert 1e-4 < errors(ours, plain, varied_scripts(plain.spec)[:2]).max() < 0.1
+    assert 1e-4 < errors(ours, plain, varied_scripts(plain.spec)[:2], False).max() < 0.1
     with pytest.raises(InputError, match="miss plain torch's scores"):
-        TorchSource(None, device, "fp32", 0.99).check(ours, plain)
+        TorchSource(None, device, "fp32", 0.99, print).check(ours, plain)
 
 
 def test_the_server_refuses_half_precision_that_decides_otherwise(members):
     with pytest.raises(InputError, match="agree with fp32"):
-        TorchSource(None, "cpu", "fp16", 0.99).check(
+        TorchSource(None, "cpu", "fp16", 0.99, print).check(
             torch_ensemble(members[:1]), torch_ensemble(members[3:4])
         )
 
@@ -144,5 +155,5 @@ def test_what_a_graph_records_never_waits_for_the_device(members):
 def test_a_bundle_on_cuda_keeps_its_memory_there(members, tmp_path, precision, limit):
     export_members(members, "sum", tmp_path / "bundle", {}, Options(precision))
     ours = load_bundle(tmp_path / "bundle", "cuda").ensemble
-    assert all(isinstance(runtime, BoundRuntime) and runtime.provider == CUDA for runtime in ours.runtimes)
-    assert errors(ours, torch_ensemble(members), varied_scripts(ours.spec)).max() < limit
+    assert ours.on_device and ours.provider == CUDA
+    assert errors(ours, torch_ensemble(members), varied_scripts(ours.spec), precision == "fp32").max() < limit

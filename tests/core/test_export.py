@@ -75,14 +75,16 @@ def test_an_edited_or_newer_manifest_is_refused(bundle):
     path.write_text(json.dumps(stored).replace('"max_moves": 15', '"max_moves": 16'))
     with pytest.raises(InputError, match="its own checksum"):
         load_bundle(bundle)
-    path.write_text(json.dumps(stored | {"version": 2}))
+    path.write_text(json.dumps(stored | {"version": 3}))
     with pytest.raises(InputError, match="Upgrade vlnse"):
         load_bundle(bundle)
 
 
 def test_loading_replays_the_recorded_episode(bundle):
     spec, (script, scores) = read_manifest(bundle).ensemble, load_recording(bundle / "episode.npz")
-    save_recording(bundle / "episode.npz", script, [*scores[:-1], scores[-1] + 2e-4])
+    save_recording(
+        bundle / "episode.npz", script, [*scores[:-1], scores[-1]._replace(scores=scores[-1].scores + 2e-4)]
+    )
     (bundle / "manifest.json").unlink()
     write_manifest(bundle, spec, {})
     with pytest.raises(InputError, match="misses the scores recorded"):
@@ -95,7 +97,9 @@ def test_a_loaded_bundle_no_longer_needs_its_files(tmp_path):
     for path in bundle.glob("*/*"):
         with path.open("r+b") as file:  # in place, as `cp` overwrites
             file.write(bytes(path.stat().st_size))
-    np.testing.assert_allclose(np.hstack(play(ensemble, [script])[0]), np.hstack(scores), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(
+        np.hstack(play(ensemble, [script])[0]), np.hstack([each.scores for each in scores]), rtol=0, atol=1e-4
+    )
 
 
 def test_a_bundle_loads_without_torch_or_telemetry(bundle, tmp_path):

@@ -11,7 +11,7 @@ from tests.members import make_member, sharp_member
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
-from vlnse.bundle.recording import load_recording, play, save_recording, worst_errors
+from vlnse.bundle.recording import load_recording, play, record, save_recording, step_errors, worst_errors
 from vlnse.bundle.scripts import random_observation, typical_scripts, varied_scripts
 from vlnse.members.snapshot import snapshots_of
 from vlnse.runtimes.choice import torch_ensemble
@@ -21,7 +21,7 @@ from vlnse_export.bundling import Options, export_members
 
 @pytest.fixture(scope="module")
 def members():
-    return [sharp_member(arch, gain=2.5) for arch in ("prevalent", "oscar", "past-action", "envdrop")]
+    return [sharp_member(arch) for arch in ("prevalent", "oscar", "past-action", "envdrop")]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_int8_is_close_to_fp32_and_the_same_in_any_batch(members, int8):
     ours = load_bundle(int8).ensemble
     scripts = [*typical_scripts(ours.spec)[:12], *varied_scripts(ours.spec)]
     together = list(chain(*play(ours, scripts)))
-    *quantised, envdrop = worst_errors(together, list(chain(*play(torch_ensemble(members), scripts))))
+    *quantised, envdrop = step_errors(ours, scripts, record(torch_ensemble(members), scripts), False)
     assert all(1e-3 < error < 0.5 for error in quantised) and envdrop < 1e-4
     alone = [scores for script in scripts for scores in play(ours, [script])[0]]
     *quantised, envdrop = worst_errors(together, alone)
@@ -85,7 +85,9 @@ def test_fp16_halves_the_layers_and_loading_still_checks_the_scores(tmp_path):
     assert load_bundle(bundle).manifest.precision == "fp16"
 
     script, scores = load_recording(bundle / "episode.npz")
-    save_recording(bundle / "episode.npz", script, [each + 0.02 for each in scores])
+    save_recording(
+        bundle / "episode.npz", script, [each._replace(scores=each.scores + 0.02) for each in scores]
+    )
     (bundle / MANIFEST).unlink()
     write_manifest(bundle, half.ensemble, half.provenance, "fp16")
     with pytest.raises(InputError, match="misses the scores recorded"):

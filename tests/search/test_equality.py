@@ -17,7 +17,7 @@ from vlnse.runtimes.choice import torch_ensemble
 from vlnse.search import budget, contenders, walking
 from vlnse.search.run import search
 from vlnse.search.sources import find_contenders
-from vlnse.search.states import StateStore
+from vlnse.search.stores import PrefixStates
 from vlnse.search.strategy import Settings, explore, ranked
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
@@ -118,19 +118,21 @@ def test_the_exhaustive_search_of_twenty_tries_6195():
     assert len(tried) == 6195
 
 
-@pytest.mark.parametrize("newest_first", [True, False])
-def test_states_come_back_however_a_history_grows(tmp_path, newest_first):
+@pytest.mark.parametrize(
+    ("length", "newest_first", "rows_each"),
+    [("steps", True, 4), ("steps", False, 1 + 2 + 3 + 4), ("nodes", False, 4)],
+)
+def test_states_come_back_however_they_grow(tmp_path, length, newest_first, rows_each):
     random = np.random.default_rng(0)
     state = {"state": np.ones((3, 4), np.float32), "past": np.zeros((3, 2, 0, 5), np.float32)}
-    store = StateStore(tmp_path / "member", state, {"past": Ragged(axis=2, length="steps")}, max_moves=4)
-    slots = np.arange(3)
+    store = PrefixStates(tmp_path / "member", state, {"past": Ragged(axis=2, length=length)})
+    tickets = [-1, -2, -3]
     for steps in range(5):
-        taken, rows = store.take(slots[::-1], steps)
+        taken = store.gather(tickets[::-1])
         for name in state:
             np.testing.assert_array_equal(taken[name], state[name][::-1])
         if steps < 4:
             parts = [random.random((3, 2, 1, 5), np.float32), taken["past"]][:: 1 if newest_first else -1]
             state = {"state": random.random((3, 4), np.float32), "past": np.concatenate(parts, 2)}
-            slots = store.add(state, taken, rows)
-    rows_each = 4 if newest_first else 1 + 2 + 3 + 4
-    assert (tmp_path / "member.history").stat().st_size == 3 * rows_each * 2 * 5 * 4
+            tickets = store.keep(state, {"tokens": [9] * 3, length: [steps + 1] * 3})
+    assert (tmp_path / f"member.{length}.rows").stat().st_size == 3 * rows_each * 2 * 5 * 4

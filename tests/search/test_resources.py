@@ -19,7 +19,7 @@ from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.members.snapshot import save_snapshot
 from vlnse.search import budget
-from vlnse.search.budget import GB, Demand, plan
+from vlnse.search.budget import GB, Demand, divide
 from vlnse.search.chunk import Chunk
 from vlnse.search.parking import ParkedWeights
 from vlnse.search.results import read_table
@@ -105,7 +105,7 @@ def test_two_processes_find_what_one_does(houses, seeded, tmp_path):
 
 
 def full_size(count):
-    spec = SimpleNamespace(max_moves=15, max_tokens=80)
+    spec = SimpleNamespace(max_moves=15, max_tokens=80, reads="candidates")
     return [
         SimpleNamespace(weight_bytes=0.55 * GB, token_bytes=9 * 768 * 4, parked=place >= 3, spec=spec)
         for place in range(count)
@@ -115,21 +115,21 @@ def full_size(count):
 @pytest.mark.parametrize("candidates", [20, 200])
 @pytest.mark.parametrize("episodes", [1, 2349, 45_000])
 def test_chunks_fit_the_budget_whatever_the_candidates_and_split(candidates, episodes):
-    lengths, runtimes = [5 + place * 7 % 76 for place in range(episodes)], full_size(candidates)
+    lengths, backends = [5 + place * 7 % 76 for place in range(episodes)], full_size(candidates)
     demand = Demand(3 * candidates, 7 * candidates, 4)
-    plans = [plan(8 * GB, runtimes, lengths, 14, demand, Group(rank, 2)) for rank in range(2)]
+    plans = [divide(8 * GB, backends, lengths, 14, 30_000_000, demand, Group(rank, 2)) for rank in range(2)]
     chunks = [chunk for each in plans for chunk in each.chunks]
     assert sorted(place for chunk in chunks for place in chunk) == list(range(episodes))
     tokens = max(len(chunk) * max(lengths[place] for place in chunk) for chunk in chunks)
-    assert tokens * candidates * runtimes[0].token_bytes + 4 * runtimes[0].weight_bytes < 7 * GB
+    assert tokens * candidates * backends[0].token_bytes + 4 * backends[0].weight_bytes < 7 * GB
 
 
 def test_too_small_a_budget_is_refused_with_one_that_works():
-    arguments = (full_size(200), [80], 14, Demand(600, 1400, 4), Group())
+    arguments = (full_size(200), [80], 14, 30_000_000, Demand(600, 1400, 4), Group())
     with pytest.raises(InputError, match="too little") as refused:
-        plan(2 * GB, *arguments)
+        divide(2 * GB, *arguments)
     enough = float(re.search(r"Give it ([\d.]+) ", str(refused.value))[1])
-    assert plan(enough * GB, *arguments).chunks == [[0]]
+    assert divide(enough * GB, *arguments).chunks == [[0]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.members import WORDS
 from tests.servers import wait_until
-from vlnse import observation as engine
+from vlnse.world import observation as engine
 from vlnse_client import Candidate, Observation
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.transport import NAVIGATE
@@ -52,7 +52,12 @@ def expected_scores(ensemble, script):
             for name in ("features", "heading", "elevation")
         ]
         [outcome] = ensemble.step(
-            [state], [engine.Observation(seen.heading, seen.elevation, *columns, seen.panorama)]
+            [state],
+            [
+                engine.Observation(
+                    seen.heading, seen.elevation, [c.id for c in seen.candidates], *columns, seen.panorama
+                )
+            ],
         )
         state = outcome.state
         scores.append(outcome.scores)

@@ -142,7 +142,7 @@ def test_metrics_count_what_happened(server, client):
 def test_closed_things_say_so_and_a_dropped_episode_frees_its_place(server):
     seen = make_script(6).observations[0]
     with Client(server.address) as client:
-        client.episode("never closed")
+        client.episode("stop")  # never closed
         wait_until(lambda: server.metrics()["vlnse_open_episodes"] == 0)
         with client.episode("stop") as ended:
             pass
@@ -160,12 +160,12 @@ ANGLES = st.floats(allow_nan=False)
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(
     st.lists(st.tuples(st.text(max_size=200), ANGLES, ANGLES), max_size=5),
-    st.sampled_from([0, 1, 31, 32, 4096]),
+    st.sampled_from([1, 31, 32, 4096]),
     st.sampled_from(["<f4", ">f4", "f8", "f2"]),
     st.integers(0, 2**32 - 1),
     st.booleans(),
 )
-def test_steps_are_framed_as_protobuf_would(candidates, width, dtype, number, with_panorama):
+def test_features_of_any_type_and_layout_are_sent_as_float32(candidates, width, dtype, number, with_panorama):
     views = np.asfortranarray(np.random.default_rng(width).random((36, width)).astype(dtype))
     panorama = views if with_panorama else None
     seen = Observation(

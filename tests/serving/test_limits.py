@@ -13,6 +13,7 @@ from benchmarks.servers import load
 from tests.commands import command_line
 from tests.servers import serving, wait_until
 from tests.serving.episodes import START, assert_scores, expected_scores, make_script, play, raw_stream
+from vlnse.protocol.refusals import Refused
 from vlnse_client import Client, DeadlineExceeded, ServerFull
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.observation import encode_step
@@ -21,7 +22,6 @@ from vlnse_server.admission import Admission, Place
 from vlnse_server.limits import Limits
 from vlnse_server.memory import MB, memory_limit
 from vlnse_server.metrics import Metrics
-from vlnse_server.refusals import Refused
 from vlnse_server.scheduler import Lane
 
 SCRIPT = make_script(0)

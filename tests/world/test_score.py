@@ -7,7 +7,7 @@ import pytest
 from tests.commands import refusal, run, run_json
 from tests.world.building import entry, save
 from vlnse.base.errors import InputError
-from vlnse.world.simulator import move, start_pose
+from vlnse.world.simulator import follow, start_pose
 from vlnse.world.splits import load_split
 from vlnse.world.trajectories import read_walks, score_trajectories, write_trajectories
 
@@ -53,7 +53,8 @@ def test_what_the_leaderboard_rejects_is_named(split, tmp_path, entries, message
 def test_written_trajectories_are_scored(data, split, graph, tmp_path):
     walks = [[start_pose(graph, episode)] for episode in split.episodes]
     for candidate in (1, 2):
-        walks[2].append(move(graph, walks[2][-1], candidate))
+        there = graph.neighbours[walks[2][-1].viewpoint].viewpoints[candidate]
+        walks[2] += follow(graph, walks[2][-1], [graph.viewpoints[there]])
     write_trajectories(tmp_path / "t.json", split, walks)
     assert json.loads((tmp_path / "t.json").read_text())[2] == {
         "instr_id": "2_0",

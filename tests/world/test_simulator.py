@@ -7,7 +7,7 @@ import pytest
 
 from tests.world.building import panoramas
 from vlnse.world.features import open_features, write_tsv
-from vlnse.world.simulator import Simulator, move, observe, start_pose
+from vlnse.world.simulator import Simulator, follow, observe, start_pose
 from vlnse.world.splits import load_split
 
 
@@ -20,8 +20,8 @@ def test_rows_of_a_batch_move_on_their_own(split, graph, tmp_path):
     write_tsv(tmp_path / "f.tsv", panoramas())
     views = {name: values for _, name, values in panoramas()}
     simulator = Simulator(split.graphs, open_features(tmp_path / "f.tsv"), split.episodes)
-    simulator.move(2, 1)
-    simulator.move(2, 2)
+    simulator.move(2, simulator.observe([2])[0].ids[1:2])
+    simulator.move(2, simulator.observe([2])[0].ids[2:3])
     upstairs, start = simulator.observe([2, 0])
 
     assert [[graph.viewpoints[p.viewpoint] for p in walk] for walk in simulator.walks] == [
@@ -52,7 +52,7 @@ def test_poses_views_and_angles_are_those_of_the_matterport_simulator(reference,
         names = []
         for step in route["steps"]:
             if names:
-                pose = move(graph, pose, names.index(step["viewpoint"]))
+                [pose] = follow(graph, pose, [step["viewpoint"]])
             seen = observe(graph, features, pose)
             names = [graph.viewpoints[v] for v in graph.neighbours[pose.viewpoint].viewpoints]
             assert graph.viewpoints[pose.viewpoint] == step["viewpoint"]

@@ -7,6 +7,7 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
 from vlnse.bundle.recording import TOLERANCE, Script, play
+from vlnse.ensemble.action_space import best_option
 from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.vote import vote
 
@@ -35,7 +36,7 @@ class Agreement(Record):
 
 def same_decision(found: Floats, exact: Floats) -> bool:
     """Of two votes, (C + 1,). Where the exact one is a tie, either side of it will do."""
-    return bool(exact[found.argmax()] >= exact.max() - TOLERANCE)
+    return bool(exact[best_option(found)] >= exact.max() - TOLERANCE)
 
 
 def agreement_on_scripts(

@@ -1,31 +1,29 @@
 """Opening a bundle: nothing is served from one that is damaged or that misbehaves on this device."""
 
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import repeat
 from pathlib import Path
 
-from onnxruntime import InferenceSession
-
 from vlnse.base.errors import InputError
 from vlnse.base.files import parse, read_text
 from vlnse.base.machine import member_threads, usable_cores
+from vlnse.base.precisions import Precision
 from vlnse.bundle.manifest import (
     RECORDING,
     TOKENIZER,
     Manifest,
-    Precision,
     check_unchanged,
     member_folder,
     read_manifest,
     verify_files,
 )
-from vlnse.bundle.recording import TOLERANCE, load_recording, play, worst_errors
+from vlnse.bundle.recording import TOLERANCE, load_recording, step_errors
 from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.runtime import Runtime
-from vlnse.ensemble.spec import EnsembleSpec, MemberSpec
-from vlnse.runtimes.onnx_backend import CUDA, ENCODE_GRAPH, STEP_GRAPH, OnnxRuntime, open_session
+from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.runtimes.choice import onnx_ensemble
+from vlnse.runtimes.onnx_backend import ENCODE_GRAPH, STEP_GRAPH, open_session
 from vlnse.world.text import Tokenizer
 
 
@@ -40,13 +38,12 @@ class Bundle:
         return self.manifest.id
 
 
-def load_bundle(path: Path, device: str = "auto", start_pool: Executor | None = None) -> Bundle:
-    """Graphs that start episodes are opened on `start_pool`, so that their threads inherit its priority."""
+def load_bundle(path: Path, device: str = "auto") -> Bundle:
     manifest = read_manifest(path)
     verify_files(path, manifest)
-    ensemble = open_graphs(path, manifest.ensemble, device_for(manifest.precision, device), start_pool)
+    ensemble = open_graphs(path, manifest.ensemble, device_for(manifest.precision, device))
     script, expected = load_recording(path / RECORDING)
-    errors = worst_errors(play(ensemble, [script])[0], expected)
+    errors = step_errors(ensemble, [script], [expected], states_too=manifest.precision == "fp32")
     if errors.max() > _tolerance(manifest):
         raise InputError(
             f"{path}: on {ensemble.provider}, {manifest.ensemble.members[errors.argmax()].name} misses the "
@@ -62,28 +59,23 @@ def device_for(precision: Precision, device: str) -> str:
     return "cpu" if precision == "int8" else device
 
 
-def open_graphs(
-    bundle: Path, spec: EnsembleSpec, device: str, start_pool: Executor | None = None
-) -> Ensemble:
+def open_graphs(bundle: Path, spec: EnsembleSpec, device: str, on_device: bool = False) -> Ensemble:
     folders = [member_folder(bundle, index) for index in range(len(spec.members))]
-
-    def sessions(graph: str, pool: Executor) -> list[InferenceSession]:
-        paths = [folder / graph for folder in folders]
-        return list(pool.map(open_session, paths, repeat(device), member_threads(len(paths))))
-
     with ThreadPoolExecutor(usable_cores()) as pool:
-        encoders, steppers = sessions(ENCODE_GRAPH, start_pool or pool), sessions(STEP_GRAPH, pool)
+        encoders, steppers = (
+            list(
+                pool.map(
+                    open_session,
+                    [each / graph for each in folders],
+                    repeat(device),
+                    member_threads(len(folders)),
+                )
+            )
+            for graph in (ENCODE_GRAPH, STEP_GRAPH)
+        )
     shared = cache(Tokenizer)  # snapshots of one run have the same one
     tokenizers = [shared(read_text(folder / TOKENIZER)) for folder in folders]
-    return Ensemble(spec, list(map(_runtime, spec.members, encoders, steppers)), tokenizers)
-
-
-def _runtime(member: MemberSpec, encoder: InferenceSession, stepper: InferenceSession) -> Runtime:
-    if stepper.get_providers()[0] != CUDA:
-        return OnnxRuntime(member, encoder, stepper)
-    from vlnse.runtimes.bound_backend import BoundRuntime  # onnx is slow to import
-
-    return BoundRuntime(member, encoder, stepper)
+    return onnx_ensemble(spec, encoders, steppers, tokenizers, on_device)
 
 
 def _tolerance(manifest: Manifest) -> float:

@@ -4,19 +4,19 @@ import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import JsonValue
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record, check_version, parse, read_json, sha256, write_json
 from vlnse.base.machine import usable_cores
+from vlnse.base.precisions import Precision
 from vlnse.ensemble.spec import EnsembleSpec
 
-VERSION = 1
+VERSION = 2
 MANIFEST, RECORDING, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
 DAMAGED = "The bundle is damaged: copy or export it again."
-Precision = Literal["fp32", "fp16", "int8"]
 
 
 class StoredFile(Record):

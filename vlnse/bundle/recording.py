@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vlnse.base.arrays import Floats
-from vlnse.ensemble.engine import Ensemble
+from vlnse.ensemble.engine import Ensemble, Outcome
+from vlnse.ensemble.runtime import Named
 from vlnse.world.observation import Observation
 
 TOLERANCE = 1e-4
@@ -21,17 +24,61 @@ class Script:
     observations: list[Observation]
 
 
+class Played(NamedTuple):
+    """One step of a script."""
+
+    scores: Floats  # (M, options + 1)
+    states: list[Named]  # each member's, after the step; empty unless they were asked for
+
+
 def play(ensemble: Ensemble, scripts: Sequence[Script]) -> list[list[Floats]]:
-    """Each script's member scores, (M, C + 1) a step. Episode i joins at step i, as on a server."""
+    """Each script's member scores, (M, options + 1) a step."""
+    return [[outcome.member_scores for outcome in own] for own in _outcomes(ensemble, scripts, None)]
+
+
+def record(
+    ensemble: Ensemble, scripts: Sequence[Script], guide: Sequence[Sequence[Played]] | None = None
+) -> list[list[Played]]:
+    """With a `guide`, each step begins in the state that the guide had, so that rounding cannot build up.
+
+    Sharp attention magnifies rounding from step to step, even between two batches of plain torch.
+    """
+    return [
+        [Played(outcome.member_scores, ensemble.member_states(outcome.state)) for outcome in own]
+        for own in _outcomes(ensemble, scripts, guide)
+    ]
+
+
+def _outcomes(
+    ensemble: Ensemble, scripts: Sequence[Script], guide: Sequence[Sequence[Played]] | None
+) -> list[list[Outcome]]:
+    """Episode i joins at step i, as on a server."""
     states = ensemble.start([ensemble.tokenize(script.instruction, truncate=True) for script in scripts])
-    scores: list[list[Floats]] = [[] for _ in scripts]
+    outcomes: list[list[Outcome]] = [[] for _ in scripts]
     for now in range(max(row + len(script.observations) for row, script in enumerate(scripts))):
         live = [row for row, script in enumerate(scripts) if 0 <= now - row < len(script.observations)]
         seen = [scripts[row].observations[now - row] for row in live]
         for row, outcome in zip(live, ensemble.step([states[row] for row in live], seen), strict=True):
-            states[row] = outcome.state
-            scores[row].append(outcome.member_scores)
-    return scores
+            outcomes[row].append(outcome)
+            given = guide[row][now - row].states if guide else None
+            states[row] = ensemble.with_member_states(outcome.state, given) if given else outcome.state
+    return outcomes
+
+
+def step_errors(
+    ensemble: Ensemble, scripts: Sequence[Script], expected: Sequence[Sequence[Played]], states_too: bool
+) -> Floats:
+    """(M,): each member's worst error in a step's scores, and perhaps in the state that the step leaves."""
+    found, wanted = (list(chain(*each)) for each in (record(ensemble, scripts, expected), expected))
+    errors = worst_errors([step.scores for step in found], [step.scores for step in wanted])
+    for ours, theirs in zip(found, wanted, strict=True) if states_too else ():
+        for member, state in enumerate(theirs.states):
+            pairs = [(ours.states[member][name], each) for name, each in state.items() if each.size]
+            rows = (
+                [each.reshape(1, -1).astype(np.float32) for each in side] for side in zip(*pairs, strict=True)
+            )
+            errors[member] = max(errors[member], worst_errors(*rows)[0] if pairs else 0)
+    return errors
 
 
 def worst_errors(found: Sequence[Floats], expected: Sequence[Floats]) -> Floats:
@@ -47,20 +94,31 @@ def worst_errors(found: Sequence[Floats], expected: Sequence[Floats]) -> Floats:
     return worst
 
 
-def save_recording(path: Path, script: Script, scores: Sequence[Floats]) -> None:
-    arrays = {"instruction": np.array(script.instruction), "steps": np.array(len(scores))}
-    for step, (seen, expected) in enumerate(zip(script.observations, scores, strict=True)):
-        arrays[f"{step}/scores"] = expected
-        parts = {field.name: getattr(seen, field.name) for field in fields(seen)}
+def save_recording(path: Path, script: Script, played: Sequence[Played]) -> None:
+    arrays: dict[str, Any] = {"instruction": script.instruction, "steps": len(played)}
+    for step, (seen, (scores, states)) in enumerate(zip(script.observations, played, strict=True)):
+        parts = {field.name: getattr(seen, field.name) for field in fields(seen)} | {"scores": scores}
+        parts |= {
+            f"state/{member}/{name}": each for member, own in enumerate(states) for name, each in own.items()
+        }
         arrays |= {f"{step}/{name}": part for name, part in parts.items() if part is not None}
-    np.savez(path, allow_pickle=False, **arrays)
+    np.savez(path, **arrays)
 
 
-def load_recording(path: Path) -> tuple[Script, list[Floats]]:
+def load_recording(path: Path) -> tuple[Script, list[Played]]:
+    """A bundle of format version 1 has no ids and no states."""
     with np.load(path) as saved:
-        steps = range(int(saved["steps"]))
-        observations = [
-            Observation(**{field.name: saved.get(f"{step}/{field.name}") for field in fields(Observation)})
-            for step in steps
-        ]
-        return Script(str(saved["instruction"]), observations), [saved[f"{step}/scores"] for step in steps]
+
+        def under(prefix: str) -> Named:
+            return {name.removeprefix(prefix): saved[name] for name in saved if name.startswith(prefix)}
+
+        observations, played = [], []
+        for step in range(int(saved["steps"])):
+            parts = under(f"{step}/")
+            values: dict[str, Any] = {field.name: parts.get(field.name) for field in fields(Observation)}
+            values["ids"] = list(map(str, parts.get("ids", range(len(parts["features"])))))
+            values["viewpoint"] = str(parts["viewpoint"]) if "viewpoint" in parts else None
+            observations.append(Observation(**values))
+            states = [under(f"{step}/state/{member}/") for member in range(len(parts["scores"]))]
+            played.append(Played(parts["scores"], states if any(states) else []))
+        return Script(str(saved["instruction"]), observations), played

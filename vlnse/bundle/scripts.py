@@ -1,5 +1,8 @@
 """Made-up episodes of varied shapes, on which faster forms of an ensemble are compared with plain torch."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from vlnse.bundle.recording import Script
@@ -16,11 +19,30 @@ def random_observation(
     return Observation(
         heading=random.uniform(0, 2 * np.pi),
         elevation=random.uniform(-0.5, 0.5),
+        ids=[str(number) for number in range(candidates)],
         features=views[random.integers(VIEWS, size=candidates)],
         headings=random.uniform(-np.pi, np.pi, candidates),
         elevations=random.uniform(-0.5, 0.5, candidates),
         panorama=views if panorama else None,
     )
+
+
+def random_walk(
+    random: np.random.Generator, width: int, counts: Sequence[int], panorama: bool
+) -> list[Observation]:
+    """`counts` are each step's candidates. The first of several leads back, and the last is the one taken."""
+    walk: list[Observation] = []
+    viewpoint, position = "start", np.zeros(3)
+    for step, count in enumerate(counts):
+        seen = random_observation(random, width, count, panorama)
+        ids, headings = [f"{step}.{number}" for number in range(count)], seen.heading + seen.headings
+        offsets = 2 * np.column_stack([np.sin(headings), np.cos(headings), np.tan(seen.elevations)])
+        positions = np.vstack([position, position + offsets])
+        if count > 1 and walk and walk[-1].viewpoint and walk[-1].positions is not None:
+            ids[0], positions[1] = walk[-1].viewpoint, walk[-1].positions[0]
+        walk.append(replace(seen, ids=ids, viewpoint=viewpoint, positions=positions))
+        viewpoint, position = (ids[-1], positions[-1]) if count else (f"{step}.off", position + 1)
+    return walk
 
 
 def varied_scripts(spec: EnsembleSpec) -> list[Script]:
@@ -53,7 +75,7 @@ def _scripts(
     return [
         Script(
             " ".join(random.choice(_SENTENCE.split(), words)),
-            [random_observation(random, spec.features.width, count, spec.needs_panorama) for count in counts],
+            random_walk(random, spec.features.width, counts, spec.needs_panorama),
         )
         for words, counts in shapes
     ]

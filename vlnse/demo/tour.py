@@ -1,8 +1,8 @@
 """One episode through the client, as a robot would drive it, with each member's vote."""
 
 from vlnse.base.terminal import note
-from vlnse.evaluation.local import follow
 from vlnse.evaluation.remote import to_client
+from vlnse.evaluation.walks import follow
 from vlnse.world.episodes import Episode
 from vlnse.world.features import ViewFeatures
 from vlnse.world.simulator import Simulator
@@ -17,13 +17,13 @@ def show_episode(address: str, split: Split, features: ViewFeatures, episode: Ep
         served, going = client.describe(), True
         while going:
             here = world.walks[0][-1].viewpoint
-            options = [*(graph.viewpoints[room] for room in graph.neighbours[here].viewpoints), "STOP"]
-            decision = walk.step(to_client(world.observe([0])[0], served.needs_panorama))
+            decision = walk.step(to_client(world.observe([0])[0], served))
+            options = [*decision.options, "STOP"]
             votes = ", ".join(
                 f"{member.name}: {options[scores.argmax()]}"
                 for member, scores in zip(served.members, decision.member_scores, strict=True)
             )
             note(f"    at the {graph.viewpoints[here]:<10} -> {options[decision.choice]:<10}  ({votes})")
-            going = follow(world, 0, decision.scores, served.max_moves, no_revisit=False)
+            going = follow(world, 0, decision)
     reached = graph.viewpoints[world.walks[0][-1].viewpoint] == episode.path[-1]
     note("    That is the goal.\n" if reached else f"    The goal was the {episode.path[-1]}.\n")

@@ -1,41 +1,26 @@
-"""The ensemble engine behind the server, evaluation and search."""
+"""Members that navigate together: the engine behind the server, evaluation and the Python API."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
-from types import EllipsisType
-from typing import NamedTuple, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import call
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from vlnse.base.arrays import Floats
-from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
-from vlnse.ensemble.runtime import Handle, Runtime
+from vlnse.ensemble.action_space import ActionSpace, Decision, first_action_space
+from vlnse.ensemble.batches import pack
+from vlnse.ensemble.instruction import Instruction, read_instruction
+from vlnse.ensemble.runtime import Handle, Named, Runtime, Stepped
 from vlnse.ensemble.spec import EnsembleSpec
-from vlnse.ensemble.vote import softmax, vote
-from vlnse.world.observation import Observation, pack_observations
-from vlnse.world.text import Tokenizer, Tokens
+from vlnse.ensemble.vote import probabilities, softmax, vote
+from vlnse.world.observation import Observation
+from vlnse.world.text import Tokenizer
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class Instruction:
-    text: str
-    tokens: tuple[Tokens, ...]  # for each member
-
-    @property
-    def truncated(self) -> bool:
-        return any(tokens.truncated for tokens in self.tokens)
-
-    @property
-    def length(self) -> int:
-        return max(len(tokens.ids) for tokens in self.tokens)
-
-    @property
-    def words(self) -> list[str]:
-        return self.text.split()
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,27 +29,37 @@ class EpisodeState:
 
     instruction: Instruction
     handles: tuple[Handle, ...]  # for each runtime
+    space: ActionSpace
+    stop_probabilities: tuple[float, ...] = ()  # at each step so far
 
     @property
     def steps(self) -> int:
-        return self.handles[0].steps
+        return self.space.steps
 
-    @property
-    def nbytes(self) -> int:
-        return sum(handle.nbytes for handle in self.handles)
+
+class Footprint(NamedTuple):
+    """Bytes of an EpisodeState. The first two are on the device if `Ensemble.on_device`."""
+
+    memory: int  # of the text. All states of one episode share it
+    state: int  # the members' recurrent states
+    shared: int  # the observations and the map
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     state: EpisodeState  # after this step
-    scores: Floats  # (C + 1,), the vote: the candidates in order, then STOP
-    member_scores: Floats  # (M, C + 1)
+    scores: Floats  # (O + 1,), the vote: the action space's options in order, then STOP
+    probabilities: Floats  # (O + 1,)
+    member_scores: Floats  # (M, O + 1)
     word_scores: tuple[Floats, ...]  # for each member, (at least L,)
 
     @property
     def finite(self) -> bool:
         """If not, these scores and this state must not be used. Other episodes in the batch are sound."""
         return bool(np.isfinite(self.member_scores).all())
+
+    def decide(self, max_moves: int) -> Decision:
+        return self.state.space.decide(self.scores, max_moves, self.state.stop_probabilities)
 
     def attention(self) -> Floats:
         """The members' mean attention to each of `Instruction.words`."""
@@ -77,93 +72,116 @@ class Outcome:
         return total / np.float32(len(instruction.tokens))
 
 
-class Seat(NamedTuple):
-    """Where a member runs."""
+class Work(NamedTuple, Generic[T]):
+    """One batch, in parts that a scheduler may run on any threads, in any order."""
 
-    runtime: int
-    place: int | EllipsisType = ...  # in a runtime that stacks several, on the first axis of its scores
+    parts: list[Callable[[], Any]]  # one for each runtime
+    finish: Callable[[list[Any]], list[T]]  # from the parts' results, in order, to each episode's
 
 
 class Ensemble:
-    """Members that navigate together. Every method may be called from several threads at once."""
+    """Every method may be called from several threads at once."""
 
     def __init__(
         self,
         spec: EnsembleSpec,
         runtimes: Sequence[Runtime],
         tokenizers: Sequence[Tokenizer],
-        seats: Sequence[Seat] | None = None,
+        groups: Sequence[Sequence[int]] | None = None,
+        on_device: bool = False,
     ):
-        """By default each member has a runtime to itself. Those that share one also share their tokens."""
-        self.spec = spec
-        self.runtimes = list(runtimes)
-        self.tokenizers = list(tokenizers)
-        self._seats = list(seats or map(Seat, range(len(runtimes))))
-        self._readers = {seat.runtime: member for member, seat in enumerate(self._seats)}
-        self._pool = ThreadPoolExecutor(self.workers, "member")
-
-    @property
-    def workers(self) -> int:
-        """How many members run side by side."""
-        return min(len(self.runtimes), usable_cores())
+        """`groups` lists each runtime's members, which share their tokens. By default each has its own."""
+        self.spec, self.on_device = spec, on_device
+        self.runtimes, self.tokenizers = list(runtimes), list(tokenizers)
+        self._groups = groups or [[member] for member in range(len(runtimes))]
+        self._order = np.argsort(np.concatenate(self._groups)).tolist()  # from the runtimes' to the members'
+        self._first_space = first_action_space(spec.keeps_map)
+        self._needs_panorama = any(m.needs_panorama for m in spec.members if m.reads == "candidates")
+        self._pool = ThreadPoolExecutor(min(len(runtimes), usable_cores()), "member")
 
     @property
     def provider(self) -> str:
-        return self.runtimes[0].provider
+        return self.runtimes[0].backend.provider
 
     def tokenize(self, text: str, truncate: bool) -> Instruction:
-        if not text.strip():
-            raise InputError("The instruction is blank.")
-        tokens = tuple(
-            tokenizer.encode(text, member.max_tokens)
-            for tokenizer, member in zip(self.tokenizers, self.spec.members, strict=True)
-        )
-        for own, member in zip(tokens, self.spec.members, strict=True):
-            if own.truncated and not truncate:
-                raise InputError(
-                    f"The instruction has {own.full_length} tokens, and the members were trained for "
-                    f"{member.max_tokens}. Cutting it loses its end, which is where the goal is. "
-                    "Shorten it, or pass truncate=True."
-                )
-        return Instruction(text, tokens)
+        return read_instruction(text, self.spec.members, self.tokenizers, truncate)
 
-    def start(self, instructions: Sequence[Instruction], pool: Executor | None = None) -> list[EpisodeState]:
-        """Encode a batch. `pool` runs the members, for callers that keep starts on threads of their own."""
-        handles = self._each_member(
-            lambda index, runtime: runtime.start(
-                [each.tokens[self._readers[index]].ids for each in instructions]
-            ),
-            pool,
-        )
-        return [
-            EpisodeState(instruction, own)
-            for instruction, own in zip(instructions, zip(*handles, strict=True), strict=True)
+    def start(self, instructions: Sequence[Instruction]) -> list[EpisodeState]:
+        return self.run(self.start_work(instructions))
+
+    def step(self, states: Sequence[EpisodeState], observations: Sequence[Observation]) -> list[Outcome]:
+        spaces = [state.space.after(seen) for state, seen in zip(states, observations, strict=True)]
+        return self.run(self.step_work(states, spaces))
+
+    def start_work(self, instructions: Sequence[Instruction]) -> Work[EpisodeState]:
+        def finish(handles: list[list[Handle]]) -> list[EpisodeState]:
+            by_episode = zip(instructions, zip(*handles, strict=True), strict=True)
+            return [EpisodeState(instruction, own, self._first_space) for instruction, own in by_episode]
+
+        parts: list[Callable[[], Any]] = [
+            partial(runtime.start, [each.tokens[group[0]].ids for each in instructions])
+            for runtime, group in zip(self.runtimes, self._groups, strict=True)
         ]
+        return Work(parts, finish)
 
-    def step(
-        self,
-        states: Sequence[EpisodeState],
-        observations: Sequence[Observation],
-        pool: Executor | None = None,
-    ) -> list[Outcome]:
-        batch = pack_observations(observations, self.spec.needs_panorama)
-        stepped = self._each_member(
-            lambda index, runtime: runtime.step([state.handles[index] for state in states], batch), pool
+    def step_work(self, states: Sequence[EpisodeState], spaces: Sequence[ActionSpace]) -> Work[Outcome]:
+        """Each space is `state.space.after(observation)`, which the caller finds, as it may be refused."""
+        kinds = [runtime.backend.spec.reads for runtime in self.runtimes]
+        packed = {kind: pack(kind, spaces, self._needs_panorama) for kind in set(kinds)}
+        parts: list[Callable[[], Any]] = [
+            partial(runtime.step, [state.handles[index] for state in states], spaces, packed[kinds[index]])
+            for index, runtime in enumerate(self.runtimes)
+        ]
+        return Work(parts, partial(self._outcomes, states, spaces))
+
+    def footprint(self, state: EpisodeState) -> Footprint:
+        held = list(zip(self.runtimes, state.handles, strict=True))
+        return Footprint(
+            sum(runtime.memories.nbytes(handle.memory) for runtime, handle in held),
+            sum(runtime.states.nbytes(handle.state) for runtime, handle in held),
+            state.space.nbytes,
         )
-        member_scores = np.array([stepped[runtime].scores[place] for runtime, place in self._seats])
-        member_scores = np.where(batch.mask, member_scores, np.float32(-np.inf))
-        attended = [stepped[runtime].word_scores[place] for runtime, place in self._seats]
+
+    def member_states(self, state: EpisodeState) -> list[Named]:
+        """As numpy arrays, with which `with_member_states` puts any form of these members in this state."""
+        found = [
+            own
+            for pair in zip(self.runtimes, state.handles, strict=True)
+            for own in Runtime.read_state(*pair)
+        ]
+        return [found[place] for place in self._order]
+
+    def with_member_states(self, state: EpisodeState, members: Sequence[Named]) -> EpisodeState:
+        handles = (
+            runtime.with_state(handle, state.space, [members[member] for member in group])
+            for runtime, handle, group in zip(self.runtimes, state.handles, self._groups, strict=True)
+        )
+        return replace(state, handles=tuple(handles))
+
+    def _outcomes(
+        self, states: Sequence[EpisodeState], spaces: Sequence[ActionSpace], stepped: list[Stepped]
+    ) -> list[Outcome]:
+        member_scores = np.concatenate([own.scores for own in stepped]).take(self._order, axis=0)
+        attended = [member for own in stepped for member in own.word_scores]
         with np.errstate(invalid="ignore", over="ignore"):  # Outcome.finite reports these
             scores = vote(member_scores, self.spec.vote)
+            chances = probabilities(scores, len(member_scores), self.spec.vote)
         outcomes = []
-        for row, (state, seen) in enumerate(zip(states, observations, strict=True)):
-            end = len(seen.features) + 1
-            following = EpisodeState(state.instruction, tuple(own.handles[row] for own in stepped))
-            word_scores = tuple(own[row] for own in attended)
-            outcomes.append(Outcome(following, scores[row, :end], member_scores[:, row, :end], word_scores))
+        for row, (state, space) in enumerate(zip(states, spaces, strict=True)):
+            end = len(space.options) + 1
+            handles = tuple(own.handles[row] for own in stepped)
+            stops = (*state.stop_probabilities, chances.item(row, end - 1))
+            outcomes.append(
+                Outcome(
+                    EpisodeState(state.instruction, handles, space, stops),
+                    scores[row, :end],
+                    chances[row, :end],
+                    member_scores[:, row, :end],
+                    tuple(attended[place][row] for place in self._order),
+                )
+            )
         return outcomes
 
-    def _each_member(self, work: Callable[[int, Runtime], T], pool: Executor | None) -> list[T]:
-        if len(self.runtimes) == 1:  # handing a lone member to another thread only costs time
-            return [work(0, self.runtimes[0])]
-        return list((pool or self._pool).map(work, range(len(self.runtimes)), self.runtimes))
+    def run(self, work: Work[T]) -> list[T]:
+        """Members run side by side. Handing a lone one to another thread would only cost time."""
+        return work.finish([work.parts[0]()] if len(work.parts) == 1 else [*self._pool.map(call, work.parts)])

@@ -1,108 +1,105 @@
-"""One member, ready to run: it keeps each episode's memory and state behind a handle."""
+"""A runtime is a backend, which computes, and stores, which keep episodes' tensors between steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from vlnse.base.arrays import Floats, Ints
-from vlnse.ensemble.spec import MemberSpec
-from vlnse.world.observation import ObservationBatch, TextBatch, pack_text
+from vlnse.ensemble.action_space import ActionSpace
+from vlnse.ensemble.spec import Length, MemberSpec
+from vlnse.world.observation import TextBatch, pack_text
 
-Named: TypeAlias = dict[str, Any]  # numpy arrays, or a runtime's own tensors where it has a device
-
-
-@dataclass(frozen=True, slots=True)
-class Handle:
-    """One episode at one step. A step makes a new handle, so it can be retried, undone or branched."""
-
-    memory: Named  # without the batch axis, and without padding
-    state: Named
-    tokens: int
-    steps: int
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for part in (self.memory, self.state) for tensor in part.values())
+Named: TypeAlias = dict[str, Any]  # a batch's tensors: numpy arrays, or a backend's own on its device
+Lengths: TypeAlias = Mapping[Length, Sequence[int]]  # of each episode's ragged axes
+Ticket: TypeAlias = Any  # what a store gives for one episode's tensors. Only that store can read it
 
 
-class Stepped(NamedTuple):
-    handles: list[Handle]
-    scores: Floats  # (B, C + 1), arbitrary in the padding
-    word_scores: Floats  # (B, L), before softmax, hugely negative where a token is not attended to
-
-
-class Runtime(ABC):
-    """Subclasses run padded batches. Both methods may be called from several threads at once."""
+class Backend(ABC):
+    """Runs K members of one shape, usually one, on padded batches. Several threads may call it at once."""
 
     spec: MemberSpec
     provider: str  # what really runs the arithmetic
 
-    def start(self, instructions: Sequence[Ints]) -> list[Handle]:
-        lengths = [(len(tokens), 0) for tokens in instructions]
-        memory, state = (self.split(part, lengths) for part in self._encode(pack_text(instructions)))
-        return [Handle(memory[row], state[row], *length) for row, length in enumerate(lengths)]
-
-    def step(self, handles: Sequence[Handle], batch: ObservationBatch[np.ndarray]) -> Stepped:
-        scores, word_scores, state = self._step(
-            self.stack([handle.memory for handle in handles]),
-            self.stack([handle.state for handle in handles]),
-            batch,
-        )
-        lengths = [(handle.tokens, handle.steps + 1) for handle in handles]
-        following = [
-            Handle(handle.memory, own, *length)
-            for handle, own, length in zip(handles, self.split(state, lengths), lengths, strict=True)
-        ]
-        return Stepped(following, scores, word_scores)
-
-    def stack(self, episodes: Sequence[Named]) -> Named:
-        """Join episodes' tensors into a batch, padding ragged axes with zeros."""
-        if len(episodes) == 1:
-            return {name: tensor[None] for name, tensor in episodes[0].items()}
-        batch = {}
-        for name, first in episodes[0].items():
-            parts = [episode[name] for episode in episodes]
-            ragged = self.spec.ragged.get(name)
-            if ragged is None:
-                batch[name] = self._stack(parts)
-                continue
-            axis, shape = ragged.axis - 1, list(first.shape)
-            shape[axis] = max(part.shape[axis] for part in parts)
-            batch[name] = padded = self._zeros((len(parts), *shape), first)
-            before = (slice(None),) * axis
-            for row, part in enumerate(parts):
-                padded[(row, *before, slice(part.shape[axis]))] = part
-        return batch
-
-    def split(self, batch: Named, lengths: Sequence[tuple[int, int]]) -> list[Named]:
-        """Undo `stack`, given (tokens, steps). It copies, so that no episode keeps a whole batch alive."""
-        episodes: list[Named] = [{} for _ in lengths]
-        for name, tensor in batch.items():
-            ragged = self.spec.ragged.get(name)
-            before = (slice(None),) * (ragged.axis - 1 if ragged else 0)
-            for row, (tokens, steps) in enumerate(lengths):
-                kept = ... if ragged is None else slice(tokens if ragged.length == "tokens" else steps)
-                episodes[row][name] = self._copy(tensor[(row, *before, kept)])
-        return episodes
-
     @abstractmethod
-    def _encode(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
+    def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
         """Memory and first state."""
 
     @abstractmethod
-    def _step(
-        self, memory: Named, state: Named, batch: ObservationBatch[np.ndarray]
-    ) -> tuple[Floats, Floats, Named]:
-        """Scores, word scores and next state."""
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
+        """Scores (K, B, options + 1), word scores (K, B, at least L) and the next state."""
 
-    def _zeros(self, shape: tuple[int, ...], like: Any) -> Any:
-        return np.zeros(shape, like.dtype)
+    def to_host(self, tensors: Named) -> list[Named]:
+        """Each member's, as numpy arrays."""
+        return [tensors]
 
-    def _stack(self, parts: list[Any]) -> Any:
-        return np.array(parts)
+    def from_host(self, members: Sequence[Named]) -> Named:
+        return members[0]
 
-    def _copy(self, tensor: Any) -> Any:
-        return tensor.copy()
+
+class Store(ABC):
+    @abstractmethod
+    def keep(self, batch: Named, lengths: Lengths) -> Sequence[Ticket]:
+        """Each episode's tensors stay, unchanged, for as long as its ticket exists."""
+
+    @abstractmethod
+    def gather(self, tickets: Sequence[Ticket]) -> Named:
+        """A batch, with zeros at the end of ragged axes."""
+
+    def nbytes(self, ticket: Ticket) -> int:
+        """The memory that a ticket's tensors take up, wherever they are."""
+        return int(ticket.nbytes)
+
+
+class Handle(NamedTuple):
+    """One episode at one step. A step makes a new handle, so it can be retried, undone or branched."""
+
+    memory: Ticket
+    state: Ticket
+    tokens: int
+
+
+class Stepped(NamedTuple):
+    handles: list[Handle]
+    scores: Floats  # (K, B, options + 1), with -inf in the padding
+    word_scores: Floats  # (K, B, L), before softmax, hugely negative where a token is not attended to
+
+
+class Runtime(NamedTuple):
+    backend: Backend
+    memories: Store
+    states: Store
+
+    def start(self, instructions: Sequence[Ints]) -> list[Handle]:
+        memory, state = self.backend.start(pack_text(instructions))
+        tokens = [len(each) for each in instructions]
+        lengths: Lengths = {"tokens": tokens, "steps": [0] * len(tokens), "nodes": [1] * len(tokens)}
+        return list(
+            map(Handle, self.memories.keep(memory, lengths), self.states.keep(state, lengths), tokens)
+        )
+
+    def step(self, handles: Sequence[Handle], spaces: Sequence[ActionSpace], seen: Any) -> Stepped:
+        """`seen` is `spaces`, packed for this backend."""
+        memories, states, tokens = zip(*handles, strict=True)
+        scores, word_scores, state = self.backend.step(
+            self.memories.gather(memories), self.states.gather(states), seen
+        )
+        following = list(map(Handle, memories, self.states.keep(state, _lengths(tokens, spaces)), tokens))
+        return Stepped(following, np.where(seen.mask, scores, np.float32(-np.inf)), word_scores)
+
+    def read_state(self, handle: Handle) -> list[Named]:
+        """Each member's, as a batch of one."""
+        return self.backend.to_host(self.states.gather([handle.state]))
+
+    def with_state(self, handle: Handle, space: ActionSpace, members: Sequence[Named]) -> Handle:
+        [state] = self.states.keep(self.backend.from_host(members), _lengths([handle.tokens], [space]))
+        return handle._replace(state=state)
+
+
+def _lengths(tokens: Sequence[int], spaces: Sequence[ActionSpace]) -> Lengths:
+    return {
+        "tokens": tokens,
+        "steps": [each.steps for each in spaces],
+        "nodes": [each.nodes for each in spaces],
+    }

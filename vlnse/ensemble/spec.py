@@ -1,18 +1,24 @@
 """What the engine must know of an ensemble, whatever runs it. A bundle's manifest stores this."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+from vlnse.base.errors import InputError
 from vlnse.base.files import Record
 from vlnse.world.feature_identity import FeatureIdentity
 
 Vote = Literal["sum", "mean-probability"]
+# The instruction's tokens, the steps taken so far, or STOP and the nodes of the map.
+Length = Literal["tokens", "steps", "nodes"]
+# What a member's step is given: an ObservationBatch, a HistoryBatch or a MapBatch.
+Reads = Literal["candidates", "history", "map"]
 
 
 class Ragged(Record):
     """An axis whose length differs among episodes. Batches pad its end with zeros."""
 
     axis: int  # counting the batch axis as 0
-    length: Literal["tokens", "steps"]  # the instruction's tokens, or the steps taken so far
+    length: Length
 
 
 class MemberSpec(Record):
@@ -22,12 +28,18 @@ class MemberSpec(Record):
     max_moves: int
     needs_panorama: bool
     ragged: dict[str, Ragged]  # of memory and state tensors, by name; the others have one shape
+    reads: Reads = "candidates"
+    closes_cut_text: bool = True  # whether an instruction that is cut keeps its closing mark
+    move_cap: int | None = None  # the highest move limit that its weights allow
 
 
 class EnsembleSpec(Record):
     members: list[MemberSpec]
     vote: Vote
     features: FeatureIdentity
+
+    def model_post_init(self, context: object) -> None:
+        check_can_vote(self.members)
 
     @property
     def max_moves(self) -> int:
@@ -40,3 +52,25 @@ class EnsembleSpec(Record):
     @property
     def needs_panorama(self) -> bool:
         return any(member.needs_panorama for member in self.members)
+
+    @property
+    def needs_viewpoint(self) -> bool:
+        return any(member.reads != "candidates" for member in self.members)
+
+    @property
+    def keeps_map(self) -> bool:
+        return self.members[0].reads == "map"
+
+    @property
+    def move_cap(self) -> int | None:
+        return min((member.move_cap for member in self.members if member.move_cap), default=None)
+
+
+def check_can_vote(members: Sequence[MemberSpec]) -> None:
+    by_kind = {member.reads == "map": f"{member.name} ({member.arch})" for member in members}
+    if len(by_kind) > 1:
+        raise InputError(
+            f"{by_kind[True]} and {by_kind[False]} cannot vote together. The first chooses among all the "
+            "unvisited places on its map, and the second among the places next to it, so their scores "
+            "are for different options. A DUET votes only with DUETs."
+        )

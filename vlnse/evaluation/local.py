@@ -1,62 +1,17 @@
 """Walk a split's episodes under an ensemble's votes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-import numpy as np
-
-from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
-from vlnse.ensemble.engine import Ensemble, EpisodeState, Instruction, Outcome
-from vlnse.world.episodes import Episode
+from vlnse.ensemble.engine import Ensemble, EpisodeState, Outcome
+from vlnse.ensemble.instruction import Instruction
+from vlnse.evaluation.walks import Evaluation, check_familiar, follow, instruction_text
 from vlnse.world.features import ViewFeatures, check_features
-from vlnse.world.graph import Graph
-from vlnse.world.metrics import Scores, score_walk, summarise
-from vlnse.world.simulator import Pose, Simulator
+from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
 
 BATCH = 64  # episodes that step together
 START_TOKENS = 1024  # tokens encoded together; more would only fall out of the cache
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    split: Split
-    walks: list[list[Pose]]  # in the split's order
-    truncated: int  # how many instructions were cut
-
-    def scores(self) -> list[Scores]:
-        self.split.require_goals()
-        return [
-            score_walk(self.split.graphs[episode.scan], episode, [pose.viewpoint for pose in walk])
-            for episode, walk in zip(self.split.episodes, self.walks, strict=True)
-        ]
-
-    def metrics(self) -> dict[str, float]:
-        return summarise(self.scores())
-
-
-def instruction_text(episode: Episode) -> str:
-    if not episode.instruction:
-        raise InputError(f"Episode {episode.id} has token ids but no text. Such files are only for training.")
-    return episode.instruction
-
-
-def choose(scores: Floats, graph: Graph, walk: Sequence[Pose], no_revisit: bool = False) -> int | None:
-    """The candidate to move to, or None for STOP."""
-    if no_revisit:
-        visited = np.isin(graph.neighbours[walk[-1].viewpoint].viewpoints, [pose.viewpoint for pose in walk])
-        scores = np.where(np.append(visited, False), -np.inf, scores)
-    best = int(scores.argmax())
-    return None if best == len(scores) - 1 else best
-
-
-def follow(world: Simulator, row: int, scores: Floats, max_moves: int, no_revisit: bool) -> bool:
-    """Act on one step's scores, and say whether the episode goes on."""
-    candidate = choose(scores, world.graphs[row], world.walks[row], no_revisit)
-    if candidate is not None:
-        world.move(row, candidate)
-    return candidate is not None and len(world.walks[row]) <= max_moves
 
 
 def evaluate(
@@ -72,6 +27,9 @@ def evaluate(
     check_features(ensemble.spec.features, features, split)
     world = Simulator(split.graphs, features, split.episodes)
     instructions = [ensemble.tokenize(instruction_text(episode), truncate=True) for episode in split.episodes]
+    unfamiliar = [(row, each.unfamiliar) for row, each in enumerate(instructions) if each.unfamiliar]
+    check_familiar(split, unfamiliar)
+    max_moves = ensemble.spec.max_moves
     # Like lengths share batches, which spares padding. New episodes take the places of finished ones.
     waiting = sorted(range(len(instructions)), key=lambda row: instructions[row].length)
     live: dict[int, EpisodeState] = {}
@@ -88,10 +46,13 @@ def evaluate(
                 )
             on_step(row, outcome)
             live[row] = outcome.state
-            if not follow(world, row, outcome.scores, ensemble.spec.max_moves, no_revisit):
+            going = follow(world, row, outcome.decide(max_moves), no_revisit)
+            if not going or outcome.state.steps == outcome.state.space.most_steps(max_moves):
                 del live[row]
         advance(len(rows) - len(live))
-    return Evaluation(split, world.walks, sum(instruction.truncated for instruction in instructions))
+    return Evaluation(
+        split, world.walks, sum(instruction.truncated for instruction in instructions), len(unfamiliar)
+    )
 
 
 def _take(waiting: list[int], instructions: Sequence[Instruction], room: int) -> list[int]:

@@ -3,11 +3,13 @@
 import asyncio
 import json
 from collections.abc import Callable
+from functools import partial
 
 import vlnse_client
 from vlnse.base.errors import InputError
 from vlnse.base.files import parse
-from vlnse.evaluation.local import Evaluation, follow, instruction_text
+from vlnse.ensemble.action_space import first_action_space
+from vlnse.evaluation.walks import Evaluation, check_familiar, follow, instruction_text
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.observation import Observation
@@ -40,23 +42,30 @@ class RemoteEnsemble:
         check_features(self.features, features, split)
         world = Simulator(split.graphs, features, split.episodes)
         waiting = iter(enumerate([instruction_text(episode) for episode in split.episodes]))
-        truncated = 0
+        truncated, unfamiliar = 0, list[tuple[int, str]]()
+        most_steps = first_action_space(self.description.keeps_map).most_steps(self.description.max_moves)
+        open_episode = partial(
+            vlnse_client.AsyncClient.episode,
+            truncate=True,
+            allow_unfamiliar=True,
+            bundle=self.description.bundle,
+            wait=True,
+            timeout=STEP_SECONDS,
+        )
 
         async def robot(client: vlnse_client.AsyncClient) -> None:
             nonlocal truncated
             for row, text in waiting:
                 try:
-                    async with client.episode(
-                        text, truncate=True, bundle=self.description.bundle, wait=True, timeout=STEP_SECONDS
-                    ) as episode:
+                    async with open_episode(client, text) as episode:
+                        if episode.unfamiliar:
+                            unfamiliar.append((row, episode.unfamiliar))
+                            check_familiar(split, unfamiliar)
                         truncated += episode.truncated
                         going = True
-                        while going:
-                            seen = to_client(world.observe([row])[0], self.description.needs_panorama)
-                            decision = await episode.step(seen, STEP_SECONDS)
-                            going = follow(
-                                world, row, decision.scores, self.description.max_moves, no_revisit
-                            )
+                        while going and episode.steps < most_steps:
+                            seen = to_client(world.observe([row])[0], self.description)
+                            going = follow(world, row, await episode.step(seen, STEP_SECONDS), no_revisit)
                 except vlnse_client.VlnseError as error:
                     raise InputError(f"Episode {split.episodes[row].id}: {error}") from None
                 advance(1)
@@ -71,15 +80,24 @@ class RemoteEnsemble:
                     raise failures.exceptions[0] from None
 
         asyncio.run(fleet())
-        return Evaluation(split, world.walks, truncated)
+        return Evaluation(split, world.walks, truncated, len(unfamiliar))
 
 
-def to_client(seen: Observation, panorama: bool) -> vlnse_client.Observation:
-    """Candidates are named by their places."""
+def to_client(seen: Observation, served: vlnse_client.Description) -> vlnse_client.Observation:
+    """With what the server needs, and no more."""
+    blank = [None] * (1 + len(seen.ids))
+    here, *places = blank if seen.positions is None or not served.needs_viewpoint else seen.positions.tolist()
     candidates = [
-        vlnse_client.Candidate(str(place), *parts)
-        for place, parts in enumerate(zip(seen.headings, seen.elevations, seen.features, strict=True))
+        vlnse_client.Candidate(name, heading, elevation, features, position=position)
+        for name, heading, elevation, features, position in zip(
+            seen.ids, seen.headings, seen.elevations, seen.features, places, strict=True
+        )
     ]
     return vlnse_client.Observation(
-        seen.heading, seen.elevation, candidates, seen.panorama if panorama else None
+        seen.heading,
+        seen.elevation,
+        candidates,
+        seen.panorama if served.needs_panorama else None,
+        viewpoint=seen.viewpoint if served.needs_viewpoint else None,
+        position=here,
     )

@@ -12,15 +12,12 @@ from torch import Tensor
 
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import parse
-from vlnse.members.authors_keys import LAYOUTS, Layout
 from vlnse.members.member import Member, empty_policy, fill
 from vlnse.members.vocabulary import BERT, load_tokenizer
-from vlnse.models.policy import ANGLE_WIDTH
-from vlnse.models.registry import architecture
+from vlnse.models.checkpoint_keys import Shapes
+from vlnse.models.policy import ANGLE_WIDTH, Policy
+from vlnse.models.registry import architecture, architectures
 from vlnse.world.feature_identity import FeatureIdentity
-
-HEAD_WIDTH = 64
-PUBLISHED_WIDTH = 2048
 
 
 def read_pickle(path: Path) -> Any:
@@ -39,42 +36,69 @@ def read_pickle(path: Path) -> Any:
         raise InputError(f"{path} is not a checkpoint, or is cut off. Download or copy it again.") from None
 
 
-def navigation_weights(saved: Any) -> dict[str, Tensor]:
-    """By "<part>/<key>". Empty for a file that the authors' navigation trainers did not write."""
+def authors_weights(saved: Any) -> dict[str, Tensor]:
+    """By "<part>/<key>", as their trainers save a model's parts. In a bare state dict the part is empty."""
+    whole = saved if isinstance(saved, dict) else {}
+    parts = {part: own.get("state_dict") for part, own in whole.items() if isinstance(own, dict)}
     return {
         f"{part}/{re.sub(r'(^|(?<=[.]))module[.]', '', str(key))}": weight
-        for part, content in (saved.items() if isinstance(saved, dict) else ())
-        if isinstance(content, dict) and isinstance(content.get("state_dict"), dict)
-        for key, weight in content["state_dict"].items()
+        for part, weights in {"": whole, **parts}.items()
+        if isinstance(weights, dict)
+        for key, weight in weights.items()
         if isinstance(weight, Tensor)
     }
+
+
+def architecture_of(weights: dict[str, Tensor]) -> type[Policy] | None:
+    """The first whose keys they have. past-action adds no weights, so only `arch` can ask for that."""
+    for kind in architectures().values():
+        if kind.checkpoint and any(re.search(kind.checkpoint.marker, key) for key in weights):
+            return kind
+    return None
 
 
 def load_checkpoint(
     path: Path, name: str, vocab: Path | str | None = None, arch: str | None = None, **settings: Any
 ) -> Member:
-    theirs = navigation_weights(read_pickle(path))
-    found = _architecture_of(theirs, path)
-    layout = LAYOUTS[found]
-    kind = architecture(arch or found)
-    if LAYOUTS.get(kind.arch) is not layout:
+    theirs = authors_weights(read_pickle(path))
+    if not (matching := architecture_of(theirs)) or not (keys := matching.checkpoint):
+        raise InputError(
+            f"{path} is not a navigation checkpoint of Recurrent VLN-BERT, EnvDrop, HAMT or DUET. It may be "
+            "another project's, or pretraining weights, which cannot navigate until `vlnse train --init` "
+            "trains them."
+        )
+    found, kind = matching.arch, architecture(arch or matching.arch)
+    if kind.checkpoint is not keys:
         raise InputError(f"{path} has the weights of a {found} model, but its entry says arch {arch!r}.")
+    try:
+        theirs = keys.prepare(theirs)
+        sizes = keys.sizes(Shapes(keys, theirs))
+        lacking = ANGLE_WIDTH - keys.angle_width(Shapes(keys, theirs)) if keys.angle_width else 0
+    except InputError as error:
+        raise InputError(f"{path} has a {found} model's weights, but {error}") from None
+    if lacking < 0 or lacking % 4:
+        raise InputError(
+            f"{path} was trained with --angleFeatSize {ANGLE_WIDTH - lacking}. Only multiples of 4 up to "
+            f"{ANGLE_WIDTH} are supported."
+        )
 
-    config = parse(kind.Config, sizes_of(found, layout, theirs, path) | settings, path)
+    config = parse(kind.Config, sizes | settings, path)
     policy = empty_policy(kind, config)
-    labels = {key: layout.theirs(key) for key in policy.state_dict()}
-    if unknown := [key for key in theirs.keys() - labels.values() if not re.search(layout.unused, key)]:
+    wanted = policy.state_dict()
+    labels = {key: keys.theirs(key) for key in wanted}
+    if unknown := [key for key in theirs.keys() - labels.values() if not re.search(keys.unused, key)]:
         raise InputError(f"{path} has weights that a {found} model does not: {some_of(unknown)}.")
-    # Copies, because the authors' trainer overwrites its files in place.
     ours = {
-        key: theirs[label].to(torch.float32, copy=True) for key, label in labels.items() if label in theirs
+        key: _own_copy(theirs[label], wanted[key], lacking)
+        for key, label in labels.items()
+        if label in theirs
     }
     fill(policy, ours, path, labels)
 
     assumed = [f"arch {found}"] if arch is None else []
     assumed += [
         f"{field} {getattr(config, field)}"
-        for field in ("subout", "max_tokens", "max_moves")
+        for field in ("subout", "no_lang_ca", "max_tokens", "max_moves")
         if field not in settings and hasattr(config, field)
     ]
     if vocab is None:
@@ -91,49 +115,18 @@ def load_checkpoint(
             f"{path} was trained with {config.vocab_size} tokens, and the vocabulary {vocab} gives "
             f'{tokenizer.size}. Give the one that it was trained with as its "vocab" in the ensemble file.'
         )
-    origin = layout.features if config.feature_width == PUBLISHED_WIDTH else None
-    return Member(
-        name,
-        policy,
-        tokenizer,
-        FeatureIdentity(width=config.feature_width, name=origin),
-        assumptions=(*assumed,),
-    )
+    features = FeatureIdentity(width=config.feature_width, name=keys.features.get(config.feature_width))
+    return Member(name, policy, tokenizer, features, assumptions=(*assumed,))
 
 
-def _architecture_of(weights: dict[str, Tensor], path: Path) -> str:
-    for arch, layout in LAYOUTS.items():
-        if any(key.startswith(layout.marker) for key in weights):
-            return arch
-    raise InputError(
-        f"{path} is not a navigation checkpoint of Recurrent VLN-BERT or EnvDrop. It may be another "
-        "project's, or pretraining weights, which cannot navigate until `vlnse train --init` trains them."
-    )
+def _own_copy(weight: Tensor, wanted: Tensor, lacking: int) -> Tensor:
+    """A copy, because the authors' trainer overwrites its files in place.
 
-
-def sizes_of(arch: str, layout: Layout, weights: dict[str, Tensor], path: object) -> dict[str, int]:
-    def shape(key: str) -> torch.Size:
-        label = layout.theirs(f"{key}.weight")
-        if label not in weights or weights[label].ndim != 2:
-            raise InputError(f"{path} lacks the matrix {label}.")
-        return weights[label].shape
-
-    def layers(key: str) -> int:
-        prefix = layout.theirs(key).split(".0.")[0]
-        numbers = (re.match(rf"{re.escape(prefix)}\.(\d{{1,3}})\.", label) for label in weights)
-        return 1 + max((int(number[1]) for number in numbers if number), default=0)
-
-    if arch == "envdrop":
-        (vocab_size, embedding), (view_width, hidden) = shape("tokens"), shape("view_query")
-        sizes = {"embedding": embedding, "pose_width": shape("pose")[0]}
-    else:
-        (vocab_size, hidden), view_width = shape("text.tokens"), shape("view")[1]
-        sizes = {
-            "heads": max(1, hidden // HEAD_WIDTH),
-            "positions": shape("text.positions")[0],
-            "feed_forward": shape("text.layers.0.feed_forward.expand")[0],
-            "text_layers": layers("text.layers.0.attention.query.weight"),
-        }
-        if arch == "prevalent":
-            sizes["step_layers"] = layers("readers.0.query.weight")
-    return sizes | {"vocab_size": vocab_size, "hidden": hidden, "feature_width": view_width - ANGLE_WIDTH}
+    A model that repeats its angles fewer times than ours, `lacking` values fewer, gets zeros for the rest.
+    """
+    weight = weight.to(torch.float32, copy=True)
+    if lacking and weight.ndim == wanted.ndim == 2:
+        rows, columns = (size - own for size, own in zip(wanted.shape, weight.shape, strict=True))
+        if {rows, columns} == {0, lacking}:
+            return torch.nn.functional.pad(weight, (0, columns, 0, rows))
+    return weight

@@ -48,6 +48,9 @@ class Member:
             max_moves=policy.config.max_moves,
             needs_panorama=policy.needs_panorama,
             ragged=policy.ragged,
+            reads=policy.reads,
+            closes_cut_text=policy.closes_cut_text,
+            move_cap=policy.config.move_cap,
         )
 
 

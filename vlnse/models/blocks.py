@@ -65,6 +65,11 @@ def attention_bias(mask: Tensor) -> Tensor:
     return bias_of(mask)[:, None, None]
 
 
+def pack(padded: Tensor, packing: Packing[Tensor]) -> Tensor:
+    """(B, W, H) to (N, H)."""
+    return functional.embedding(packing.cells, padded.flatten(0, 1))
+
+
 def layer_norm(config: BertConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config.hidden, eps=1e-12)
 
@@ -98,10 +103,15 @@ class Attention(nn.Module):
     def forward(self, rows: Tensor, grid: Grid | None, context: Context) -> tuple[Tensor, Tensor]:
         """The new rows, and the scores."""
         scores = self.scores(rows, grid, context)
+        return self.norm(rows + self.mix(scores, grid, context)), scores
+
+    def mix(self, scores: Tensor, grid: Grid | None, context: Context) -> Tensor:
+        """What attention adds to the rows."""
         mixed = self.attention_dropout(scores.softmax(-1)) @ context.values
         if grid is not None:
             mixed = functional.embedding(grid.cells, mixed.reshape(-1, self.head_width))
-        return self.norm(rows + self.dropout(self.output(mixed.reshape(-1, self.hidden)))), scores
+        result: Tensor = self.dropout(self.output(mixed.reshape(-1, self.hidden)))
+        return result
 
     def _spread(self, rows: Tensor, grid: Grid | None) -> Tensor:
         if grid is None:
@@ -143,6 +153,13 @@ class Layer(nn.Module):
         else:
             rows, scores = self.attention(rows, grid, context)
         return self.feed_forward(rows), scores
+
+    def for_some(self, rows: Tensor, grid: Grid, some: Tensor, their_grid: Grid | None) -> Tensor:
+        """The outputs of `some` of the rows alone. They still attend to all."""
+        result: Tensor = self.feed_forward(
+            self.attention(some, their_grid, self.attention.context(rows, grid))[0]
+        )
+        return result
 
 
 class TextEncoder(nn.Module):

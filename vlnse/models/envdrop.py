@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from vlnse.ensemble.spec import Ragged
+from vlnse.models.checkpoint_keys import NEVER_RUN, CheckpointKeys, Shapes
 from vlnse.models.policy import (
     ANGLE_REPEATS,
     ANGLE_WIDTH,
@@ -35,11 +36,47 @@ class EnvDropConfig(PolicyConfig):
     max_moves: PositiveInt = 35
 
 
+def _sizes(shapes: Shapes) -> dict[str, int]:
+    (vocab_size, embedding), (view_width, hidden) = shapes.of("tokens"), shapes.of("view_query")
+    pose_width, angle_width = shapes.of("pose")
+    return {
+        "vocab_size": vocab_size,
+        "embedding": embedding,
+        "hidden": hidden,
+        "pose_width": pose_width,
+        "feature_width": view_width - angle_width,
+    }
+
+
+_KEYS = CheckpointKeys(
+    marker=r"^decoder/candidate_att_layer\.",
+    names={
+        "tokens.": "encoder/embedding.",
+        "reader.": "encoder/lstm.",
+        "first_state.": "encoder/encoder2decoder.",
+        "pose.": "decoder/embedding.0.",
+        "view_query.": "decoder/feat_att_layer.linear_in.",
+        "input_gates.weight": "decoder/lstm.weight_ih",
+        "input_gates.bias": "decoder/lstm.bias_ih",
+        "state_gates.weight": "decoder/lstm.weight_hh",
+        "state_gates.bias": "decoder/lstm.bias_hh",
+        "word_query.": "decoder/attention_layer.linear_in.",
+        "next_state.": "decoder/attention_layer.linear_out.",
+        "candidate_query.": "decoder/candidate_att_layer.linear_in.",
+    },
+    sizes=_sizes,
+    unused=rf"{NEVER_RUN}|(feat|candidate)_att_layer\.linear_out\.",
+    features={2048: "imagenet"},
+    angle_width=lambda shapes: shapes.of("pose")[1],
+)
+
+
 class EnvDrop(Policy):
     arch = "envdrop"
     Config = EnvDropConfig
     text_kind = "words"
     needs_panorama = True
+    checkpoint = _KEYS
     presets = {
         "paper": {
             **_RECIPE,

@@ -3,9 +3,11 @@
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from vlnse.models.bert_policy import state_scores
 from vlnse.models.blocks import Attention, BertConfig, Context, Grid
+from vlnse.models.checkpoint_keys import BERT_ROOT, text_names
 from vlnse.models.policy import Tensors
-from vlnse.models.recurrent_bert import RecurrentBert, state_scores
+from vlnse.models.recurrent_bert import RecurrentBert, recurrent_keys
 
 
 class OscarConfig(BertConfig):
@@ -16,6 +18,15 @@ class OscarConfig(BertConfig):
 class Oscar(RecurrentBert):
     arch = "oscar"
     Config = OscarConfig
+    checkpoint = recurrent_keys(
+        marker=r"/vln_bert\.bert\.encoder\.",
+        root=BERT_ROOT,
+        names={
+            **text_names(f"{BERT_ROOT}bert.", f"{BERT_ROOT}bert.encoder.layer.#."),
+            "view.": "vln_bert/img_projection.",
+            "view_norm.": "vln_bert/cand_LayerNorm.",
+        },
+    )
     presets = {"small": {"model": {"text_layers": 2}}, "tiny": {"model": {"text_layers": 2}}}
 
     def __init__(self, config: OscarConfig):

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from vlnse.ensemble.spec import Ragged
+from vlnse.models.bert_policy import state_scores
 from vlnse.models.blocks import Attention, Context, attention_bias
 from vlnse.models.policy import Step, Tensors
 from vlnse.models.prevalent import Prevalent
-from vlnse.models.recurrent_bert import state_scores
 from vlnse.world.observation import ObservationBatch
 
 

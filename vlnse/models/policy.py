@@ -2,20 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from vlnse.base.files import Record
-from vlnse.ensemble.spec import Ragged
-from vlnse.world.observation import ObservationBatch, Packing, TextBatch
+from vlnse.ensemble.spec import Ragged, Reads
+from vlnse.models.checkpoint_keys import CheckpointKeys
+from vlnse.world.observation import Packing, TextBatch
 from vlnse.world.text import TextKind
 
 Tensors: TypeAlias = dict[str, Tensor]  # each has the batch as its first axis
-Batch = TypeVar("Batch", bound=tuple[Any, ...])
 
 ANGLE_REPEATS = 32
 ANGLE_WIDTH = 4 * ANGLE_REPEATS
@@ -28,9 +28,22 @@ class PolicyConfig(Record):
     max_tokens: int = Field(80, ge=3)
     max_moves: PositiveInt = 15
 
+    @property
+    def move_cap(self) -> int | None:
+        """The highest move limit that the weights allow."""
+        return None
+
+    @model_validator(mode="after")
+    def _within_cap(self) -> Self:
+        if self.move_cap and self.max_moves > self.move_cap:
+            raise ValueError(
+                f"max_moves is {self.max_moves}, and the model's table of steps allows {self.move_cap}"
+            )
+        return self
+
 
 class Step(NamedTuple):
-    scores: Tensor  # (B, C + 1), the candidates and then STOP; -inf in the padding
+    scores: Tensor  # (B, options + 1), the options and then STOP; -inf in the padding
     state: Tensors
     word_scores: Tensor  # (B, L), before softmax; -inf on tokens that are not attended to
     critic_input: Tensor  # (B, H)
@@ -42,7 +55,10 @@ class Policy(nn.Module, ABC):
     arch: ClassVar[str]
     Config: ClassVar[type[PolicyConfig]]
     text_kind: ClassVar[TextKind] = "word-pieces"
+    closes_cut_text: ClassVar[bool] = True  # whether an instruction that is cut keeps its closing mark
+    reads: ClassVar[Reads] = "candidates"  # which kind of batch `step` is given
     needs_panorama: ClassVar[bool] = False
+    checkpoint: ClassVar[CheckpointKeys | None] = None  # if its authors' own files are to load
     # Both methods run under vmap and never read a tensor's values, so a GPU can stack and record them.
     stackable: ClassVar[bool] = False
     # By preset, where this architecture departs from the preset's training settings. Sizes go under "model".
@@ -66,8 +82,8 @@ class Policy(nn.Module, ABC):
         return memory
 
     @abstractmethod
-    def step(self, memory: Tensors, state: Tensors, seen: ObservationBatch[Tensor]) -> Step:
-        """`memory` has been through `project`."""
+    def step(self, memory: Tensors, state: Tensors, seen: Any) -> Step:
+        """`memory` has been through `project`. `seen` is the kind of batch that `reads` names."""
 
     def initialise(self) -> None:
         """Draw the weights to train from, where torch's defaults will not do."""
@@ -77,9 +93,14 @@ class Policy(nn.Module, ABC):
         return self.project(memory, text.packing), state
 
 
-def as_tensors(batch: Batch, device: torch.device | str = "cpu") -> Any:
-    """A numpy TextBatch, ObservationBatch or Packing, as a policy takes it."""
-    return type(batch)(*(torch.from_numpy(np.asarray(array)).to(device) for array in batch))
+def as_tensors(batch: Any, device: torch.device | str = "cpu") -> Any:
+    """A numpy batch or Packing, as a policy takes it."""
+    return type(batch)._make(
+        as_tensors(part, device)
+        if isinstance(part, Packing)
+        else torch.from_numpy(np.asarray(part)).to(device)
+        for part in batch
+    )
 
 
 def with_angles(values: Tensor, angles: Tensor) -> Tensor:

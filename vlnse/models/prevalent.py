@@ -3,9 +3,11 @@
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from vlnse.models.bert_policy import state_scores
 from vlnse.models.blocks import Attention, BertConfig, Context, Grid, Layer
+from vlnse.models.checkpoint_keys import BERT_ROOT, NEVER_RUN, cross_layer_names, text_names
 from vlnse.models.policy import Tensors
-from vlnse.models.recurrent_bert import RecurrentBert, state_scores
+from vlnse.models.recurrent_bert import RecurrentBert, recurrent_keys
 
 
 class PrevalentConfig(BertConfig):
@@ -16,6 +18,17 @@ class PrevalentConfig(BertConfig):
 class Prevalent(RecurrentBert):
     arch = "prevalent"
     Config = PrevalentConfig
+    checkpoint = recurrent_keys(
+        marker=r"/vln_bert\.addlayer\.",
+        root="vln_bert/",
+        names={
+            **text_names(BERT_ROOT, f"{BERT_ROOT}lalayer.#."),
+            **cross_layer_names("", f"{BERT_ROOT}addlayer.#."),
+            "view.": f"{BERT_ROOT}vision_encoder.visn_fc.",
+            "view_norm.": f"{BERT_ROOT}vision_encoder.visn_layer_norm.",
+        },
+        unused=rf"{NEVER_RUN}|addlayer\.\d+\.lang_(self_att|inter|output)\.|/(img_projection|cand_LayerNorm)\.",
+    )
 
     def __init__(self, config: PrevalentConfig):
         super().__init__(config, config.text_layers, view_dropout=config.dropout)

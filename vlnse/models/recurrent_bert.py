@@ -1,20 +1,48 @@
 """What the Recurrent VLN-BERT architectures (Hong et al. 2021) share: all but the layers of a step."""
 
 from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vlnse.ensemble.spec import Ragged
-from vlnse.models.blocks import Attention, BertConfig, Context, Grid, TextEncoder, attention_bias, layer_norm
-from vlnse.models.policy import ANGLE_WIDTH, Policy, Step, Tensors, weighted_sum, with_angles
+from vlnse.models.bert_policy import BertPolicy
+from vlnse.models.blocks import BertConfig, Context, Grid, TextEncoder, layer_norm
+from vlnse.models.checkpoint_keys import NEVER_RUN, CheckpointKeys, Shapes, text_sizes
+from vlnse.models.policy import ANGLE_WIDTH, Step, Tensors, weighted_sum, with_angles
 from vlnse.world.observation import ObservationBatch, Packing, TextBatch
 
 
-class RecurrentBert(Policy):
+def recurrent_keys(marker: str, root: str, names: dict[str, str], unused: str = NEVER_RUN) -> CheckpointKeys:
+    """`root` is where they keep the layers that make the next state."""
+
+    def sizes(shapes: Shapes) -> dict[str, Any]:
+        steps = {"step_layers": shapes.count("readers.#.query")} if shapes.has("readers.0.query") else {}
+        return text_sizes(shapes) | steps | {"feature_width": shapes.of("view")[1] - angle_width(shapes)}
+
+    def angle_width(shapes: Shapes) -> int:
+        return shapes.of("pose")[1] - shapes.of("pose")[0]
+
+    recurrence = {
+        "pose.": "vln_bert/action_state_project.0.",
+        "pose_norm.": "vln_bert/action_LayerNorm.",
+        "match_norm.": f"{root}vis_lang_LayerNorm.",
+        "next_state.": f"{root}state_proj.",
+        "next_state_norm.": f"{root}state_LayerNorm.",
+    }
+    return CheckpointKeys(
+        marker=marker,
+        names=names | recurrence,
+        sizes=sizes,
+        unused=unused,
+        features={2048: "places365"},
+        angle_width=angle_width,
+    )
+
+
+class RecurrentBert(BertPolicy):
     stackable = True
-    config: BertConfig
 
     def __init__(self, config: BertConfig, text_layers: int, view_dropout: float):
         super().__init__(config)
@@ -26,11 +54,6 @@ class RecurrentBert(Policy):
         self.view_dropout = nn.Dropout(view_dropout)
         self.match_norm = layer_norm(config)
         self.next_state, self.next_state_norm = nn.Linear(2 * hidden, hidden), layer_norm(config)
-
-    @property
-    @abstractmethod
-    def word_readers(self) -> list[Attention]:
-        """The attentions that look at the words, one for each layer of a step."""
 
     @abstractmethod
     def first_state(self, encoded: Tensor) -> tuple[Tensor, Tensors]:
@@ -45,26 +68,11 @@ class RecurrentBert(Policy):
         Gives the state rows (B, H), their scores for the views (B, C + 1) and for the words (B, L).
         """
 
-    @property
-    def ragged(self) -> dict[str, Ragged]:
-        cached = [f"{kind}.{layer}" for layer in range(len(self.word_readers)) for kind in ("keys", "values")]
-        return dict.fromkeys(["words", "is_word"], Ragged(axis=1, length="tokens")) | dict.fromkeys(
-            cached, Ragged(axis=2, length="tokens")
-        )
-
     def encode(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
         words, state = self.first_state(self.text(text))
         # [CLS] becomes the state. It keeps its place, masked, so that word scores line up with tokens.
         is_word = text.mask & (torch.arange(text.mask.shape[1], device=text.mask.device) > 0)
         return {"words": words, "is_word": is_word}, state
-
-    def project(self, memory: Tensors, packing: Packing[Tensor]) -> Tensors:
-        rows = functional.embedding(packing.cells, memory["words"].reshape(-1, self.config.hidden))
-        grid = Grid.of(packing, self.config.heads)
-        memory = dict(memory)
-        for layer, reader in enumerate(self.word_readers):
-            memory[f"keys.{layer}"], memory[f"values.{layer}"] = reader.keys_values(rows, grid)
-        return memory
 
     def step(self, memory: Tensors, state: Tensors, seen: ObservationBatch[Tensor]) -> Step:
         posed = self.pose_norm(self.pose(with_angles(state["state"], seen.pose)).tanh())
@@ -77,25 +85,6 @@ class RecurrentBert(Policy):
         joined = torch.cat([self.pooler(row).tanh(), self.match_norm(heard * looked)], 1)
         following = self.next_state_norm(self.next_state(joined))
         return Step(scores, {"state": following}, word_scores, following)
-
-    def words(self, memory: Tensors) -> list[Context]:
-        bias = attention_bias(memory["is_word"])
-        layers = range(len(self.word_readers))
-        return [Context(memory[f"keys.{layer}"], memory[f"values.{layer}"], bias) for layer in layers]
-
-    def initialise(self) -> None:
-        """BERT's initialisation, scaled for narrower models so that their signals are as strong."""
-        spread = 0.02 * (768 / self.config.hidden) ** 0.5
-        for module in self.modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=spread)
-            if isinstance(module, nn.Linear):
-                nn.init.zeros_(module.bias)
-
-
-def state_scores(scores: Tensor) -> Tensor:
-    """(B, heads, rows, W) to the state row's (B, W), averaged over heads."""
-    return scores[:, :, 0].mean(1)
 
 
 def _with_state_rows(views: Packing[Tensor]) -> Packing[Tensor]:

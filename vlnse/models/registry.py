@@ -4,19 +4,23 @@ import os
 import pkgutil
 
 from vlnse.base.errors import InputError, unknown_name
+from vlnse.models.duet import Duet
 from vlnse.models.envdrop import EnvDrop
+from vlnse.models.hamt import Hamt
 from vlnse.models.oscar import Oscar
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.prevalent import Prevalent
 
+BUILT_IN: tuple[type[Policy], ...] = (Prevalent, PastAction, Oscar, EnvDrop, Hamt, Duet)
 
-def architecture(name: str) -> type[Policy]:
-    """One of ours, or one that VLNSE_ARCHITECTURES lists as module:Class.
+
+def architectures() -> dict[str, type[Policy]]:
+    """Ours, and those that VLNSE_ARCHITECTURES lists as module:Class.
 
     Only the environment can name code to import. A snapshot from a stranger cannot.
     """
-    classes: list[type[Policy]] = [Prevalent, PastAction, Oscar, EnvDrop]
+    classes = list(BUILT_IN)
     for place in os.environ.get("VLNSE_ARCHITECTURES", "").replace(",", " ").split():
         try:
             classes.append(pkgutil.resolve_name(place))
@@ -24,7 +28,10 @@ def architecture(name: str) -> type[Policy]:
             raise InputError(
                 f"VLNSE_ARCHITECTURES names {place}, which cannot be imported: {error}"
             ) from None
-    known = {policy.arch: policy for policy in classes}
-    if name not in known:
+    return {policy.arch: policy for policy in classes}
+
+
+def architecture(name: str) -> type[Policy]:
+    if name not in (known := architectures()):
         raise unknown_name("architecture", name, known)
     return known[name]

@@ -8,7 +8,7 @@ from vlnse.base.arrays import Bools
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import Record
 from vlnse.ensemble.engine import Outcome
-from vlnse.evaluation.local import Evaluation
+from vlnse.evaluation.walks import Evaluation
 from vlnse.world.graph import Graph
 from vlnse.world.metrics import Scores
 from vlnse.world.splits import Split

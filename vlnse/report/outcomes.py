@@ -10,7 +10,7 @@ from vlnse.base.arrays import Bools
 from vlnse.base.files import Record
 from vlnse.ensemble.engine import Outcome
 from vlnse.ensemble.vote import softmax
-from vlnse.evaluation.local import Evaluation
+from vlnse.evaluation.walks import Evaluation
 from vlnse.world.splits import Split
 
 

@@ -11,7 +11,8 @@ import torch
 
 from vlnse.base.terminal import progress
 from vlnse.ensemble.engine import Outcome
-from vlnse.evaluation.local import Evaluation, evaluate
+from vlnse.evaluation.local import evaluate
+from vlnse.evaluation.walks import Evaluation
 from vlnse.members.member import Member
 from vlnse.report import episodes, outcomes
 from vlnse.report.line import possible_ends, trace_line

@@ -1,101 +1,85 @@
 """ONNX Runtime with I/O binding: only observations go to the device, and only scores come back."""
 
+from collections.abc import Sequence
 from functools import cache
-from threading import Lock
+from typing import Any, TypeAlias
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper
-from onnxruntime import InferenceSession, OrtValue
 
-from vlnse.base.arrays import Floats
+from vlnse.base.arrays import Ints
 from vlnse.ensemble.runtime import Named
-from vlnse.ensemble.spec import MemberSpec
-from vlnse.runtimes.device_store import PagedRuntime
-from vlnse.runtimes.onnx_backend import CUDA, Graph
-from vlnse.world.observation import ObservationBatch, TextBatch
+from vlnse.runtimes.device_store import Tables
+from vlnse.runtimes.onnx_backend import CUDA, Graph, OnnxBackend
+from vlnse.runtimes.ort import onnxruntime
+
+InferenceSession: TypeAlias = onnxruntime.InferenceSession
+OrtValue: TypeAlias = onnxruntime.OrtValue
 
 
-class BoundRuntime(PagedRuntime):
-    """It works under any provider, but pays only where the device is not the host."""
-
-    def __init__(self, spec: MemberSpec, encoder: InferenceSession, stepper: InferenceSession):
-        super().__init__(spec, Lock())
-        self._encoder, self._stepper = Graph(encoder), Graph(stepper)
-        self.provider = stepper.get_providers()[0]
-        self._device = "cuda" if self.provider == CUDA else "cpu"
-        self._tables: dict[str, OrtValue] = {}
-
-    def _encode(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
-        results = self._call(self._encoder, text=text._asdict())
-        return self._store(results["memory"]), self._store(results["state"])
-
-    def _step(
-        self, memory: Named, state: Named, batch: ObservationBatch[np.ndarray]
-    ) -> tuple[Floats, Floats, Named]:
-        values = self._fetch(memory | state)
-        results = self._call(self._stepper, memory=values, state=values, seen=batch._asdict())
-        step = results["step"]
-        return step["scores"].numpy(), step["word_scores"].numpy(), self._store(results["next"])
-
-    def _call(self, graph: Graph, **groups: Named) -> dict[str, Named]:
-        return graph.grouped(self._run(graph.session, graph.feeds(groups)))
-
-    def _fetch(self, rows: Named) -> Named:
-        tables = [self._tables[name] for name in rows]
-        found = self._run(self._mover("Gather", tables), _numbered(table=tables, rows=[*rows.values()]))
-        return dict(zip(rows, found, strict=True))
-
-    def _store(self, values: Named) -> Named:
-        rows = {
-            name: self.pages[name].take(value.shape()[: self.numbered_axes(name)])
-            for name, value in values.items()
-        }
-        for name, value in values.items():
-            self._grow(name, value)
-        if names := [name for name in rows if rows[name].size]:
-            tables = [self._tables[name] for name in names]
-            feeds = _numbered(
-                table=tables,
-                rows=[rows[name][..., None] for name in names],
-                new=[values[name] for name in names],
-            )
-            self._run(self._mover("ScatterND", tables), feeds, into=tables)  # in place, so nothing is copied
-        return rows
-
-    def _grow(self, name: str, like: OrtValue) -> None:
-        old, capacity = self._tables.get(name), self.pages[name].capacity
-        if old is None or old.shape()[0] < capacity:
-            row = like.shape()[self.numbered_axes(name) :]
-            grown = np.zeros((capacity, *row), helper.tensor_dtype_to_np_dtype(like.element_type()))
-            if old is not None:
-                grown[: old.shape()[0]] = old.numpy()
-            self._tables[name] = OrtValue.ortvalue_from_numpy(grown, self._device)
-
-    def _mover(self, operator: str, tables: list[OrtValue]) -> InferenceSession:
-        return _row_session(operator, tuple(table.element_type() for table in tables), self.provider)
-
-    def _run(
-        self, session: InferenceSession, feeds: Named, into: list[OrtValue] | None = None
-    ) -> list[OrtValue]:
-        binding = session.io_binding()
-        for name, value in feeds.items():
-            if isinstance(value, OrtValue):
-                binding.bind_ortvalue_input(name, value)
-            else:
-                binding.bind_cpu_input(name, value)
-        for place, output in enumerate(session.get_outputs()):
-            if into:
-                binding.bind_ortvalue_output(output.name, into[place])
-            else:
-                binding.bind_output(output.name, self._device)
-        binding.synchronize_inputs()
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()  # each session has a stream of its own
-        return list(binding.get_outputs())
+class BoundGraph(Graph):
+    def run(self, feeds: Named) -> Sequence[Any]:
+        return _run(self.session, feeds)
 
 
-def _numbered(**lists: list[object]) -> Named:
+class BoundBackend(OnnxBackend):
+    """Of BoundGraphs. It works under any provider, but pays only where the device is not the host."""
+
+    def to_host(self, tensors: Named) -> list[Named]:
+        return [{name: value.numpy().copy() for name, value in tensors.items()}]
+
+    def from_host(self, members: Sequence[Named]) -> Named:
+        device = _device(self.provider)
+        return {name: OrtValue.ortvalue_from_numpy(array, device) for name, array in members[0].items()}
+
+
+class OnnxTables(Tables):
+    def __init__(self, provider: str):
+        self._provider = provider
+
+    def describe(self, tensor: OrtValue) -> tuple[Sequence[int], int]:
+        return tensor.shape(), helper.tensor_dtype_to_np_dtype(tensor.element_type()).itemsize
+
+    def grown(self, table: OrtValue | None, shape: Sequence[int], like: OrtValue) -> OrtValue:
+        grown = np.zeros(shape, helper.tensor_dtype_to_np_dtype(like.element_type()))
+        if table is not None:
+            grown[: table.shape()[0]] = table.numpy()
+        return OrtValue.ortvalue_from_numpy(grown, _device(self._provider))
+
+    def read(self, tables: Sequence[OrtValue], rows: Sequence[Ints]) -> Sequence[OrtValue]:
+        return _run(self._mover("Gather", tables), _numbered(table=tables, rows=rows))
+
+    def write(self, tables: Sequence[OrtValue], rows: Sequence[Ints], values: Sequence[OrtValue]) -> None:
+        feeds = _numbered(table=tables, rows=[each[..., None] for each in rows], new=values)
+        _run(self._mover("ScatterND", tables), feeds, into=tables)  # in place, so nothing is copied
+
+    def _mover(self, operator: str, tables: Sequence[OrtValue]) -> InferenceSession:
+        return _row_session(operator, tuple(table.element_type() for table in tables), self._provider)
+
+
+def _device(provider: str) -> str:
+    return "cuda" if provider == CUDA else "cpu"
+
+
+def _run(session: InferenceSession, feeds: Named, into: Sequence[OrtValue] = ()) -> list[OrtValue]:
+    binding, device = session.io_binding(), _device(session.get_providers()[0])
+    for name, value in feeds.items():
+        if isinstance(value, np.ndarray):
+            binding.bind_cpu_input(name, value)
+        else:
+            binding.bind_ortvalue_input(name, value)
+    for place, output in enumerate(session.get_outputs()):
+        if into:
+            binding.bind_ortvalue_output(output.name, into[place])
+        else:
+            binding.bind_output(output.name, device)
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    binding.synchronize_outputs()  # each session has a stream of its own
+    return list(binding.get_outputs())
+
+
+def _numbered(**lists: Sequence[object]) -> Named:
     return {f"{kind}{place}": value for kind, values in lists.items() for place, value in enumerate(values)}
 
 

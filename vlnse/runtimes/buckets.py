@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vlnse.ensemble.spec import Ragged
 from vlnse.world.observation import ObservationBatch, Packing, TextBatch
 
 # The smallest buckets. On a GPU, less would be no quicker, and would only make more graphs.
@@ -19,6 +20,14 @@ def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     result = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)
     result[tuple(map(slice, array.shape))] = array
     return result
+
+
+def shape_of(shape: Sequence[int], ragged: Ragged | None) -> list[int]:
+    """Of a batch's memory or state tensor."""
+    sizes = [bucket(shape[0]), *shape[1:]]
+    if ragged:
+        sizes[ragged.axis] = bucket(sizes[ragged.axis], TOKENS if ragged.length == "tokens" else STEPS)
+    return sizes
 
 
 def pad_text(text: TextBatch[np.ndarray]) -> TextBatch[np.ndarray]:

@@ -1,21 +1,92 @@
-from collections.abc import Sequence
+"""The one place that pairs a backend with a store.
 
-import torch
+| Members  | On a CPU                | On a GPU                                        |
+| exported | OnnxBackend, HostStore  | BoundBackend, DeviceStore                       |
+| in torch | TorchBackend, HostStore | TorchBackend or StackedBackend, and DeviceStore |
+
+Each function imports its own library, so that a bundle needs no torch.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from vlnse.base.machine import member_threads
 from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.spec import Vote
-from vlnse.members.loading import ensemble_spec
-from vlnse.members.member import Member
-from vlnse.runtimes.torch_backend import TorchRuntime
+from vlnse.ensemble.runtime import Backend, Runtime
+from vlnse.ensemble.spec import EnsembleSpec, Vote
+from vlnse.runtimes.device_store import DeviceStore, Tables
+from vlnse.runtimes.host_store import HostStore
+from vlnse.world.text import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+    from onnxruntime import InferenceSession  # noqa: TID251
+
+    from vlnse.members.member import Member
+
+
+def onnx_ensemble(
+    spec: EnsembleSpec,
+    encoders: Sequence["InferenceSession"],
+    steppers: Sequence["InferenceSession"],
+    tokenizers: Sequence[Tokenizer],
+    on_device: bool = False,
+) -> Ensemble:
+    """Episodes stay with the sessions' device if that is a GPU, or if `on_device`."""
+    from vlnse.runtimes.onnx_backend import CUDA, Graph, OnnxBackend
+
+    provider = steppers[0].get_providers()[0]
+    backend, graph, tables = OnnxBackend, Graph, None
+    if on_device or provider == CUDA:
+        from vlnse.runtimes.bound_backend import (  # onnx is slow to import
+            BoundBackend,
+            BoundGraph,
+            OnnxTables,
+        )
+
+        backend, graph, tables = BoundBackend, BoundGraph, OnnxTables(provider)
+    backends = map(backend, spec.members, map(graph, encoders), map(graph, steppers))
+    return Ensemble(spec, [_runtime(each, tables) for each in backends], tokenizers, on_device=bool(tables))
 
 
 def torch_ensemble(
-    members: Sequence[Member], vote: Vote = "sum", device: torch.device | None = None
+    members: Sequence["Member"],
+    vote: Vote = "sum",
+    device: "torch.device | None" = None,
+    *,
+    stacked: bool = False,
+    half: bool = False,
 ) -> Ensemble:
+    """If `stacked`, members of one shape run as one model, and then in fp16 if `half`."""
+    import torch
+
+    from vlnse.members.loading import ensemble_spec
+    from vlnse.runtimes.stacked_backend import StackedBackend
+    from vlnse.runtimes.torch_backend import TorchBackend, TorchTables
+
+    spec, device = ensemble_spec(members, vote), device or torch.device("cpu")
+    groups: dict[object, list[int]] = defaultdict(list)
+    for index, member in enumerate(members):
+        policy = member.policy
+        shape = policy.arch, policy.config.model_dump_json(exclude={"max_moves"}), member.tokenizer.definition
+        groups[shape if stacked and policy.stackable else index].append(index)
+
     threads = min(member_threads(len(members))) if len(members) > 1 else None
-    return Ensemble(
-        ensemble_spec(members, vote),
-        [TorchRuntime(member, device or torch.device("cpu"), threads) for member in members],
-        [member.tokenizer for member in members],
-    )
+    runtimes = []
+    for key, group in groups.items():
+        if isinstance(key, int):
+            backend = TorchBackend(members[key], device, threads)
+            runtimes.append(_runtime(backend, None if backend.on_host else TorchTables()))
+        else:
+            runtimes.append(
+                _runtime(StackedBackend([members[i] for i in group], device, half), TorchTables())
+            )
+    shared: dict[str, Tokenizer] = {}
+    tokenizers = [shared.setdefault(member.tokenizer.definition, member.tokenizer) for member in members]
+    return Ensemble(spec, runtimes, tokenizers, list(groups.values()), on_device=device.type != "cpu")
+
+
+def _runtime(backend: Backend, tables: Tables | None) -> Runtime:
+    ragged = backend.spec.ragged
+    return Runtime(backend, *(DeviceStore(ragged, tables) if tables else HostStore(ragged) for _ in range(2)))

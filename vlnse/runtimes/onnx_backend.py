@@ -1,16 +1,17 @@
 """Exported members under ONNX Runtime. Nothing here needs torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
-from vlnse.ensemble.runtime import Named, Runtime
+from vlnse.ensemble.runtime import Backend, Named
 from vlnse.ensemble.spec import MemberSpec
-from vlnse.world.observation import ObservationBatch, TextBatch
+from vlnse.runtimes.ort import onnxruntime
+from vlnse.world.observation import TextBatch, arrays_of
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 ENCODE_GRAPH, STEP_GRAPH = "encode.onnx", "step.onnx"
@@ -26,7 +27,6 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
     options.enable_cpu_mem_arena = False  # the arena would keep the largest batch's memory for ever
     options.enable_mem_pattern = False  # it would keep a plan for every shape that it has seen
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle pools would fight for cores
-    onnxruntime.set_default_logger_severity(4)
 
     use_cuda = device != "cpu" and CUDA in onnxruntime.get_available_providers() and _has_nvidia_driver()
     if use_cuda:
@@ -56,31 +56,26 @@ class Graph:
         self.outputs = [node.name.split("/", 1) for node in session.get_outputs()]
 
     def __call__(self, **groups: Named) -> dict[str, Named]:
-        return self.grouped(self.session.run(None, self.feeds(groups)))
-
-    def feeds(self, groups: Mapping[str, Named]) -> Named:
-        return {full: groups[group][name] for full, group, name in self.inputs}
-
-    def grouped(self, values: Sequence[object]) -> dict[str, Named]:
+        values = self.run({full: groups[group][name] for full, group, name in self.inputs})
         results: dict[str, Named] = {}
         for (group, name), value in zip(self.outputs, values, strict=True):
             results.setdefault(group, {})[name] = value
         return results
 
+    def run(self, feeds: Named) -> Sequence[Any]:
+        return list(self.session.run(None, feeds))
 
-class OnnxRuntime(Runtime):
-    def __init__(
-        self, spec: MemberSpec, encoder: onnxruntime.InferenceSession, stepper: onnxruntime.InferenceSession
-    ):
-        self.spec, self.provider = spec, stepper.get_providers()[0]
-        self._encoder, self._stepper = Graph(encoder), Graph(stepper)
 
-    def _encode(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
+class OnnxBackend(Backend):
+    def __init__(self, spec: MemberSpec, encoder: Graph, stepper: Graph):
+        self.spec, self.provider = spec, stepper.session.get_providers()[0]
+        self._encoder, self._stepper = encoder, stepper
+
+    def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
         results = self._encoder(text=text._asdict())
         return results["memory"], results["state"]
 
-    def _step(
-        self, memory: Named, state: Named, batch: ObservationBatch[np.ndarray]
-    ) -> tuple[Floats, Floats, Named]:
-        results = self._stepper(memory=memory, state=state, seen=batch._asdict())
-        return results["step"]["scores"], results["step"]["word_scores"], results["next"]
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
+        results = self._stepper(memory=memory, state=state, seen=arrays_of(seen))
+        [step] = self.to_host(results["step"])
+        return step["scores"][None], step["word_scores"][None], results["next"]

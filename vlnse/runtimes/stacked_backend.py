@@ -1,131 +1,102 @@
 """Members of one shape as one model on a GPU: their weights are stacked, so each product serves all K."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from threading import Lock
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.func import functional_call, vmap
 
 from vlnse.base.arrays import Floats
-from vlnse.ensemble.engine import Ensemble, Seat
-from vlnse.ensemble.runtime import Named, Runtime
-from vlnse.ensemble.spec import Vote
-from vlnse.members.loading import ensemble_spec
+from vlnse.ensemble.runtime import Backend, Named
 from vlnse.members.member import Member, empty_policy
-from vlnse.models.policy import Policy, Tensors, as_tensors
+from vlnse.models.policy import Policy, Tensors
 from vlnse.runtimes import buckets
-from vlnse.runtimes.cuda_graphs import Replays
-from vlnse.runtimes.device_store import PagedRuntime
-from vlnse.runtimes.torch_backend import TorchRuntime
-from vlnse.world.observation import ObservationBatch, TextBatch, pack_text
-
-_TURN = Lock()  # for all runtimes, since a process can record only one CUDA graph at a time
+from vlnse.runtimes.cuda_graphs import CudaGraphs
+from vlnse.runtimes.device_store import numbered_axes
+from vlnse.world.observation import ObservationBatch, TextBatch
 
 
-class StackedRuntime(PagedRuntime):
-    """Its scores have the members as their first axis."""
+class StackedBackend(Backend):
+    """Outside it, the members' axis follows the numbered axes, so that one row of a store has all K."""
 
     def __init__(self, members: Sequence[Member], device: torch.device, half: bool):
-        super().__init__(members[0].spec, _TURN)
-        self.provider, self.replays = f"torch {device.type}, stacked", Replays(device)
-        self._device, self._half = device, half
+        self.spec, self.provider = members[0].spec, f"torch {device.type}, stacked"
+        self.graphs, self._device, self._half, self._count = CudaGraphs(device), device, half, len(members)
         first = members[0].policy
         self._methods = _Methods(empty_policy(type(first), first.config).to("meta").eval())
         self._weights = _stack_weights([member.policy for member in members], device, half)
 
-        # A first run shows each tensor's shape and type, which must be known before a graph is recorded.
-        with torch.no_grad():
-            memory, state = self._each_member(
-                "start", [], as_tensors(pack_text([np.ones(2, np.int64)]), device)
-            )
-        self._memory_names, self._state_names = list(memory), list(state)
-        self._shapes = {name: list(tensor.shape[1:]) for name, tensor in (memory | state).items()}
-        self._tables = {  # (K, rows, ...)
-            name: tensor.new_zeros(
-                (len(members), 0, *tensor.shape[1 + self.numbered_axes(name) :]),
-                # A first state may come out in half precision, and later ones must not be cut to it.
-                dtype=torch.float32 if name in state and tensor.is_floating_point() else tensor.dtype,
-            )
-            for name, tensor in (memory | state).items()
-        }
+    def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
+        memory, state = self.graphs(self._start_all, _tensors(buckets.pad_text(text)))
+        return self._outside(memory, len(text.slots)), self._outside(state, len(text.slots))
 
-    @torch.no_grad()
-    def _encode(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
-        text = buckets.pad_text(text)
-        count, tokens = text.slots.shape
-        memory, state = (
-            self._take(names, count, tokens, 0) for names in (self._memory_names, self._state_names)
-        )
-        self.replays(self._start_all, text._asdict(), memory | state)
-        return memory, state
-
-    @torch.no_grad()
-    def _step(
-        self, memory: Named, state: Named, batch: ObservationBatch[np.ndarray]
+    def step(
+        self, memory: Named, state: Named, seen: ObservationBatch[np.ndarray]
     ) -> tuple[Floats, Floats, Named]:
-        seen, rows = buckets.pad_observations(batch), memory | state
-        longest = {ragged.length: rows[name].shape[ragged.axis] for name, ragged in self.spec.ragged.items()}
-        count = len(seen.pose)
-        tokens = buckets.bucket(longest.get("tokens", 0), buckets.TOKENS)
-        steps = buckets.bucket(longest.get("steps", 0), buckets.STEPS)
-        rows = {
-            name: buckets.padded(own, self._shape(name, count, tokens, steps)) for name, own in rows.items()
-        }
-        following = self._take(self._state_names, count, tokens, steps + 1)
-        scores, word_scores = self.replays(self._step_all, seen._asdict(), rows, following)
-        real, width = batch.mask.shape
-        return scores[:, :real, :width], word_scores[:, :real], following
+        count, width = seen.mask.shape
+        step, following = self.graphs(
+            self._step_all,
+            self._inside(memory),
+            self._inside(state),
+            _tensors(buckets.pad_observations(seen)),
+        )
+        scores, word_scores = (step[name][:, :count].cpu().numpy() for name in ("scores", "word_scores"))
+        return scores[:, :, :width], word_scores, self._outside(following, count)
 
-    def _start_all(self, text: Tensors, into: Tensors) -> Sequence[Tensor]:
+    def to_host(self, tensors: Named) -> list[Named]:
+        return [
+            {name: each.select(self._axis(name), member).cpu().numpy() for name, each in tensors.items()}
+            for member in range(self._count)
+        ]
+
+    def from_host(self, members: Sequence[Named]) -> Named:
+        joined = {name: np.stack([own[name] for own in members], self._axis(name)) for name in members[0]}
+        return {name: torch.as_tensor(array, device=self._device) for name, array in joined.items()}
+
+    def _start_all(self, text: Tensors) -> Sequence[Tensors]:
         memory, state = self._each_member("start", [], TextBatch(**text))
-        self._write(memory | state, into)
-        return []
+        return memory, _in_fp32(state)
 
-    def _step_all(self, seen: Tensors, rows: Tensors, into: Tensors) -> Sequence[Tensor]:
-        own = [self._read(names, rows) for names in (self._memory_names, self._state_names)]
-        step = self._each_member("step", own, ObservationBatch(**seen))
-        self._write(step.state, into)
-        return step.scores.float(), step.word_scores.float()
+    def _step_all(self, memory: Tensors, state: Tensors, seen: Tensors) -> Sequence[Tensors]:
+        step = self._each_member("step", [memory, state], ObservationBatch(**seen))
+        return _in_fp32({"scores": step.scores, "word_scores": step.word_scores}), _in_fp32(step.state)
 
     def _each_member(self, method: str, own: list[Tensors], shared: object) -> Any:
         def one(weights: Tensors, own: list[Tensors]) -> Any:
             return functional_call(self._methods, weights, (method, *own, shared))
 
-        with torch.autocast(self._device.type, torch.float16, self._half, cache_enabled=False):
+        with (
+            torch.no_grad(),
+            torch.autocast(self._device.type, torch.float16, self._half, cache_enabled=False),
+        ):
             return vmap(one)(self._weights, own)
 
-    def _read(self, names: Sequence[str], rows: Tensors) -> Tensors:
-        return {
-            name: self._tables[name].index_select(1, rows[name].flatten()).unflatten(1, rows[name].shape)
-            for name in names
-        }
+    def _axis(self, name: str) -> int:
+        return numbered_axes(self.spec.ragged, name)
 
-    def _write(self, values: Tensors, rows: Tensors) -> None:
-        for name, value in values.items():
-            table = self._tables[name]
-            table.index_copy_(1, rows[name].flatten(), value.flatten(1, rows[name].ndim).to(table.dtype))
+    def _inside(self, tensors: Named) -> Tensors:
+        """With the members first, and padded to a bucket."""
+        padded = {}
+        for name, tensor in tensors.items():
+            shape = buckets.shape_of(tensor.shape, self.spec.ragged.get(name))
+            shape.insert(0, shape.pop(self._axis(name)))
+            tensor = tensor.movedim(self._axis(name), 0)
+            padded[name] = tensor.new_zeros(shape)
+            padded[name][tuple(map(slice, tensor.shape))] = tensor
+        return padded
 
-    def _shape(self, name: str, count: int, tokens: int, steps: int) -> list[int]:
-        """Of a tensor's row numbers."""
-        shape = [count, *self._shapes[name][1 : self.numbered_axes(name)]]
-        if ragged := self.spec.ragged.get(name):
-            shape[-1] = tokens if ragged.length == "tokens" else steps
-        return shape
+    def _outside(self, tensors: Tensors, count: int) -> Named:
+        return {name: tensor.movedim(0, self._axis(name))[:count] for name, tensor in tensors.items()}
 
-    def _take(self, names: Sequence[str], count: int, tokens: int, steps: int) -> Named:
-        rows = {name: self.pages[name].take(self._shape(name, count, tokens, steps)) for name in names}
-        for name in names:
-            table = self._tables[name]
-            if more := self.pages[name].capacity - table.shape[1]:
-                self.replays.forget()
-                self._tables[name] = torch.cat(
-                    [table, table.new_zeros((len(table), more, *table.shape[2:]))], 1
-                )
-        return rows
+
+def _tensors(batch: TextBatch[np.ndarray] | ObservationBatch[np.ndarray]) -> Tensors:
+    return {name: torch.from_numpy(array) for name, array in batch._asdict().items()}
+
+
+def _in_fp32(tensors: Tensors) -> Tensors:
+    return {name: each.float() if each.is_floating_point() else each for name, each in tensors.items()}
 
 
 class _Methods(nn.Module):
@@ -148,26 +119,3 @@ def _stack_weights(policies: Sequence[Policy], device: torch.device, half: bool)
         weight = torch.stack([weights[name].to(device) for weights in each], axis).movedim(axis, 0)
         stacked[f"policy.{name}"] = weight.half() if half and isinstance(layer, nn.Linear) else weight
     return stacked
-
-
-def stacked_ensemble(
-    members: Sequence[Member], vote: Vote, device: torch.device, half: bool = False
-) -> Ensemble:
-    """Members that cannot be stacked run by themselves, in fp32."""
-    spec = ensemble_spec(members, vote)
-    groups: dict[object, list[int]] = defaultdict(list)
-    for index, member in enumerate(members):
-        policy = member.policy
-        shape = policy.arch, policy.config.model_dump_json(exclude={"max_moves"}), member.tokenizer.definition
-        groups[shape if policy.stackable else index].append(index)
-
-    runtimes: list[Runtime] = []
-    seats: dict[int, Seat] = {}
-    for indexes in groups.values():
-        group = [members[index] for index in indexes]
-        stacks = group[0].policy.stackable
-        seats |= {index: Seat(len(runtimes), place if stacks else ...) for place, index in enumerate(indexes)}
-        runtimes.append(StackedRuntime(group, device, half) if stacks else TorchRuntime(group[0], device))
-    return Ensemble(
-        spec, runtimes, [member.tokenizer for member in members], [seats[i] for i in sorted(seats)]
-    )

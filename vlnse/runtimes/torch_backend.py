@@ -1,6 +1,6 @@
-"""Members under torch, for evaluation, validation and search."""
+"""Members under torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,20 +8,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlnse.base.arrays import Floats
-from vlnse.ensemble.runtime import Named, Runtime
+from vlnse.base.arrays import Floats, Ints
+from vlnse.ensemble.runtime import Backend, Named
 from vlnse.members.member import Member
 from vlnse.models.policy import Tensors, as_tensors
-from vlnse.world.observation import ObservationBatch, TextBatch
+from vlnse.runtimes.device_store import Tables
+from vlnse.world.observation import TextBatch
 
 
-class TorchRuntime(Runtime):
-    """On the CPU, handles hold numpy views, which are far quicker to slice. On a GPU they stay there."""
+class TorchBackend(Backend):
+    """On the CPU it gives numpy arrays, which are far quicker to slice. On a GPU its tensors stay there."""
 
     def __init__(self, member: Member, device: torch.device, threads: int | None = None):
         self.spec, self.provider = member.spec, f"torch {device.type}"
         self.policy, self.device, self.threads = member.policy.to(device).eval(), device, threads
-        self._on_cpu = device.type == "cpu"
+        self.on_host = device.type == "cpu"
+
+    def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
+        with self.inference():
+            memory, state = self.policy.start(as_tensors(text, self.device))
+        return self.results(memory), self.results(state)
+
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
+        with self.inference():
+            step = self.policy.step(self.tensors(memory), self.tensors(state), as_tensors(seen, self.device))
+        return step.scores.cpu().numpy()[None], step.word_scores.cpu().numpy()[None], self.results(step.state)
+
+    def to_host(self, tensors: Named) -> list[Named]:
+        return [{name: torch.as_tensor(value).cpu().numpy() for name, value in tensors.items()}]
+
+    def from_host(self, members: Sequence[Named]) -> Named:
+        return self.results(self.tensors(members[0]))
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -30,29 +47,38 @@ class TorchRuntime(Runtime):
         with torch.inference_mode():
             yield
 
-    def tensors(self, stored: Named) -> Tensors:
-        return {name: torch.as_tensor(value) for name, value in stored.items()}
+    def tensors(self, given: Named) -> Tensors:
+        return {name: torch.as_tensor(value, device=self.device) for name, value in given.items()}
 
-    def stored(self, tensors: Tensors) -> Named:
-        return {name: tensor.numpy() for name, tensor in tensors.items()} if self._on_cpu else tensors
+    def results(self, tensors: Tensors) -> Named:
+        return self.to_host(tensors)[0] if self.on_host else tensors
 
-    def _encode(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
-        with self.inference():
-            memory, state = self.policy.start(as_tensors(text, self.device))
-        return self.stored(memory), self.stored(state)
 
-    def _step(
-        self, memory: Named, state: Named, batch: ObservationBatch[np.ndarray]
-    ) -> tuple[Floats, Floats, Named]:
-        with self.inference():
-            step = self.policy.step(self.tensors(memory), self.tensors(state), as_tensors(batch, self.device))
-        return step.scores.cpu().numpy(), step.word_scores.cpu().numpy(), self.stored(step.state)
+class TorchTables(Tables):
+    def describe(self, tensor: Tensor) -> tuple[Sequence[int], int]:
+        return tensor.shape, tensor.element_size()
 
-    def _zeros(self, shape: tuple[int, ...], like: Any) -> Any:
-        return like.new_zeros(shape) if isinstance(like, Tensor) else super()._zeros(shape, like)
+    @torch.inference_mode()
+    def grown(self, table: Tensor | None, shape: Sequence[int], like: Tensor) -> Tensor:
+        grown = like.new_zeros(shape)
+        if table is not None:
+            grown[: len(table)] = table
+        return grown
 
-    def _stack(self, parts: list[Any]) -> Any:
-        return super()._stack(parts) if self._on_cpu else torch.stack(parts)
+    def read(self, tables: Sequence[Tensor], rows: Sequence[Ints]) -> Sequence[Tensor]:
+        return [
+            table.index_select(0, own.flatten()).unflatten(0, own.shape)
+            for table, own in zip(tables, _upload(rows, tables[0]), strict=True)
+        ]
 
-    def _copy(self, tensor: Any) -> Any:
-        return super()._copy(tensor) if self._on_cpu else tensor.clone()
+    @torch.inference_mode()
+    def write(self, tables: Sequence[Tensor], rows: Sequence[Ints], values: Sequence[Tensor]) -> None:
+        for table, numbers, value in zip(tables, _upload(rows, tables[0]), values, strict=True):
+            table[numbers] = value
+
+
+def _upload(rows: Sequence[Ints], beside: Tensor) -> list[Tensor]:
+    """In one transfer."""
+    joined = torch.from_numpy(np.concatenate([each.ravel() for each in rows])).to(beside.device)
+    parts = joined.split([each.size for each in rows])
+    return [part.view(each.shape) for part, each in zip(parts, rows, strict=True)]

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.base.machine import return_freed_memory, usable_cores
-from vlnse.search.runtime import CandidateRuntime
+from vlnse.search.contender import ContenderBackend
 
 GB = 10**9
-CACHED_OBSERVATIONS = 2048
-_PROCESS = 0.6 * GB  # Python, torch, the split, and those observations
+_PROCESS = 0.6 * GB  # Python, torch, and the split
 _BATCH = 48 * 10**6  # the episode memory that one step gathers
 _WORKER = 0.15 * GB  # that, and a batch's activations
 _SLACK = 1.3  # for what the allocator holds back
@@ -34,7 +33,7 @@ def release_freed_memory(budget: float) -> None:
 
 
 def resident_weights(budget: float) -> float:
-    """Bytes. Candidates past these are parked."""
+    """Bytes. Contenders past these are parked."""
     return (budget - _PROCESS) / 4
 
 
@@ -48,31 +47,38 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Division:
     workers: int  # members that run side by side
     threads: int  # for each of them
     chunks: list[list[int]]  # this process's share, as places in the split
 
 
-def plan(
+def divide(
     budget: float,
-    runtimes: Sequence[CandidateRuntime],
+    backends: Sequence[ContenderBackend],
     lengths: Sequence[int],
     width: int,
+    observed_bytes: int,
     demand: Demand,
     group: Group,
-) -> Plan:
-    """`lengths` are the episodes' tokens, and `width` the most choices at a viewpoint."""
-    free = budget - _PROCESS - sum(each.weight_bytes for each in runtimes if not each.parked)
-    worker = _WORKER + max(each.weight_bytes if each.parked else 0 for each in runtimes)
+) -> Division:
+    """`lengths` are the episodes' tokens, `width` the most choices at a viewpoint, and `observed_bytes`
+    the size of the features of every viewpoint's candidates.
+    """
+    free = budget - _PROCESS - observed_bytes - sum(each.weight_bytes for each in backends if not each.parked)
+    worker = _WORKER + max(each.weight_bytes if each.parked else 0 for each in backends)
     cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    workers = max(1, min(cores, len(runtimes), int(free / 2 // worker)))
+    workers = max(1, min(cores, len(backends), int(free / 2 // worker)))
 
-    levels = max(each.spec.max_moves for each in runtimes) + 1
-    prefix = 4 * (len(runtimes) + width) + 80 + demand.size * (4 * width + 8)  # see tree.Level
+    levels = max(each.spec.max_moves for each in backends) + 1
+    nodes = 4 * levels if backends[0].spec.reads == "map" else 0  # on a map: each step shows a few more
+    width = max(width, nodes)
+    prefix = (
+        4 * (len(backends) + width) + 250 + demand.size * (4 * width + 8) + 6 * nodes**2
+    )  # see tree.Level
     tree = (demand.kept * levels + demand.ensembles * 2) * prefix + demand.ensembles * (16 * levels + 200)
-    token = sum(each.token_bytes for each in runtimes) + workers * max(each.token_bytes for each in runtimes)
-    longest = max(each.spec.max_tokens for each in runtimes)
+    token = sum(each.token_bytes for each in backends) + workers * max(each.token_bytes for each in backends)
+    longest = max(each.spec.max_tokens for each in backends)
 
     def episode_bytes(place: int) -> float:
         return _SLACK * token * min(lengths[place], longest) + tree
@@ -89,4 +95,4 @@ def plan(
         most = min(_MOST_EPISODES, _MOST_TOKENS // min(lengths[waiting[-1]], longest) + 1)
         count = min(most, len(waiting), int(room // episode_bytes(waiting[-1])))
         chunks.append([waiting.pop() for _ in range(count)])
-    return Plan(workers, cores // workers, chunks)
+    return Division(workers, cores // workers, chunks)

@@ -1,4 +1,4 @@
-"""All the candidates of a search, loaded within its memory budget."""
+"""All the contenders of a search, loaded within its memory budget."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member, member_names, shared_features
 from vlnse.members.member import History
 from vlnse.search.budget import resident_weights
-from vlnse.search.runtime import CandidateRuntime, weight_bytes
+from vlnse.search.contender import ContenderBackend, weight_bytes
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.text import Tokenizer
 
@@ -22,10 +22,10 @@ from vlnse.world.text import Tokenizer
 class Contenders:
     entries: Sequence[MemberEntry]
     names: list[str]
-    runtimes: list[CandidateRuntime]
+    backends: list[ContenderBackend]
     histories: list[History]
     features: FeatureIdentity
-    key: str  # of all that decides the candidates' scores, and not of where their files are
+    key: str  # of all that decides the contenders' scores, and not of where their files are
 
     def check_unchanged(self, places: Sequence[int]) -> None:
         for entry in (self.entries[place] for place in places):
@@ -41,7 +41,7 @@ def load_contenders(
 ) -> Contenders:
     """One member at a time, so that those past the budget are parked in `folder` before the next loads."""
     names, room = member_names(entries), resident_weights(budget)
-    runtimes, histories, identities, content = [], [], [], []
+    backends, histories, identities, content = [], [], [], []
     tokenizers: dict[str, Tokenizer] = {}
     assumed: dict[tuple[str, ...], list[str]] = {}
     for entry, name in zip(entries, names, strict=True):
@@ -51,7 +51,7 @@ def load_contenders(
             member, tokenizer=tokenizers.setdefault(member.tokenizer.definition, member.tokenizer)
         )
         room -= weight_bytes(member)
-        runtimes.append(CandidateRuntime(member, device, park_in=folder if room < 0 else None))
+        backends.append(ContenderBackend(member, device, park_in=folder if room < 0 else None))
         histories.append(member.history)
         identities.append((name, member.features))
         config = member.policy.config.model_dump_json()
@@ -60,4 +60,4 @@ def load_contenders(
             assumed.setdefault(member.assumptions, []).append(name)
     for assumptions, own in assumed.items():
         note(f"{', '.join(own)}: assumed {', '.join(assumptions)}")
-    return Contenders(entries, names, runtimes, histories, shared_features(identities), key_of(*content))
+    return Contenders(entries, names, backends, histories, shared_features(identities), key_of(*content))

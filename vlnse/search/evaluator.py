@@ -12,13 +12,13 @@ from vlnse.base.arrays import Doubles, Ints
 from vlnse.base.distributed import Group
 from vlnse.base.files import key_of
 from vlnse.base.terminal import progress
-from vlnse.ensemble.spec import Vote
-from vlnse.evaluation.local import instruction_text
-from vlnse.search.budget import Demand, plan, release_freed_memory
+from vlnse.ensemble.instruction import read_instruction
+from vlnse.ensemble.spec import Vote, check_can_vote
+from vlnse.evaluation.walks import check_familiar, instruction_text
+from vlnse.search.budget import Demand, divide, release_freed_memory
 from vlnse.search.chunk import Chunk
-from vlnse.search.runtime import CandidateRuntime
-from vlnse.search.storage import load_arrays, save_arrays
-from vlnse.search.tree import choices_at_most
+from vlnse.search.contender import ContenderBackend
+from vlnse.search.storage import load_arrays, save_arrays, seal, sealed_files
 from vlnse.search.walking import Endings, Team, walk
 from vlnse.world.features import ViewFeatures
 from vlnse.world.metrics import Scores, summarise
@@ -33,7 +33,7 @@ class SharedEvaluator:
 
     def __init__(
         self,
-        runtimes: Sequence[CandidateRuntime],
+        backends: Sequence[ContenderBackend],
         split: Split,
         features: ViewFeatures,
         rule: Vote,
@@ -43,33 +43,42 @@ class SharedEvaluator:
         folder: Path,
         group: Group,
     ):
-        self.runtimes, self.split, self.features, self.rule = runtimes, split, features, rule
+        self.backends, self.split, self.features, self.rule = backends, split, features, rule
         self.budget, self.folder, self.group = budget, folder, group
         self.work: Counter[str] = Counter()  # encodes and steps in all, and the resumed_steps among them
         self._rounds: dict[Team, tuple[str, int]] = {}  # each ensemble's round, and its place in that
 
-        lengths = {
-            tokenizer: [tokenizer.encode(instruction_text(each), 2).full_length for each in split.episodes]
-            for tokenizer in {runtime.tokenizer for runtime in runtimes}
-        }
+        check_can_vote([backend.spec for backend in backends])
+        lengths = {}
+        for tokenizer, backend in {each.tokenizer: each for each in backends}.items():
+            read = [
+                read_instruction(instruction_text(e), [backend.spec], [tokenizer], True)
+                for e in split.episodes
+            ]
+            check_familiar(
+                split, [(place, each.unfamiliar) for place, each in enumerate(read) if each.unfamiliar]
+            )
+            lengths[tokenizer] = [each.tokens[0].full_length for each in read]
         self.cut = [  # by member: the places of the instructions that are too long for it
-            np.flatnonzero(np.array(lengths[each.tokenizer]) > each.spec.max_tokens) for each in runtimes
+            np.flatnonzero(np.array(lengths[each.tokenizer]) > each.spec.max_tokens) for each in backends
         ]
         longest = np.max(list(lengths.values()), axis=0).tolist()
-        self.plan = plan(budget, runtimes, longest, choices_at_most(split.graphs), demand, group)
+        degrees = np.concatenate([graph.joined.sum(1) for graph in split.graphs.values()])
+        observed = int(degrees.sum()) * 4 * features.width
+        self.division = divide(budget, backends, longest, 1 + int(degrees.max()), observed, demand, group)
 
     def metrics(self, teams: Sequence[Team], label: str, last: bool) -> list[dict[str, float]]:
         """One round. After the `last`, states and encodings are of no more use, and are deleted."""
         name = key_of(teams)
         self._rounds |= {team: (name, place) for place, team in enumerate(teams)}
-        for runtime in self.runtimes:
-            runtime.threads = self.plan.threads
+        for backend in self.backends:
+            backend.threads = self.division.threads
         totals, work = np.zeros((len(teams), len(Scores._fields)), np.int64), Counter[str]()
-        episodes = sum(map(len, self.plan.chunks))
+        episodes = sum(map(len, self.division.chunks))
         with progress(label, episodes, shown=self.group.is_main) as advance:
-            for places in self.plan.chunks:
+            for places in self.division.chunks:
                 file = self._file(places, name)
-                if not (resumed := file.exists()):
+                if not (resumed := file in sealed_files(file.with_suffix(".json"))):
                     self._walk(places, teams, file, last)
                     release_freed_memory(self.budget)
                 saved = load_arrays(file)
@@ -91,7 +100,7 @@ class SharedEvaluator:
         """Of each episode, in the split's order, for an ensemble of an earlier round."""
         name, row = self._rounds[team]
         own: list[tuple[list[int], Doubles]] = []
-        for places in self.plan.chunks:
+        for places in self.division.chunks:
             endings = Endings(**load_arrays(self._file(places, name))["endings"])
             own.append((places, endings.scores[endings.rows[row]]))
         table = np.empty((len(self.split.episodes), len(Scores._fields)))
@@ -107,14 +116,15 @@ class SharedEvaluator:
 
     def _walk(self, places: list[int], teams: Sequence[Team], file: Path, last: bool) -> None:
         episodes = self.split.subset(self.split.episodes[place] for place in places)
-        chunk = Chunk(episodes, self.features, self.runtimes, file.parent / "prefixes", keep=not last)
-        max_moves = [runtime.spec.max_moves for runtime in self.runtimes]
-        with ThreadPoolExecutor(self.plan.workers, "candidate") as pool:
+        chunk = Chunk(episodes, self.features, self.backends, file.parent / "prefixes", keep=not last)
+        max_moves = [backend.spec.max_moves for backend in self.backends]
+        with ThreadPoolExecutor(self.division.workers, "contender") as pool:
             endings = walk(chunk.tree, teams, max_moves, self.rule, chunk.step, pool, forget=last)
         if not last:
             chunk.save()
         counts = np.array([sum(chunk.encodes), sum(chunk.steps)])
         save_arrays(file, {"endings": endings._asdict(), "work": {"counts": counts}})
+        seal([file], file.with_suffix(".json"))
         if last:
             shutil.rmtree(chunk.folder)
 

@@ -86,10 +86,10 @@ def gather_findings(
 
     candidates = [
         Contender(
-            name=name, entry=entry.relative_to(out.parent), arch=runtime.spec.arch, period=history.period
+            name=name, entry=entry.relative_to(out.parent), arch=backend.spec.arch, period=history.period
         )
-        for name, entry, runtime, history in zip(
-            contenders.names, contenders.entries, contenders.runtimes, contenders.histories, strict=True
+        for name, entry, backend, history in zip(
+            contenders.names, contenders.entries, contenders.backends, contenders.histories, strict=True
         )
     ]
     table = Table(

@@ -64,7 +64,7 @@ def search(
             note(f"Resuming from {home}")
 
         evaluator = partial(
-            SharedEvaluator, contenders.runtimes, budget=memory * GB, folder=home / key, group=group
+            SharedEvaluator, contenders.backends, budget=memory * GB, folder=home / key, group=group
         )
         selection = evaluator(split, features, settings.vote, demand=demand)
         few = Demand(ensembles=demand.size, kept=0, size=demand.size)

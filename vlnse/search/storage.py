@@ -1,6 +1,9 @@
 """The files of a search in progress."""
 
-from collections.abc import Mapping
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +31,43 @@ def load_arrays(path: Path) -> dict[str, dict[str, np.ndarray]]:
     return groups
 
 
+def seal(files: Iterable[Path], seal_file: Path) -> None:
+    """Note the files' present lengths and checksums. They are beside `seal_file`."""
+    with atomic(seal_file) as draft:
+        sizes = {path: path.stat().st_size for path in files if path != seal_file}
+        draft.write_text(
+            json.dumps({path.name: [size, _checksum(path, size)] for path, size in sizes.items()})
+        )
+
+
+def sealed_files(seal_file: Path) -> set[Path]:
+    """Those of a seal, cut back to what they then held; or none, if any has changed. Work is then redone."""
+    try:
+        noted = {seal_file.with_name(name): own for name, own in json.loads(seal_file.read_bytes()).items()}
+        if any(_checksum(path, size) != checksum for path, (size, checksum) in noted.items()):
+            return set()
+    except (FileNotFoundError, ValueError):
+        return set()
+    for path, (size, _) in noted.items():
+        os.truncate(path, size)
+    return set(noted)
+
+
+def _checksum(path: Path, size: int) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(min(2**20, size - file.tell())):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
 class RecordFile:
-    """Records of one size. The file only grows, so what an interrupted search added does no harm."""
+    """Records of one size. The file only grows."""
 
     def __init__(self, path: Path, dtype: np.dtype):
         self.path, self.dtype = path, dtype
         with path.open("ab") as file:
             self._count = file.tell() // dtype.itemsize
-            file.truncate(self._count * dtype.itemsize)
 
     def append(self, records: np.ndarray) -> Ints:
         """Gives their numbers, in the shape of `records`."""

@@ -30,23 +30,23 @@ class Settings(Record):
 
 
 def ranked(teams: Iterable[Team], tried: Mapping[Team, Metrics], metric: Metric) -> list[Team]:
-    """Best first. Ties go to the other of SR and SPL, then to fewer members, then to earlier candidates."""
+    """Best first. Ties go to the other of SR and SPL, then to fewer members, then to earlier contenders."""
     other = "spl" if metric == "sr" else "sr"
     return sorted(teams, key=lambda team: (-tried[team][metric], -tried[team][other], len(team), team))
 
 
-def demand_of(candidates: int, settings: Settings) -> Demand:
-    largest = min(settings.size, candidates)
+def demand_of(contenders: int, settings: Settings) -> Demand:
+    largest = min(settings.size, contenders)
     if settings.min_size > largest:
         raise InputError(
-            f"--min-size is {settings.min_size}, but --size and the candidates allow only {largest}."
+            f"--min-size is {settings.min_size}, but --size and the contenders allow only {largest}."
         )
-    rounds = [comb(candidates, size) for size in range(1, largest + 1)]
+    rounds = [comb(contenders, size) for size in range(1, largest + 1)]
     if not settings.exhaustive:
-        rounds = [min(count, settings.beam * (candidates - smaller)) for smaller, count in enumerate(rounds)]
+        rounds = [min(count, settings.beam * (contenders - smaller)) for smaller, count in enumerate(rounds)]
     if sum(rounds) > MOST_ENSEMBLES:
         raise InputError(
-            f"This search of {candidates} candidates would try more than {MOST_ENSEMBLES:,} ensembles. Lower "
+            f"This search of {contenders} contenders would try more than {MOST_ENSEMBLES:,} ensembles. Lower "
             f"--size, or {'leave out --exhaustive' if settings.exhaustive else '--beam'}."
         )
     if settings.exhaustive:
@@ -54,18 +54,18 @@ def demand_of(candidates: int, settings: Settings) -> Demand:
     return Demand(max(rounds), sum(rounds[:-1]), largest)
 
 
-def explore(candidates: int, settings: Settings, evaluate: Evaluate) -> dict[Team, Metrics]:
+def explore(contenders: int, settings: Settings, evaluate: Evaluate) -> dict[Team, Metrics]:
     """Every ensemble tried, in the order of trying."""
-    sizes = range(1, min(settings.size, candidates) + 1)
+    sizes = range(1, min(settings.size, contenders) + 1)
     if settings.exhaustive:
-        teams = [team for size in sizes for team in combinations(range(candidates), size)]
+        teams = [team for size in sizes for team in combinations(range(contenders), size)]
         return dict(zip(teams, evaluate(teams, f"All {len(teams):,} ensembles", True), strict=True))
 
     tried: dict[Team, Metrics] = {}
     kept: list[Team] = [()]
     for size in sizes:
         teams = sorted(
-            {(*sorted([*team, new]),) for team in kept for new in range(candidates) if new not in team}
+            {(*sorted([*team, new]),) for team in kept for new in range(contenders) if new not in team}
         )
         label = f"Size {size} of {sizes[-1]}: {len(teams):,} to try"
         tried.update(zip(teams, evaluate(teams, label, size == sizes[-1]), strict=True))

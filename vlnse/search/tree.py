@@ -1,10 +1,12 @@
 """Every path prefix that some ensemble has walked, with the members' scores at its end.
 
-A level holds the N prefixes of one length. W is the most choices at any viewpoint, STOP included.
+A prefix is a list of steps. A level holds the N prefixes of one length, and W is the most choices at any.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,12 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlnse.base.arrays import Doubles, Floats
-from vlnse.evaluation.local import choose
+from vlnse.ensemble.action_space import ActionSpace
 from vlnse.search.storage import load_arrays, save_arrays
-from vlnse.world.episodes import Episode
+from vlnse.world.features import ViewFeatures
 from vlnse.world.graph import Graph
 from vlnse.world.metrics import Scores, score_walk
-from vlnse.world.simulator import Pose, move, start_pose
+from vlnse.world.observation import Observation
+from vlnse.world.simulator import Pose, follow, observe, start_pose
+from vlnse.world.splits import Split
 
 Places: TypeAlias = NDArray[np.signedinteger[Any]]  # 32 bits wide where there are many
 
@@ -29,110 +33,158 @@ class Level:
     episodes: Places  # (N,)
     parents: Places  # (N,), in the level before
     poses: Places  # (N, 2)
-    choices: Places  # (N,): the candidates there, and STOP
+    hops: Places  # (N, most hops): the viewpoints of the move from the parent, then UNKNOWN
+    choices: Places  # (N,): the options there, and STOP
     children: Places  # (N, W): where each choice leads in the next level, or STOP, or UNKNOWN
     endings: Doubles  # (N, 8): the Scores of a walk that ends here, or NaN
     rows: Places  # (N, M): each member's row in the two arrays below, or UNKNOWN
     scores: Floats  # (rows, W), with -inf in the padding
-    slots: Places  # (rows,): the member's state after that step
+    tickets: Places  # (rows,): the member's state after that step
 
-
-def choices_at_most(graphs: Mapping[str, Graph]) -> int:
-    return 1 + max(int(graph.joined.sum(1).max()) for graph in graphs.values())
+    @property
+    def width(self) -> int:
+        return int(self.children.shape[1])
 
 
 class PrefixTree:
-    def __init__(self, episodes: Sequence[Episode], graphs: Mapping[str, Graph], members: int, file: Path):
-        """It goes on from `file` if that exists."""
-        self.episodes, self.members, self.file = episodes, members, file
-        self.graphs = [graphs[episode.scan] for episode in episodes]
-        self.width = choices_at_most(graphs)
+    def __init__(self, split: Split, features: ViewFeatures, first: ActionSpace, members: int, file: Path):
+        """It goes on from `file` if that exists. `first` is the action space before any step."""
+        self.episodes, self.first, self.members, self.file = split.episodes, first, members, file
+        self.graphs = [split.graphs[episode.scan] for episode in split.episodes]
+        self._spaces: dict[int, dict[int, ActionSpace]] = defaultdict(dict)  # by depth and node, as needed
+        shown: dict[tuple[Graph, int], Floats] = {}  # a viewpoint's candidates look the same from any pose
+
+        @cache
+        def seen(graph: Graph, pose: Pose) -> Observation:
+            own = observe(graph, features, pose)
+            return replace(own, features=shown.setdefault((graph, pose.viewpoint), own.features))
+
+        self._seen = seen
         self.levels: list[Level] = []
         if file.exists():
             saved = load_arrays(file)
             self.levels = [Level(**saved[str(depth)]) for depth in range(len(saved))]
         else:
-            poses = map(start_pose, self.graphs, episodes)
-            self._grow(0, [(place, place, *pose) for place, pose in enumerate(poses)])
+            poses = map(start_pose, self.graphs, self.episodes)
+            self._grow(0, [(place, place, first, [pose]) for place, pose in enumerate(poses)])
 
     def save(self) -> None:
         save_arrays(self.file, {str(depth): vars(level) for depth, level in enumerate(self.levels)})
 
-    def slots_before(self, depth: int, nodes: Places, member: int) -> Places:
-        """The states in which a member arrives at these prefixes."""
+    def space(self, depth: int, node: int) -> ActionSpace:
+        """At the step that is taken at the end of this prefix."""
+        if (known := self._spaces[depth].get(node)) is None:
+            level = self.levels[depth]
+            before = self.space(depth - 1, level.parents.item(node)) if depth else self.first
+            seen = self._seen(self.graphs[level.episodes[node]], Pose(*level.poses[node].tolist()))
+            self._spaces[depth][node] = known = before.after(seen)
+        return known
+
+    def tickets_before(self, depth: int, nodes: Places, member: int) -> Places:
+        """Of the states in which a member arrives at these prefixes."""
         parents = self.levels[depth].parents[nodes]
         if depth == 0:
-            return parents
+            return -1 - parents.astype(np.int64)
         before = self.levels[depth - 1]
-        slots: Places = before.slots[before.rows[parents, member]]
-        return slots
+        tickets: Places = before.tickets[before.rows[parents, member]]
+        return tickets
 
     def record(self, depth: int, steps: Sequence[tuple[int, Places, Floats, Places]]) -> None:
-        """Keep each (member, nodes, scores, slots)."""
+        """Keep each (member, nodes, scores, tickets)."""
         level = self.levels[depth]
-        count = len(level.slots)
+        count = len(level.tickets)
         for member, nodes, _, _ in steps:
             level.rows[nodes, member] = count + np.arange(len(nodes))
             count += len(nodes)
         level.scores = np.concatenate([level.scores, *(step[2] for step in steps)])
-        level.slots = np.concatenate([level.slots, *(step[3] for step in steps)])
+        level.tickets = np.concatenate([level.tickets, *(step[3] for step in steps)])
 
-    def branch(self, depth: int, nodes: Places, votes: Floats) -> None:
-        """Find where each of these (n, W) votes leads. No two make the same choice at one prefix."""
+    def branch(self, depth: int, nodes: Places, choices: Places) -> None:
+        """Find where each of these distinct choices leads."""
         level = self.levels[depth]
         first = len(self.levels[depth + 1].parents) if depth + 1 < len(self.levels) else 0
-        added: list[tuple[int, ...]] = []
-        children = []
-        columns = (nodes, level.episodes[nodes], level.poses[nodes], level.choices[nodes])
-        for scores, node, episode, place, choices in zip(
-            votes, *(each.tolist() for each in columns), strict=True
-        ):
-            graph, pose = self.graphs[episode], Pose(*place)
-            candidate = choose(scores[:choices], graph, [pose])
-            children.append(STOP if candidate is None else first + len(added))
-            if candidate is not None:
-                added.append((episode, node, *move(graph, pose, candidate)))
-        level.children[nodes, votes.argmax(1)] = children
+        moves = choices < level.choices[nodes] - 1
+        level.children[nodes, choices] = np.where(moves, first + moves.cumsum() - 1, STOP)
+        nodes, added = nodes[moves], []
+        columns = (nodes, choices[moves], level.episodes[nodes], level.poses[nodes])
+        for node, choice, episode, pose in zip(*(each.tolist() for each in columns), strict=True):
+            space = self.space(depth, node)
+            added.append(
+                (episode, node, space, follow(self.graphs[episode], Pose(*pose), space.path_to(choice)))
+            )
         self._grow(depth + 1, added)
 
     def endings(self, depth: int, nodes: Places) -> Doubles:
         """(n, 8): the Scores of walks that end at these distinct prefixes."""
         level = self.levels[depth]
-        new = above = nodes[np.isnan(level.endings[nodes, 0])]
-        walks = np.empty((len(new), depth + 1), np.int64)
-        for place in range(depth, -1, -1):
-            walks[:, place], above = self.levels[place].poses[above, 0], self.levels[place].parents[above]
-        for node, episode, walk in zip(new.tolist(), above.tolist(), walks.tolist(), strict=True):
-            level.endings[node] = score_walk(self.graphs[episode], self.episodes[episode], walk)
+        new = nodes[np.isnan(level.endings[nodes, 0])]
+        level.endings[new] = self.score(depth, new, [()] * len(new))
         return level.endings[nodes]
+
+    def score(self, depth: int, nodes: Places, ways_back: Sequence[Sequence[str]]) -> Doubles:
+        """(n, 8): of walks that go through these prefixes, and then those paths."""
+        hops, above = [], nodes
+        for level in self.levels[depth::-1]:
+            hops.append(level.hops[above])
+            above = level.parents[above]
+        scores = np.empty((len(nodes), len(Scores._fields)))
+        for row, (episode, walk) in enumerate(
+            zip(above.tolist(), np.hstack(hops[::-1]).tolist(), strict=True)
+        ):
+            graph = self.graphs[episode]
+            walk = [each for each in walk if each != UNKNOWN] + [graph.index[each] for each in ways_back[row]]
+            scores[row] = score_walk(graph, self.episodes[episode], walk)
+        return scores
 
     def forget(self, depth: int) -> None:
         """Free all of a level but its paths, once no ensemble will come this way again."""
         level = self.levels[depth]
-        self.levels[depth] = replace(self._level([]), parents=level.parents, poses=level.poses)
+        paths = {name: getattr(level, name) for name in ("episodes", "parents", "poses", "hops")}
+        self.levels[depth] = replace(self._level([], []), **paths)
+        self._spaces.pop(depth, None)
 
-    def _grow(self, depth: int, prefixes: Sequence[tuple[int, ...]]) -> None:
-        new = self._level(prefixes)
+    def _grow(self, depth: int, prefixes: Sequence[tuple[int, int, ActionSpace, list[Pose]]]) -> None:
+        """From each prefix's episode, its parent and the action space there, and the poses on the way."""
+        spaces = [
+            before.after(self._seen(self.graphs[episode], way[-1])) for episode, _, before, way in prefixes
+        ]
         if depth == len(self.levels):
-            self.levels.append(new)
-        else:
-            old = vars(self.levels[depth])
-            self.levels[depth] = Level(
-                **{name: np.concatenate([old[name], each]) for name, each in vars(new).items()}
-            )
+            self.levels.append(self._level([], []))
+        old, new = vars(self.levels[depth]), vars(self._level(prefixes, spaces))
+        self._spaces[depth].update(enumerate(spaces, len(old["parents"])))
+        self.levels[depth] = Level(**{name: _joined(old[name], new[name]) for name in old})
 
-    def _level(self, prefixes: Sequence[tuple[int, ...]]) -> Level:
-        """From each prefix's (episode, parent, viewpoint, view)."""
-        table, count = np.array(prefixes, np.int32).reshape(-1, 4), len(prefixes)
-        choices = [len(self.graphs[episode].neighbours[at].views) + 1 for episode, _, at, _ in prefixes]
+    def _level(
+        self, prefixes: Sequence[tuple[int, int, ActionSpace, list[Pose]]], spaces: list[ActionSpace]
+    ) -> Level:
+        table = np.array(
+            [(episode, parent, *way[-1]) for episode, parent, _, way in prefixes], np.int32
+        ).reshape(-1, 4)
+        count, choices = len(table), np.array([len(space.options) + 1 for space in spaces], np.int32)
+        lengths = np.array([len(way) for *_, way in prefixes], int)
+        hops = np.full((count, lengths.max(initial=0)), UNKNOWN, np.int32)
+        hops[np.arange(hops.shape[1]) < lengths[:, None]] = [
+            pose.viewpoint for *_, way in prefixes for pose in way
+        ]
         return Level(
             episodes=table[:, 0],
             parents=table[:, 1],
             poses=table[:, 2:],
-            choices=np.array(choices, np.int32),
-            children=np.full((count, self.width), UNKNOWN, np.int32),
+            hops=hops,
+            choices=choices,
+            children=np.full((count, choices.max(initial=0)), UNKNOWN, np.int32),
             endings=np.full((count, len(Scores._fields)), np.nan),
             rows=np.full((count, self.members), UNKNOWN, np.int32),
-            scores=np.empty((0, self.width), np.float32),
-            slots=np.empty(0, np.int64),
+            scores=np.empty((0, choices.max(initial=0)), np.float32),
+            tickets=np.empty(0, np.int64),
         )
+
+
+def _joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The narrower of two tables is padded."""
+    if old.ndim == 1 or old.shape[1] == new.shape[1]:
+        return np.concatenate([old, new])
+    shape = len(old) + len(new), max(old.shape[1], new.shape[1])
+    table = np.full(shape, -np.inf if old.dtype.kind == "f" else UNKNOWN, old.dtype)
+    table[: len(old), : old.shape[1]], table[len(old) :, : new.shape[1]] = old, new
+    return table

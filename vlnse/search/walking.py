@@ -9,14 +9,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from vlnse.base.arrays import Bools, Doubles, Floats
+from vlnse.ensemble.action_space import best_option
 from vlnse.ensemble.spec import Vote
-from vlnse.ensemble.vote import vote
+from vlnse.ensemble.vote import probabilities, vote
 from vlnse.search.tree import STOP, UNKNOWN, Level, Places, PrefixTree
 
-Team: TypeAlias = tuple[int, ...]  # an ensemble, as its members' places among the candidates, in order
+Team: TypeAlias = tuple[int, ...]  # an ensemble, as its members' places among the contenders, in order
 Stepper: TypeAlias = Callable[
     [int, int, Places], tuple[Floats, Places]
-]  # depth, member, nodes to scores, slots
+]  # depth, member, nodes to scores, tickets
 
 COHORT = 32_768  # walkers that vote together; more would only fall out of the cache
 
@@ -32,6 +33,7 @@ class _Cohort(NamedTuple):
     teams: Places  # (n,)
     members: Places  # (size, n)
     nodes: Places  # (n,)
+    stops: Floats  # (steps, n): STOP's probability at each step so far, if the action space walks back
 
     def only(self, kept: Bools) -> "_Cohort":
         return self if kept.all() else _Cohort(*(each.compress(kept, axis=-1) for each in self))
@@ -52,30 +54,54 @@ def walk(
     scores: list[Doubles] = []
 
     def end(depth: int, cohorts: Sequence[_Cohort], ending: Sequence[Bools]) -> list[_Cohort]:
-        ended = [(each.teams[mask], each.nodes[mask]) for each, mask in zip(cohorts, ending, strict=True)]
-        level = tree.levels[depth]
-        reached = np.zeros(len(level.parents), bool)
-        for _, nodes in ended:
-            reached[nodes] = True
-        numbers = sum(map(len, scores)) + reached.cumsum() - 1
-        for own, nodes in ended:
-            rows[own, level.episodes[nodes]] = numbers[nodes]
-        scores.append(tree.endings(depth, np.flatnonzero(reached)))
+        ended = [each.only(mask) for each, mask in zip(cohorts, ending, strict=True)]
+        numbers, own_scores = _endings(tree, depth, ended)
+        for each, own in zip(ended, numbers, strict=True):
+            rows[each.teams, tree.levels[depth].episodes[each.nodes]] = sum(map(len, scores)) + own
+        scores.append(own_scores)
         return [each.only(~mask) for each, mask in zip(cohorts, ending, strict=True)]
 
-    cohorts, depth = list(_cohorts(teams, len(tree.episodes))), 0
+    cohorts, depth, space = list(_cohorts(teams, len(tree.episodes))), 0, tree.first
     while cohorts:
         _fill(tree, depth, cohorts, step, pool)
-        children = _follow(tree, depth, cohorts, rule, pool)
-        cohorts = end(depth, cohorts, [each == STOP for each in children])
-        cohorts = [each._replace(nodes=to[to != STOP]) for each, to in zip(cohorts, children, strict=True)]
+        cohorts, children = _follow(tree, depth, cohorts, rule, pool)
+        stopping = [to == STOP for to in children]
+        if not space.may_move(depth + 1, limits.min()):
+            stopping = [
+                own | ~space.may_move(depth + 1, limits[c.teams])
+                for own, c in zip(stopping, cohorts, strict=True)
+            ]
+        cohorts = end(depth, cohorts, stopping)
+        cohorts = [
+            each._replace(nodes=to[~own]) for each, to, own in zip(cohorts, children, stopping, strict=True)
+        ]
         if forget and depth:
             tree.forget(depth - 1)
         depth += 1
-        if depth in limits:
-            cohorts = end(depth, cohorts, [limits[each.teams] == depth for each in cohorts])
+        if depth in space.most_steps(limits):
+            cohorts = end(depth, cohorts, [space.most_steps(limits[each.teams]) == depth for each in cohorts])
         cohorts = [each for each in cohorts if len(each.nodes)]
     return Endings(rows, np.concatenate(scores))
+
+
+def _endings(tree: PrefixTree, depth: int, ended: Sequence[_Cohort]) -> tuple[list[Places], Doubles]:
+    """The Scores of the distinct walks, and each walker's row among them."""
+    if not tree.first.walks_back:
+        reached = np.zeros(len(tree.levels[depth].parents), bool)
+        for each in ended:
+            reached[each.nodes] = True
+        numbers = reached.cumsum() - 1
+        return [numbers[each.nodes] for each in ended], tree.endings(depth, np.flatnonzero(reached))
+    # A walk has no revisits, so walkers at one prefix whose STOP peaked at the same step go back together.
+    nodes, stops = np.concatenate([each.nodes for each in ended]), np.hstack([each.stops for each in ended])
+    peaks = stops.argmax(0) if len(nodes) else 0
+    _, first, numbers = np.unique(
+        nodes.astype(np.int64) * (depth + 1) + peaks, return_index=True, return_inverse=True
+    )
+    ways = [tree.space(depth, nodes.item(each)).way_back(stops[:, each].tolist()) for each in first]
+    return np.split(numbers, np.cumsum([len(each.nodes) for each in ended])[:-1]), tree.score(
+        depth, nodes[first], ways
+    )
 
 
 def _cohorts(teams: Sequence[Team], episodes: int) -> Iterator[_Cohort]:
@@ -85,7 +111,9 @@ def _cohorts(teams: Sequence[Team], episodes: int) -> Iterator[_Cohort]:
         count = len(places) * episodes
         for first in range(0, count, COHORT):
             nodes, own = np.divmod(np.arange(first, min(first + COHORT, count), dtype=np.int32), len(places))
-            yield _Cohort(places[own], members.take(own, axis=1), nodes)
+            yield _Cohort(
+                places[own], members.take(own, axis=1), nodes, np.empty((0, len(nodes)), np.float32)
+            )
 
 
 def _cells(level: Level, cohort: _Cohort) -> Places:
@@ -112,22 +140,21 @@ def _fill(tree: PrefixTree, depth: int, cohorts: Sequence[_Cohort], step: Steppe
 
 def _follow(
     tree: PrefixTree, depth: int, cohorts: Sequence[_Cohort], rule: Vote, pool: Executor
-) -> list[Places]:
-    """Each walker's next prefix, or STOP."""
+) -> tuple[list[_Cohort], list[Places]]:
+    """The walkers after this step, and each one's next prefix, or STOP."""
     level = tree.levels[depth]
 
-    def decide(cohort: _Cohort) -> tuple[Places, Places, Floats]:
+    def decide(cohort: _Cohort) -> tuple[_Cohort, Places]:
         votes = vote(level.scores.take(level.rows.take(_cells(level, cohort)), axis=0), rule)
-        choices = cohort.nodes.astype(np.int64) * tree.width + votes.argmax(1)
-        # Walkers whose votes peak at the same place go on together, so one of them speaks for all.
-        lowest = choices.min()
-        speakers = np.full(choices.max() - lowest + 1, -1, np.int32)
-        speakers[choices - lowest] = np.arange(len(choices))
-        speakers = speakers[speakers >= 0]
-        return choices, choices[speakers], votes[speakers]
+        if tree.first.walks_back:
+            chances = probabilities(votes, len(cohort.members), rule)
+            stop = chances[np.arange(len(votes)), level.choices[cohort.nodes] - 1]
+            cohort = cohort._replace(stops=np.vstack([cohort.stops, stop]))
+        return cohort, cohort.nodes.astype(np.int64) * level.width + best_option(votes)
 
-    choices, distinct, votes = zip(*pool.map(decide, cohorts), strict=True)
-    taken, first = np.unique(np.concatenate(distinct), return_index=True)
-    new = level.children.take(taken) == UNKNOWN
-    tree.branch(depth, taken[new] // tree.width, np.concatenate(votes)[first[new]])
-    return [level.children.take(each) for each in choices]
+    cohorts, choices = zip(*pool.map(decide, cohorts), strict=True)
+    taken = np.zeros(level.children.shape, bool)
+    for each in choices:
+        taken.ravel()[each] = True
+    tree.branch(depth, *np.nonzero(taken & (level.children == UNKNOWN)))
+    return list(cohorts), [level.children.take(each) for each in choices]

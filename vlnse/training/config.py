@@ -1,6 +1,7 @@
 """Training settings, and the presets that they start from."""
 
 import json
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ class TrainConfig(Record):
     train_split: str = "train"
     val_split: str = "val_unseen"
     augmented: str | None = None  # a split whose batches alternate with the real ones
+    augmented_ratio: PositiveInt = 1  # its batches for each real one
     language: str | None = None
     sub_instructions: str | None = None  # an FGR2R file, "clauses" or "none"
 
@@ -38,12 +40,14 @@ class TrainConfig(Record):
     warmup: NonNegativeInt = 0  # iterations
     final_rate: float = Field(1.0, ge=0, le=1)  # the share of the rate that a linear decay leaves at the end
     weight_decay: NonNegativeFloat = 0.01
+    frozen: str | None = None  # weights whose names begin with a match do not learn
     gradient_norm: PositiveFloat = 40.0
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it
 
     imitation_weight: NonNegativeFloat = 0.5
     a2c_weight: NonNegativeFloat = 1.0
     correction_weight: NonNegativeFloat = 0.0  # cross-entropy towards the goal, along sampled walks
+    end_at_goal: bool = False  # a sampled walk ends with its step on the goal, whatever it chose there
     distillation_weight: NonNegativeFloat = 0.0  # towards an ensemble's scores; `vlnse distill` sets it
     attention_weight: NonNegativeFloat = 0.5  # for architectures that keep a history
     entropy_weight: NonNegativeFloat = 0.01
@@ -55,6 +59,7 @@ class TrainConfig(Record):
     periods: PositiveInt = 10
     # best: each period's best; cyclic: the end of each cosine cycle; restart: cycles from fresh weights
     snapshots: Literal["best", "cyclic", "restart"] = "best"
+    best_by: Literal["sr", "spl", "sr+spl"] = "sr"
     validate_every: PositiveInt = 2000  # iterations; each period also ends with a validation
     save_every_seconds: PositiveFloat = 300.0  # the most work that a crash can cost
 
@@ -64,6 +69,10 @@ class TrainConfig(Record):
             raise ValueError(
                 "imitation_weight, a2c_weight and correction_weight are all 0, so nothing is learnt"
             )
+        try:
+            re.compile(self.frozen or "")
+        except re.error as error:
+            raise ValueError(f"frozen is not a regular expression: {error}") from None
         return self
 
     @property

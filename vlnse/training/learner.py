@@ -1,6 +1,7 @@
 """A policy, its critic and their optimiser: one iteration at a time."""
 
 import math
+import re
 from contextlib import nullcontext
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
-from vlnse.base.machine import reuse_freed_memory
 from vlnse.models.policy import Policy
 from vlnse.training.config import TrainConfig
 from vlnse.training.losses import losses, make_critic
@@ -27,10 +27,14 @@ class Learner:
         group: Group,
         teacher: Teacher | None = None,
     ):
-        reuse_freed_memory(2000)  # an iteration frees all its activations at once
         self.config, self.device, self.group, self.teacher = config, device, group, teacher
         self.policy, self.critic = policy.to(device), make_critic(policy.config.hidden).to(device)
-        self.weights = [*policy.parameters(), *self.critic.parameters()]
+        for name, weight in policy.named_parameters():
+            if config.frozen and re.match(config.frozen, name):
+                weight.requires_grad_(False)
+        self.weights = [
+            each for each in (*policy.parameters(), *self.critic.parameters()) if each.requires_grad
+        ]
         # Allocated once, which also gives all processes the same ones to average.
         self.gradients = [torch.zeros_like(weight) for weight in self.weights]
         for weight, gradient in zip(self.weights, self.gradients, strict=True):
@@ -51,7 +55,7 @@ class Learner:
         with nullcontext() if self.bf16 else pooled_gradients(self.policy):
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
                 rollout = roll_out(self.policy, batch, features)
-            taught = self.teacher.probabilities(batch, rollout, features) if self.teacher else None
+            taught = self.teacher.probabilities(batch, rollout) if self.teacher else None
             terms = losses(self.config, self.critic, batch, rollout, taught)
             torch.stack([*terms.values()]).sum().backward()
         self.group.average(self.gradients)

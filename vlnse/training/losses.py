@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vlnse.base.arrays import Bools, Floats, Ints
+from vlnse.ensemble.action_space import ActionSpace
 from vlnse.training.config import TrainConfig
 from vlnse.training.rewards import discounted_returns, rewards
 from vlnse.training.rollout import Rollout, RolloutBatch
+from vlnse.world.graph import Graph
 
 
 def make_critic(hidden: int) -> nn.Module:
@@ -26,7 +28,7 @@ def losses(
         total = _cross_entropy(rollout.scores, ~sampled, rollout.actions[~sampled])
         terms["imitation"] = config.imitation_weight * total / episodes
     if config.correction_weight:
-        total = _cross_entropy(rollout.scores, sampled, _towards_goal(batch, rollout))
+        total = _cross_entropy(rollout.scores, sampled, _expert(batch, rollout))
         terms["correction"] = config.correction_weight * total / episodes
     if taught is not None:
         terms["distillation"] = (
@@ -60,16 +62,20 @@ def _visited(rollout: Rollout, row: int) -> list[int]:
     return rollout.walks[row] if rollout.stopped[row] else rollout.walks[row][:-1]
 
 
-def _towards_goal(batch: RolloutBatch, rollout: Rollout) -> Ints:
-    """At each sampled step, the first move of the shortest way to the goal, or STOP there."""
-    actions = []
-    for row in np.flatnonzero(batch.sampled).tolist():
-        graph, goal = batch.tasks[row].graph, batch.tasks[row].path[-1]
-        for viewpoint in _visited(rollout, row):
-            options = graph.neighbours[viewpoint].viewpoints
-            via = graph.distances[viewpoint, options] + graph.distances[goal, options]
-            actions.append(len(options) if viewpoint == goal else via.argmin())
-    return np.array(actions)
+def towards_goal(graph: Graph, space: ActionSpace, goal: int) -> int:
+    """An expert's choice: STOP on the goal, and elsewhere the option that makes the shortest way there."""
+    here, options = graph.index[space.seen.viewpoint or ""], [graph.index[each] for each in space.options]
+    if here == goal or not options:
+        return len(options)
+    return int((graph.distances[here, options] + graph.distances[goal, options]).argmin())
+
+
+def _expert(batch: RolloutBatch, rollout: Rollout) -> Ints:
+    """At each sampled step."""
+    sampled = [(batch.tasks[row], rollout.spaces[row]) for row in np.flatnonzero(batch.sampled).tolist()]
+    return np.array(
+        [towards_goal(task.graph, space, task.path[-1]) for task, spaces in sampled for space in spaces]
+    )
 
 
 def _a2c(

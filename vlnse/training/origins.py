@@ -8,25 +8,24 @@ from typing import Any
 from torch import Tensor
 
 from vlnse.base.errors import InputError, some_of
-from vlnse.members.authors_keys import BERT_ROOT, LAYOUTS, Layout, bert_names
-from vlnse.members.checkpoint import HEAD_WIDTH, navigation_weights, read_pickle
+from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member
 from vlnse.members.member import History
 from vlnse.members.snapshot import is_safetensors
 from vlnse.members.vocabulary import BERT, load_tokenizer
+from vlnse.models.checkpoint_keys import BERT_ROOT, CheckpointKeys, Shapes, text_names, text_sizes
 from vlnse.models.policy import Policy
+from vlnse.models.prevalent import Prevalent
 from vlnse.world.text import TextKind, Tokenizer
 
-_PLAIN_BERT = Layout(
-    marker="encoder.layer.", names=bert_names("", "encoder.layer.#."), unused="", features=""
-)
+_PLAIN_BERT = CheckpointKeys(marker="", names=text_names("", "encoder.layer.#."), sizes=text_sizes)
 
 
 @dataclass(frozen=True)
 class Origin:
     weights: dict[str, Tensor]
-    layout: Layout | None  # how the weights are named; None for our own names
+    keys: CheckpointKeys | None  # how the weights are named; None for our own names
     sizes: dict[str, Any]  # the model settings that these weights decide
     tokenizer: Tokenizer
     text_kind: TextKind = "word-pieces"
@@ -35,7 +34,7 @@ class Origin:
     def load_into(self, policy: Policy) -> list[str]:
         """Copy every weight that fits, and say what was and was not loaded."""
         wanted = policy.state_dict()
-        source = {key: self.layout.theirs(key) if self.layout else key for key in wanted}
+        source = {key: self.keys.theirs(key) if self.keys else key for key in wanted}
         fitting = {
             key: self.weights[name]
             for key, name in source.items()
@@ -48,13 +47,13 @@ class Origin:
         policy.load_state_dict(fitting, strict=False)
         unused = self.weights.keys() - {source[key] for key in fitting}
         return [
-            f"{label} {len(keys)} tensors: {some_of({_part(key) for key in keys}, 30)}"
-            for label, keys in [
+            f"{label} {len(names)} tensors: {some_of({_part(key) for key in names}, 30)}"
+            for label, names in [
                 ("Loaded", fitting),
                 ("Left fresh", wanted.keys() - fitting),
                 ("Did not use", unused),
             ]
-            if keys
+            if names
         ]
 
 
@@ -66,7 +65,7 @@ def read_origin(init: str, vocab: str | None) -> Origin:
         return _pretrained(saved, init, vocab or (str(path) if (path / "vocab.txt").exists() else BERT))
     if not path.is_file():
         return _from_transformers(str(path), vocab)
-    if not is_safetensors(path) and not navigation_weights(saved := read_pickle(path)):
+    if not is_safetensors(path) and not architecture_of(authors_weights(saved := read_pickle(path))):
         return _pretrained(saved, init, vocab or BERT)
     entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab)
     member = load_member(entry.resolved(Path.cwd()))
@@ -95,7 +94,7 @@ def _from_transformers(name: str, vocab: str | None) -> Origin:
     origin = _pretrained(model.state_dict(), name, vocab or name)
     return Origin(
         origin.weights,
-        origin.layout,
+        origin.keys,
         origin.sizes | {"heads": model.config.num_attention_heads},
         origin.tokenizer,
         history=History(trained_on=[], selected_on=[]),
@@ -110,23 +109,15 @@ def _pretrained(saved: Any, source: str, vocab: str) -> Origin:
         for key, weight in (saved.items() if isinstance(saved, dict) else ())
         if isinstance(weight, Tensor)
     }
-    layout = _PLAIN_BERT
-    if any(key.startswith("lalayer.") for key in weights):
-        layout, weights = LAYOUTS["prevalent"], {BERT_ROOT + key: weight for key, weight in weights.items()}
+    keys = _PLAIN_BERT
+    if Prevalent.checkpoint and any(key.startswith("lalayer.") for key in weights):
+        keys, weights = Prevalent.checkpoint, {BERT_ROOT + key: weight for key, weight in weights.items()}
     try:
-        positions, hidden = weights[layout.theirs("text.positions.weight")].shape
-        feed_forward = len(weights[layout.theirs("text.layers.0.feed_forward.expand.weight")])
-    except KeyError as error:
-        raise InputError(
-            f"--init {source} is neither a member nor a BERT's weights: it lacks {error}."
-        ) from None
-    sizes = {
-        "hidden": hidden,
-        "heads": max(1, hidden // HEAD_WIDTH),
-        "feed_forward": feed_forward,
-        "positions": positions,
-    }
-    return Origin(weights, layout, sizes, vocabulary_named("word-pieces", vocab))
+        sizes = text_sizes(Shapes(keys, weights))
+    except InputError as error:
+        raise InputError(f"--init {source} is neither a member nor a BERT's weights: {error}") from None
+    del sizes["text_layers"]  # the architecture takes as many as it needs
+    return Origin(weights, keys, sizes, vocabulary_named("word-pieces", vocab))
 
 
 def vocabulary_named(kind: TextKind, name: str) -> Tokenizer:

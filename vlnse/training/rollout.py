@@ -6,7 +6,7 @@ steps that were taken, over all episodes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlnse.base.arrays import Bools, Doubles, Ints
+from vlnse.ensemble.action_space import ActionSpace, first_action_space
+from vlnse.ensemble.batches import HistoryBatch, pack
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy, Step, Tensors, as_tensors
 from vlnse.training.tasks import Task
 from vlnse.world.features import ViewFeatures
-from vlnse.world.observation import ObservationBatch, pack_observations, pack_text
+from vlnse.world.observation import VIEWS, ObservationBatch, pack_text
 from vlnse.world.simulator import Simulator
 
 
@@ -28,22 +30,30 @@ class RolloutBatch:
 
     tasks: Sequence[Task]
     sampled: Bools  # (B,): samples its actions; the others follow the annotated path
-    draws: Doubles  # (B, moves), uniform. Drawn beforehand, so that the actions do not depend on batching
+    draws: (
+        Doubles  # (B, most steps), uniform. Drawn beforehand, so that the actions do not depend on batching
+    )
     feature_dropout: float
     same_channels: bool  # environmental dropout: an episode loses the same channels in all its views
+    end_at_goal: bool  # a sampled episode ends with its step on the goal
 
 
 class Rollout(NamedTuple):
-    walks: list[list[int]]  # viewpoints, by episode
-    stopped: Bools  # (B,); the others ran out of moves
+    walks: list[list[int]]  # by episode: the start, and the viewpoint at which each move ended
+    spaces: list[list[ActionSpace]]  # by episode: at each step
+    stopped: Bools  # (B,): whether its last step chose STOP
     # Steps are in order of episode, then time.
     episodes: Ints  # (S,)
     actions: Ints  # (S,)
-    scores: Tensor  # (S, widest C + 1)
+    scores: Tensor  # (S, most options + 1)
     critic_inputs: Tensor  # (S, H)
     word_scores: Tensor  # (S, L)
     history_word_scores: Tensor | None  # (S, L), of the history row that each step produced
-    last_critic_inputs: dict[int, Tensor]  # (H,) one step later, for sampled episodes that did not stop
+    last_critic_inputs: dict[int, Tensor]  # (H,) one step later, for sampled episodes that ran out of moves
+
+
+def most_steps(policy: Policy) -> int:
+    return int(first_action_space(policy.reads == "map").most_steps(policy.config.max_moves))
 
 
 def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rollout:
@@ -55,32 +65,46 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
             torch.ones(len(tasks), features.width, device=device), batch.feature_dropout
         )
 
-    def look(live: Ints) -> ObservationBatch[Tensor]:
-        seen = as_tensors(pack_observations(world.observe(live.tolist()), policy.needs_panorama), device)
-        return _drop_features(
+    def look(live: Ints) -> tuple[list[ActionSpace], Any]:
+        rows = live.tolist()
+        now = [
+            (spaces[row] or [first])[-1].after(seen)
+            for row, seen in zip(rows, world.observe(rows), strict=True)
+        ]
+        seen = as_tensors(pack(policy.reads, now, policy.needs_panorama), device)
+        return now, _drop_features(
             seen, batch.feature_dropout, None if kept_channels is None else kept_channels[live]
         )
 
+    first = first_action_space(policy.reads == "map")
+    spaces: list[list[ActionSpace]] = [[] for _ in tasks]
+    walks, ahead = [[task.path[0]] for task in tasks], [iter(task.episode.path[1:]) for task in tasks]
     memory, state = policy.start(as_tensors(pack_text([task.tokens for task in tasks]), device))
     live, stopped = np.arange(len(tasks)), np.zeros(len(tasks), bool)
     taken: list[tuple[Ints, Ints, Step]] = []
     recalled = []
-    for time in range(policy.config.max_moves):
-        step = policy.step(memory, state, look(live))
+    for time in range(most_steps(policy)):
+        now, seen = look(live)
+        step = policy.step(memory, state, seen)
         if isinstance(policy, PastAction) and any(task.guide for task in tasks):
             recalled.append(policy.history_word_scores(memory, step.state))
-        actions = sample(step.scores, batch.draws[live, time])
-        for place, row in enumerate(live.tolist()):
-            options = tasks[row].graph.neighbours[world.walks[row][-1].viewpoint].viewpoints.tolist()
-            if not batch.sampled[row]:
-                path = tasks[row].path
-                actions[place] = options.index(path[time + 1]) if time + 1 < len(path) else len(options)
-            if actions[place] < len(options):
-                world.move(row, actions[place])
-            else:
+        actions, going = sample(step.scores, batch.draws[live, time]), []
+        for place, (row, space) in enumerate(zip(live.tolist(), now, strict=True)):
+            spaces[row].append(space)
+            options = space.options
+            if not batch.sampled[row]:  # a path's return to a visited place is no option on a map
+                actions[place] = next(
+                    (options.index(each) for each in ahead[row] if each in options), len(options)
+                )
+            if actions[place] == len(options):
                 stopped[row] = True
+                continue
+            if not (batch.end_at_goal and batch.sampled[row] and walks[row][-1] == tasks[row].path[-1]):
+                going.append(place)
+            world.move(row, space.path_to(actions[place]))
+            walks[row].append(world.walks[row][-1].viewpoint)
         taken.append((live, actions, step))
-        state, going = step.state, np.flatnonzero(~stopped[live])
+        state = step.state
         if len(going) < len(live):
             live = live[going]
             if not len(live):
@@ -90,7 +114,9 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
     last = {}
     if len(live):
         with torch.no_grad():
-            last = dict(zip(live.tolist(), policy.step(memory, state, look(live)).critic_input, strict=True))
+            last = dict(
+                zip(live.tolist(), policy.step(memory, state, look(live)[1]).critic_input, strict=True)
+            )
 
     rows, chosen, steps = zip(*taken, strict=True)
     episodes = np.concatenate(rows)
@@ -102,7 +128,8 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
         return torch.cat(list(parts)).index_select(0, index).float()
 
     return Rollout(
-        walks=[[pose.viewpoint for pose in walk] for walk in world.walks],
+        walks=walks,
+        spaces=spaces,
         stopped=stopped,
         episodes=episodes[order],
         actions=np.concatenate(chosen)[order],
@@ -117,26 +144,25 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
 
 
 def sample(scores: Tensor, draws: Doubles) -> Ints:
-    """One action for each row of (B, C + 1) scores, by inverting its cumulative distribution."""
+    """One action for each row of (B, options + 1) scores, by inverting its cumulative distribution."""
     cumulative = scores.detach().double().softmax(1).cumsum(1).cpu().numpy()
     actions: Ints = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(1)
     return actions
 
 
-def _keep(tensors: Tensors, places: Ints) -> Tensors:
-    index = torch.from_numpy(places)
+def _keep(tensors: Tensors, places: list[int]) -> Tensors:
+    index = torch.tensor(places)
     return {name: tensor.index_select(0, index.to(tensor.device)) for name, tensor in tensors.items()}
 
 
-def _drop_features(
-    seen: ObservationBatch[Tensor], rate: float, channels: Tensor | None
-) -> ObservationBatch[Tensor]:
+def _drop_features(seen: Any, rate: float, channels: Tensor | None) -> Any:
     """Angles are never dropped. `channels` is (B, D), or None to drop each value by itself."""
+    names = [name for name in ("features", "panorama", "faced", "last_views") if name in seen._fields]
     if channels is None:
-        return seen._replace(
-            features=functional.dropout(seen.features, rate), panorama=functional.dropout(seen.panorama, rate)
-        )
-    owners = seen.cells // seen.slots.shape[1]
-    return seen._replace(
-        features=seen.features * channels[owners], panorama=seen.panorama * channels[:, None]
-    )
+        return seen._replace(**{name: functional.dropout(getattr(seen, name), rate) for name in names})
+    rows = seen.packing if isinstance(seen, ObservationBatch) else seen.views
+    kept = {"features": channels[rows.cells // rows.slots.shape[1]], "panorama": channels[:, None]}
+    if isinstance(seen, HistoryBatch):
+        kept["faced"] = channels[seen.moved > 0]
+        kept["last_views"] = kept["faced"].repeat_interleave(VIEWS, 0)
+    return seen._replace(**{name: getattr(seen, name) * kept[name] for name in names})

@@ -8,12 +8,13 @@ import numpy as np
 
 from vlnse.base.arrays import Ints
 from vlnse.base.errors import InputError
+from vlnse.models.registry import architecture
 from vlnse.training.config import TrainConfig
 from vlnse.training.guidance import Guide, guide_of
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
 from vlnse.world.splits import Split
-from vlnse.world.text import Tokenizer
+from vlnse.world.text import Tokenizer, cut
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class TaskStream:
     def __init__(self, split: Split, tokenizer: Tokenizer, config: TrainConfig, guided: bool, number: int):
         self.split, self.tokenizer, self.config, self.guided = split, tokenizer, config, guided
         self.seed, self.max_tokens = [config.seed, number], config.model["max_tokens"]
+        self._closed = architecture(config.arch).closes_cut_text
         # R2R's 14,000 tasks are all kept; augmented data's million are not.
         self._task = lru_cache(50_000)(self._make_task)
         self._order = lru_cache(2)(self._shuffle)
@@ -62,6 +64,6 @@ class TaskStream:
         graph = self.split.graphs[episode.scan]
         path = [graph.index[viewpoint] for viewpoint in episode.path]
         if ids := episode.token_ids:
-            return Task(episode, graph, path, np.array([*ids[:-1][: self.max_tokens - 1], ids[-1]]), None)
-        tokens = self.tokenizer.encode(episode.instruction, self.max_tokens)
+            return Task(episode, graph, path, np.array(cut(ids, self.max_tokens, self._closed)), None)
+        tokens = self.tokenizer.encode(episode.instruction, self.max_tokens, self._closed)
         return Task(episode, graph, path, tokens.ids, guide_of(episode, tokens) if self.guided else None)

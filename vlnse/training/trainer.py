@@ -20,7 +20,7 @@ from vlnse.runtimes.choice import torch_ensemble
 from vlnse.training import run_folder, schedule
 from vlnse.training.board import Board
 from vlnse.training.learner import Learner, part_of
-from vlnse.training.rollout import RolloutBatch
+from vlnse.training.rollout import RolloutBatch, most_steps
 from vlnse.training.run_folder import Progress, Validation
 from vlnse.training.setup import Setup
 from vlnse.training.tasks import TaskStream
@@ -117,12 +117,12 @@ class Trainer:
     def draw_batch(self, iteration: int) -> RolloutBatch:
         """This process's share of an iteration."""
         config, group = self.config, self.group
-        turn, source = divmod(iteration - 1, len(self.streams))
+        ratio = config.augmented_ratio * (len(self.streams) - 1)
+        cycle, place = divmod(iteration - 1, 1 + ratio)
+        source, turn = (1, cycle * ratio + place - 1) if place else (0, cycle)
         rollouts = [False] * bool(config.imitation_weight) + [True] * config.samples
         count, share = len(rollouts) * config.batch, slice(group.rank, None, group.size)
-        draws = np.random.default_rng(self._seed(iteration)).random(
-            (count, self.learner.policy.config.max_moves)
-        )
+        draws = np.random.default_rng(self._seed(iteration)).random((count, most_steps(self.learner.policy)))
         torch.manual_seed(self._seed(iteration, group.rank + 1))  # for dropout
         return RolloutBatch(
             tasks=self.streams[source].batch(turn, count)[share],
@@ -130,6 +130,7 @@ class Trainer:
             draws=draws[share],
             feature_dropout=config.feature_dropout,
             same_channels=config.environmental_dropout and source > 0,
+            end_at_goal=config.end_at_goal,
         )
 
     def _seed(self, iteration: int = 0, use: int = 0) -> int:
@@ -157,8 +158,13 @@ class Trainer:
         return metrics
 
     def _keep_best(self, latest: Validation, ends_period: bool) -> None:
-        def merit(validation: Validation) -> tuple[float, float]:
-            return validation.metrics["sr"], validation.metrics["spl"]
+        def merit(validation: Validation) -> tuple[float, ...]:
+            metrics = validation.metrics
+            return (
+                sum(metrics[name] for name in self.config.best_by.split("+")),
+                metrics["sr"],
+                metrics["spl"],
+            )
 
         if self.best is None or self.config.snapshots != "best" or merit(latest) > merit(self.best):
             weights = self.learner.policy.state_dict()

@@ -1,8 +1,8 @@
-"""What an agent sees, and the one layout in which batches reach a model."""
+"""What an agent sees, and the packed layout in which batches reach a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,10 +22,18 @@ A = TypeVar("A")  # a numpy array, or a torch tensor inside a model
 class Observation:
     heading: float  # the agent's own, in the map's frame
     elevation: float
-    features: Floats  # (C, D), the view towards each candidate; STOP is not among them
+    ids: Sequence[str]  # of the C candidates; STOP is not among them
+    features: Floats  # (C, D), the view towards each
     headings: Doubles  # (C,), relative to the agent's, clockwise
     elevations: Doubles  # (C,), from the horizon
     panorama: Floats | None = None  # (36, D), in the map's frame
+    # For members that keep a history or a map. An id then names one place for the whole episode.
+    viewpoint: str | None = None  # where the agent is
+    positions: Doubles | None = None  # (1 + C, 3), metres with z up: the agent's, then the candidates'
+
+    @property
+    def nbytes(self) -> int:
+        return self.features.nbytes + (0 if self.panorama is None else self.panorama.nbytes)
 
 
 class Packing(NamedTuple, Generic[A]):
@@ -72,6 +80,28 @@ def nearest_view(heading: ArrayLike, elevation: ArrayLike) -> Ints:
     return np.asarray(12 * row + column, np.int64)
 
 
+def direction(offsets: Doubles) -> tuple[Doubles, Doubles]:
+    """The headings, in the map's frame, and elevations of (..., 3) straight lines."""
+    dx, dy, dz = offsets.T
+    return np.arctan2(dx, dy), np.arctan2(dz, np.hypot(dx, dy))
+
+
+def arrays_of(batch: Any, prefix: str = "") -> dict[str, Any]:
+    """A batch's arrays by name. Those of a Packing inside it are named like "views.slots"."""
+    arrays: dict[str, Any] = {}
+    for name, value in zip(batch._fields, batch, strict=True):
+        arrays |= arrays_of(value, f"{name}.") if isinstance(value, Packing) else {prefix + name: value}
+    return arrays
+
+
+def with_arrays(batch: Any, arrays: Mapping[str, Any], prefix: str = "") -> Any:
+    """The inverse of `arrays_of`: a batch of the same kind, made of these."""
+    return type(batch)._make(
+        with_arrays(value, arrays, f"{name}.") if isinstance(value, Packing) else arrays[prefix + name]
+        for name, value in zip(batch._fields, batch, strict=True)
+    )
+
+
 def packing_of(lengths: Sequence[int]) -> Packing[np.ndarray]:
     counts = np.asarray(lengths)
     mask = np.arange(counts.max()) < counts[:, None]
@@ -93,7 +123,7 @@ def pack_observations(observations: Sequence[Observation], panoramas: bool) -> O
     is_move = np.ones(len(features), bool)
     is_move[np.cumsum(counts) - 1] = False
     angles = np.zeros((len(features), 4), np.float32)
-    angles[is_move] = _angles(
+    angles[is_move] = angle_features(
         np.concatenate([seen.headings for seen in observations]),
         np.concatenate([seen.elevations for seen in observations]),
     )
@@ -101,15 +131,16 @@ def pack_observations(observations: Sequence[Observation], panoramas: bool) -> O
     heading, elevation = np.array([(seen.heading, seen.elevation) for seen in observations]).T
     if panoramas:
         panorama = np.stack([seen.panorama for seen in observations])  # type: ignore[misc]
-        around = _angles(VIEW_HEADINGS - heading[:, None], VIEW_ELEVATIONS)
+        around = angle_features(VIEW_HEADINGS - heading[:, None], VIEW_ELEVATIONS)
     else:
         panorama, around = (np.zeros((len(counts), 0, size), np.float32) for size in (width, 4))
     return ObservationBatch(
-        _angles(heading, elevation), features, angles, *packing_of(counts), panorama, around
+        angle_features(heading, elevation), features, angles, *packing_of(counts), panorama, around
     )
 
 
-def _angles(heading: Doubles, elevation: Doubles) -> Floats:
+def angle_features(heading: Doubles, elevation: Doubles) -> Floats:
+    """(...,) to (..., 4)."""
     angles = np.empty((*heading.shape, 4), np.float32)
     angles[..., 0], angles[..., 1] = np.sin(heading), np.cos(heading)
     angles[..., 2], angles[..., 3] = np.sin(elevation), np.cos(elevation)

@@ -29,19 +29,31 @@ def start_pose(graph: Graph, episode: Episode) -> Pose:
     return Pose(graph.index[episode.path[0]], int(nearest_view(episode.heading, 0.0)))
 
 
-def move(graph: Graph, pose: Pose, candidate: int) -> Pose:
-    """Go to a neighbour, given by its place among the candidates, facing the view that showed it."""
-    neighbours = graph.neighbours[pose.viewpoint]
-    return Pose(neighbours.viewpoints.item(candidate), neighbours.views.item(candidate))
+def follow(graph: Graph, pose: Pose, path: Sequence[str]) -> list[Pose]:
+    """The pose at each viewpoint of a path. The agent arrives facing the view that showed it."""
+    poses = []
+    for name in path:
+        neighbours, there = graph.neighbours[pose.viewpoint], graph.index[name]
+        pose = Pose(there, neighbours.views.item(neighbours.viewpoints.tolist().index(there)))
+        poses.append(pose)
+    return poses
 
 
 def observe(graph: Graph, features: ViewFeatures, pose: Pose) -> Observation:
     viewpoint, view = pose
-    _, views, headings, elevations = graph.neighbours[viewpoint]
-    panorama = features.panorama(graph.scan, graph.viewpoints[viewpoint])
-    heading = _HEADINGS[view]
+    neighbours, views, headings, elevations = graph.neighbours[viewpoint]
+    names, around = graph.viewpoints, neighbours.tolist()
+    panorama = features.panorama(graph.scan, names[viewpoint])
     return Observation(
-        heading, _ELEVATIONS[view], panorama.take(views, axis=0), headings - heading, elevations, panorama
+        _HEADINGS[view],
+        _ELEVATIONS[view],
+        [names[each] for each in around],
+        panorama.take(views, axis=0),
+        headings - _HEADINGS[view],
+        elevations,
+        panorama,
+        names[viewpoint],
+        graph.positions.take([viewpoint, *around], axis=0),
     )
 
 
@@ -59,5 +71,8 @@ class Simulator:
     def observe(self, rows: Sequence[int]) -> list[Observation]:
         return [observe(self.graphs[row], self.features, self.walks[row][-1]) for row in rows]
 
-    def move(self, row: int, candidate: int) -> None:
-        self.walks[row].append(move(self.graphs[row], self.walks[row][-1], candidate))
+    def move(self, row: int, path: Sequence[str]) -> None:
+        self.walks[row] += follow(self.graphs[row], self.walks[row][-1], path)
+
+    def visited(self, row: int) -> set[str]:
+        return {self.graphs[row].viewpoints[pose.viewpoint] for pose in self.walks[row]}

@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from itertools import groupby
+from operator import itemgetter
+from typing import Literal, NamedTuple, TypeVar
+from unicodedata import category, normalize
 
 import numpy as np
 import tokenizers
@@ -15,7 +18,10 @@ from vlnse.base.arrays import Ints
 from vlnse.base.errors import InputError
 
 TextKind = Literal["word-pieces", "words"]  # BERT's, and EnvDrop's
+T = TypeVar("T")
 
+LEAST_KNOWN = 1 / 3  # of an instruction's words
+_LETTERS_AND_EMOJI = {"Ll", "Lu", "Lo", "So"}  # Unicode's categories
 _SPECIAL = {"word-pieces": ["[PAD]", "[UNK]", "[CLS]", "[SEP]"], "words": ["<PAD>", "<UNK>", "<EOS>"]}
 _WORD = r"\p{L}\p{N}_"
 _MARK = r"[!-/:-@\[-`{-~]"
@@ -40,20 +46,65 @@ class Tokens:
         return np.where(self.spans[:, 1] > self.spans[:, 0], places, -1)
 
 
+class Familiarity(NamedTuple):
+    """How much of an instruction a vocabulary knows."""
+
+    words: int
+    unknown: list[str]  # not in the vocabulary, or only letter by letter
+    doubtful: list[str]  # those, and words that are made of scraps, as gibberish is
+
+    @property
+    def is_enough(self) -> bool:
+        return self.words > 0 and self.words - len(self.doubtful) >= LEAST_KNOWN * self.words
+
+
 class Tokenizer:
     def __init__(self, definition: str):
         self.definition = definition
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._unknown = self._tokenizer.token_to_id(self._tokenizer.model.unk_token)
 
     @property
     def size(self) -> int:
         return int(max(self._tokenizer.get_vocab().values())) + 1
 
-    def encode(self, text: str, max_tokens: int) -> Tokens:
-        """An over-long instruction loses its end, and keeps its closing mark."""
+    def encode(self, text: str, max_tokens: int, closed: bool = True) -> Tokens:
+        """An over-long instruction loses its end. If `closed`, it keeps its closing mark."""
         encoding = self._tokenizer.encode(text)
-        keep = [*range(min(len(encoding), max_tokens) - 1), -1]
-        return Tokens(text, np.array(encoding.ids)[keep], np.array(encoding.offsets)[keep], len(encoding))
+        ids, spans = (np.array(cut(part, max_tokens, closed)) for part in (encoding.ids, encoding.offsets))
+        return Tokens(text, ids, spans, len(encoding))
+
+    def familiarity(self, text: str) -> Familiarity:
+        """Of the whole text, however long. Numbers and punctuation are not words."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        words, unknown, doubtful = 0, [], []
+        rows = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
+        for _, group in groupby(rows, itemgetter(0)):
+            _, ids, spans = zip(*group, strict=True)
+            word = text[spans[0][0] : spans[-1][1]]
+            if not (word.isalpha() or any(category(letter) in _LETTERS_AND_EMOJI for letter in word)):
+                continue
+            words += 1
+            pieces = [end - start for start, end in spans]
+            if self._unknown in ids or _is_spelt_out(word, pieces):
+                unknown.append(word)
+                doubtful.append(word)
+            elif len(pieces) > 1 and pieces[0] < max(3, min(4, len(word) / 2)):  # it has no known stem
+                doubtful.append(word)
+        return Familiarity(words, unknown, doubtful)
+
+
+def cut(tokens: Sequence[T], max_tokens: int, closed: bool) -> Sequence[T]:
+    if closed and len(tokens) > max_tokens:
+        return [*tokens[: max_tokens - 1], tokens[-1]]
+    return tokens[:max_tokens]
+
+
+def _is_spelt_out(word: str, pieces: Sequence[int]) -> bool:
+    """BERT's vocabulary has the letters of many scripts, so it can spell words that it has never met."""
+    if len(pieces) == 1:
+        return len(word) == 1 and not normalize("NFD", word)[0].isascii()
+    return pieces.count(1) > len(pieces) / 2 and max(pieces) < 3
 
 
 def tokenizer_from_vocabulary(kind: TextKind, vocabulary: Sequence[str]) -> Tokenizer:

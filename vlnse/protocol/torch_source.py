@@ -1,30 +1,30 @@
-"""An ensemble file, served by torch. Only `--ensemble` imports this, so that bundles need no torch."""
+"""An ensemble file, run by torch. It is imported only for those, so that bundles need no torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from vlnse.base.devices import choose_device
 from vlnse.base.errors import InputError
 from vlnse.base.files import key_of
+from vlnse.base.precisions import Precision
 from vlnse.bundle.agreement import agreement_on_scripts
-from vlnse.bundle.recording import TOLERANCE, play, worst_errors
+from vlnse.bundle.recording import TOLERANCE, record, step_errors
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
 from vlnse.ensemble.engine import Ensemble
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
 from vlnse.members.loading import check_unchanged, load_member, member_names
+from vlnse.protocol.sources import Contents, LoadedEnsemble
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.runtimes.stacked_backend import stacked_ensemble
-from vlnse_server.logs import log
-from vlnse_server.sources import Contents, Loaded
 
 
 @dataclass(frozen=True)
 class TorchSource:
     path: Path
     device: str
-    precision: str
+    precision: Precision
     min_agreement: float
+    tell: Callable[..., None]  # hears of an event by name, with its fields as keywords
 
     def takes_pictures(self) -> bool:
         return False
@@ -36,8 +36,10 @@ class TorchSource:
         for entry in read_ensemble_file(self.path).members:
             check_unchanged(entry)
 
-    def load(self) -> Loaded:
+    def load(self) -> LoadedEnsemble:
         device, half = choose_device(self.device), self.precision == "fp16"
+        if self.precision == "int8":
+            raise InputError("int8 is for bundles. Make one with `vlnse-export --precision int8`.")
         if half and device.type == "cpu":
             raise InputError(
                 "--precision fp16 needs a GPU. For a CPU, serve a `vlnse-export --precision int8`."
@@ -46,18 +48,20 @@ class TorchSource:
         members = list(map(load_member, file.members, member_names(file.members)))
         for member in members:
             if member.assumptions:
-                log("assumed", member=member.name, settings=list(member.assumptions))
+                self.tell("assumed", member=member.name, settings=list(member.assumptions))
         if device.type == "cpu":  # where members are quicker side by side, a core each
             ensemble = torch_ensemble(members, file.vote)
         else:
-            ensemble = stacked_ensemble(members, file.vote, device, half)
+            ensemble = torch_ensemble(members, file.vote, device, stacked=True, half=half)
             self.check(ensemble, torch_ensemble(members, file.vote, device))
-        return Loaded(self._contents_of(file), self.precision, ensemble, None)
+        return LoadedEnsemble(self._contents_of(file), self.precision, ensemble, None)
 
     def check(self, stacked: Ensemble, plain: Ensemble) -> None:
         """Nothing is served from a device on which stacking or recording goes wrong."""
         scripts = varied_scripts(plain.spec)
-        error = worst_errors(list(chain(*play(stacked, scripts))), list(chain(*play(plain, scripts)))).max()
+        error = step_errors(
+            stacked, scripts, record(plain, scripts), states_too=self.precision == "fp32"
+        ).max()
         if error > TOLERANCE and (self.precision == "fp32" or error == float("inf")):
             raise InputError(
                 f"On {stacked.provider} in {self.precision}, the members miss plain torch's scores by "
@@ -66,7 +70,7 @@ class TorchSource:
         if self.precision != "fp32":
             agreement = agreement_on_scripts(stacked, plain, typical_scripts(plain.spec))
             agreement.require(self.min_agreement, "Serve it in fp32.")
-            log("agreement", **agreement.model_dump())
+            self.tell("agreement", **agreement.model_dump())
 
     def _pinned(self) -> EnsembleFile:
         """With every member's checksum, so that loading refuses one that is being replaced."""

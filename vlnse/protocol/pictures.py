@@ -1,13 +1,43 @@
 """A step's pictures are replaced by their features. From there on it is a step like any other."""
 
+from dataclasses import dataclass, field
+
 from vlnse.base.arrays import Floats
+from vlnse.pictures.decoding import Picture, read_panorama, read_view
+from vlnse.pictures.projection import cut_panorama
+from vlnse.pictures.spec import Pixels, Preprocessing
+from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.refusals import invalid
+from vlnse.protocol.requests import FLOAT32, MAX_HEADING, read_observation
+from vlnse.protocol.sources import LoadedEnsemble
 from vlnse.world.observation import VIEWS, nearest_view
 from vlnse_client import navigator_pb2 as wire
-from vlnse_server.bundles import Served
-from vlnse_server.limits import Limits
-from vlnse_server.picture_lanes import Sent
-from vlnse_server.refusals import invalid
-from vlnse_server.requests import FLOAT32, MAX_HEADING, read_observation
+
+
+@dataclass(frozen=True)
+class Sent:
+    """One candidate's picture, or a panorama and the views to cut from it."""
+
+    name: str
+    data: bytes
+    heading: float | None = None  # of a panorama's centre column
+    views: list[int] = field(default_factory=list)
+
+    @property
+    def count(self) -> int:
+        return 1 if self.heading is None else len(self.views)
+
+    def read(self, max_pixels: int) -> Picture:
+        """Its header alone, which is quick. This and `cut` raise InputError."""
+        return (read_view if self.heading is None else read_panorama)(self.data, self.name, max_pixels)
+
+    def cut(self, picture: Picture, preprocessing: Preprocessing) -> list[Pixels]:
+        """Decode it, into the encoder's input for each view."""
+        image = picture.decode()
+        if self.heading is None:
+            return [preprocessing.prepare(image)]
+        views = cut_panorama(image, self.heading, self.views, preprocessing.window)
+        return [preprocessing.prepare(view) for view in views]
 
 
 def has_pictures(seen: wire.Observation) -> bool:
@@ -17,10 +47,10 @@ def has_pictures(seen: wire.Observation) -> bool:
 class Pictures:
     """Takes the pictures out of `seen` and checks the rest of it, before they have cost anything."""
 
-    def __init__(self, seen: wire.Observation, served: Served, limits: Limits) -> None:
-        if served.encoder is None:
+    def __init__(self, seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits) -> None:
+        if loaded.encoder is None:
             raise invalid(
-                f"Bundle {served.id} has no picture encoder, and features from any other encoder than the "
+                f"Bundle {loaded.id} has no picture encoder, and features from any other encoder than the "
                 "members' own would give confident nonsense. Send features, or serve a bundle whose members "
                 "were trained on a file from `vlnse features` and exported with their encoder."
             )
@@ -31,7 +61,7 @@ class Pictures:
         seen.ClearField("panorama_picture")
         seen.ClearField("panorama_heading")
 
-        blank = bytes(FLOAT32.itemsize * served.spec.features.width)
+        blank = bytes(FLOAT32.itemsize * loaded.spec.features.width)
         for candidate in seen.candidates[: limits.max_candidates]:  # more are refused below
             name = repr(candidate.id[: limits.max_id_chars])
             if data := candidate.picture:
@@ -43,17 +73,17 @@ class Pictures:
             elif panorama and not candidate.features:
                 self._cut.append(candidate)
                 candidate.features = blank
-        self._whole = bool(panorama) and served.needs_panorama
+        self._whole = bool(panorama) and loaded.needs_panorama
         if self._whole:
             seen.panorama = blank * VIEWS
-        read_observation(seen, served, limits)
+        read_observation(seen, loaded, limits)
 
         # As in training, a candidate is shown by the nearest of the 36 views in the map's frame.
         self._showing = [int(nearest_view(seen.heading + each.heading, each.elevation)) for each in self._cut]
         self._views = sorted(range(VIEWS) if self._whole else set(self._showing))
         if panorama:
             self.sent.append(Sent("The panorama", panorama, heading, self._views))
-        width, height = served.encoder.spec.preprocessing.crop
+        width, height = loaded.encoder.spec.preprocessing.crop
         self.nbytes = 3 * width * height * sum(each.count for each in self.sent)  # waiting for the encoder
 
     def fill_in(self, features: list[Floats]) -> None:

@@ -1,0 +1,1 @@
+"""What `import vlnse` offers."""

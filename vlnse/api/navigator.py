@@ -1,0 +1,164 @@
+"""An ensemble in this process, behind the client's interface."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Lock
+from typing import Self
+
+import numpy as np
+
+import vlnse_client
+from vlnse.base.errors import InputError
+from vlnse.base.terminal import note
+from vlnse.ensemble.engine import EpisodeState
+from vlnse.protocol import replies, requests
+from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.pictures import Pictures, has_pictures
+from vlnse.protocol.refusals import Refused, invalid
+from vlnse.protocol.sources import BundleSource, LoadedEnsemble
+from vlnse_client import navigator_pb2 as wire
+from vlnse_client.answers import decode_decision, decode_description
+from vlnse_client.episode import encode_start
+from vlnse_client.errors import from_refusal
+from vlnse_client.observation import fill_observation
+
+_LIMITS = RequestLimits()
+
+
+def load(path: str | os.PathLike[str], device: str = "auto") -> "Navigator":
+    """Open a bundle, which needs no torch, or an ensemble file. `device` is auto, cpu or cuda."""
+    if not (found := Path(path).expanduser()).exists():
+        raise InputError(f"{path} does not exist. Give a bundle's folder or an ensemble file.")
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device is auto, cpu or cuda, not {device!r}.")
+    if found.is_dir():
+        return Navigator(BundleSource(found, device).load())
+    from vlnse.protocol.torch_source import TorchSource
+
+    def tell(event: str, member: str, settings: list[str]) -> None:
+        note(f"{member}: {event} {', '.join(settings)}")
+
+    return Navigator(TorchSource(found, device, "fp32", 1.0, tell).load())
+
+
+class Navigator:
+    """As `vlnse_client.Client`. Safe to share among threads, each with episodes of its own."""
+
+    def __init__(self, loaded: LoadedEnsemble):
+        self._loaded: LoadedEnsemble | None = loaded
+
+    @property
+    def loaded(self) -> LoadedEnsemble:
+        if self._loaded is None:
+            raise vlnse_client.UsageError("The navigator is closed.")
+        return self._loaded
+
+    def describe(self, timeout: float | None = None) -> vlnse_client.Description:
+        return decode_description(replies.description(self.loaded, _LIMITS))
+
+    def episode(
+        self,
+        instruction: str,
+        truncate: bool = False,
+        max_moves: int | None = None,
+        bundle: str | None = None,
+        attention: bool = False,
+        wait: bool = False,
+        timeout: float | None = None,
+        allow_unfamiliar: bool = False,
+    ) -> "Episode":
+        """`wait` and `timeout` are taken so that a client's loop runs as it is. Nothing here has to wait."""
+        return Episode(
+            self, encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar)
+        )
+
+    def close(self) -> None:
+        self._loaded = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Episode:
+    """As `vlnse_client.Episode`."""
+
+    steps = replays = 0
+
+    def __init__(self, navigator: Navigator, start: wire.Start):
+        self._navigator, self._stepping, loaded = navigator, Lock(), navigator.loaded
+        with _as_the_clients_errors():
+            instruction = requests.read_start(start, loaded, _LIMITS)
+        self._started = started = replies.started(start, instruction, loaded, _LIMITS)
+        self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
+        self.unknown_words, self.unfamiliar = instruction.unknown_words, instruction.unfamiliar
+        self._state: EpisodeState | None = loaded.ensemble.start([instruction])[0]
+
+    def step(
+        self, observation: vlnse_client.Observation, timeout: float | None = None
+    ) -> vlnse_client.Decision:
+        """Decide on one observation. A step that raises counts as never taken."""
+        if not self._stepping.acquire(blocking=False):
+            raise vlnse_client.UsageError("This episode is already in a step. Its steps must not overlap.")
+        try:
+            with _as_the_clients_errors():
+                return self._step(observation)
+        finally:
+            self._stepping.release()
+
+    def close(self) -> None:
+        self._state = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _step(self, observation: vlnse_client.Observation) -> vlnse_client.Decision:
+        if (state := self._state) is None:
+            raise vlnse_client.UsageError("The episode is closed.")
+        loaded, began, seen, message = (
+            self._navigator.loaded,
+            time.monotonic(),
+            wire.Observation(),
+            wire.Decision(),
+        )
+        fill_observation(seen, observation)
+        if has_pictures(seen):
+            _encode_pictures(Pictures(seen, loaded, _LIMITS), loaded)
+            message.encoded.CopyFrom(seen)
+        space = requests.advance(state.space, requests.read_observation(seen, loaded, _LIMITS))
+        [outcome] = loaded.ensemble.run(loaded.ensemble.step_work([state], [space]))
+        replies.fill_decision(message, outcome, self._started)
+        if space.steps <= _LIMITS.max_steps:  # past that, each step replaces the last, as on a server
+            self._state = outcome.state
+        self.steps += 1
+        message.batch_size, message.compute_seconds = 1, time.monotonic() - began
+        return decode_decision(message, self._started, message.compute_seconds)
+
+
+def _encode_pictures(pictures: Pictures, loaded: LoadedEnsemble) -> None:
+    assert loaded.encoder
+    try:
+        read = [(each, each.read(_LIMITS.max_picture_pixels)) for each in pictures.sent]
+        views = [
+            view for each, picture in read for view in each.cut(picture, loaded.encoder.spec.preprocessing)
+        ]
+    except InputError as error:
+        raise invalid(str(error)) from None
+    batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
+    pictures.fill_in([row for batch in batches for row in loaded.encoder.encode(batch)])
+
+
+@contextmanager
+def _as_the_clients_errors() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        raise from_refusal(refusal.cause, str(refusal)) from None

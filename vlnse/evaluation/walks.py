@@ -1,0 +1,71 @@
+"""What evaluation is the same in, whether the ensemble is in this process or behind a server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.ensemble.action_space import best_unvisited
+from vlnse.world.episodes import Episode
+from vlnse.world.metrics import Scores, score_walk, summarise
+from vlnse.world.simulator import Pose, Simulator
+from vlnse.world.splits import Split
+
+MOST_UNFAMILIAR = 0.1  # of a split's instructions. In R2R's and RxR's English ones it is far less
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    split: Split
+    walks: list[list[Pose]]  # in the split's order
+    truncated: int  # how many instructions were cut
+    unfamiliar: int  # and how many a server would refuse, as the members know too few of their words
+
+    def scores(self) -> list[Scores]:
+        self.split.require_goals()
+        return [
+            score_walk(self.split.graphs[episode.scan], episode, [pose.viewpoint for pose in walk])
+            for episode, walk in zip(self.split.episodes, self.walks, strict=True)
+        ]
+
+    def metrics(self) -> dict[str, float]:
+        return summarise(self.scores())
+
+
+def instruction_text(episode: Episode) -> str:
+    if not episode.instruction:
+        raise InputError(f"Episode {episode.id} has token ids but no text. Such files are only for training.")
+    return episode.instruction
+
+
+def check_familiar(split: Split, reasons: Sequence[tuple[int, str]]) -> None:
+    """`reasons` has the place of each episode that a server would refuse, and why. A few may be walked."""
+    if len(reasons) > MOST_UNFAMILIAR * len(split.episodes):
+        place, reason = reasons[0]
+        raise InputError(
+            f"The members cannot read at least {len(reasons):,} of the {len(split.episodes):,} instructions "
+            f"of {split.name}. Episode {split.episodes[place].id} is one: {reason}"
+        )
+
+
+class Advice(Protocol):
+    """The engine's decision, or the client's."""
+
+    @property
+    def stop(self) -> bool: ...
+    @property
+    def path(self) -> Sequence[str]: ...
+    @property
+    def options(self) -> Sequence[str]: ...
+    @property
+    def scores(self) -> Floats: ...
+
+
+def follow(world: Simulator, row: int, decision: Advice, no_revisit: bool = False) -> bool:
+    """Act on a decision, and say whether the episode goes on."""
+    path = decision.path
+    if no_revisit and not decision.stop and path[-1] in (visited := world.visited(row)):
+        path = best_unvisited(decision.options, decision.scores, visited)
+    world.move(row, path)
+    return bool(path) and not decision.stop

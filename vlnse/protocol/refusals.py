@@ -1,0 +1,11 @@
+"""A request that is not served. The cause labels metrics and logs; only the caller sees the message."""
+
+
+class Refused(Exception):
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def invalid(message: str) -> Refused:
+    return Refused("invalid_input", message)

@@ -1,0 +1,89 @@
+"""From what the engine gives to what a client gets."""
+
+import math
+
+from vlnse.ensemble.engine import Outcome
+from vlnse.ensemble.instruction import Instruction
+from vlnse.ensemble.topological_map import MAX_NODES
+from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.refusals import Refused
+from vlnse.protocol.sources import LoadedEnsemble
+from vlnse_client import navigator_pb2 as wire
+
+_STOP_REASONS = {
+    None: wire.STOP_REASON_UNSPECIFIED,
+    "chosen": wire.STOP_REASON_CHOSEN,
+    "no_candidates": wire.STOP_REASON_NO_CANDIDATES,
+    "move_limit": wire.STOP_REASON_MOVE_LIMIT,
+}
+
+
+def started(
+    start: wire.Start, instruction: Instruction, loaded: LoadedEnsemble, limits: RequestLimits
+) -> wire.Started:
+    return wire.Started(
+        bundle=loaded.id,
+        truncated=instruction.truncated,
+        max_moves=start.max_moves or loaded.spec.max_moves,
+        max_steps=limits.max_steps,
+        features_identity=loaded.features_identity,
+        words=instruction.words if start.attention else [],
+        unknown_words=instruction.unknown_words,
+        unfamiliar=instruction.unfamiliar or "",
+    )
+
+
+def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Started) -> None:
+    # Plain lists, because on a handful of numbers they are several times quicker than numpy.
+    scores: list[float] = outcome.scores.tolist()
+    members: list[list[float]] = outcome.member_scores.tolist()
+    if not math.isfinite(sum(scores) + sum(map(sum, members))):
+        raise Refused(
+            "model_failure",
+            "The model's scores for this observation are not finite (NaN or infinity). Check the scale of "
+            "its features.",
+        )
+    decision, top = outcome.decide(episode.max_moves), sorted(scores, reverse=True)
+    message.number, message.bundle = outcome.state.steps, episode.bundle
+    message.choice, message.stop_reason = decision.choice, _STOP_REASONS[decision.stop_reason]
+    if not decision.stop:
+        message.candidate = decision.path[-1]
+    message.options.extend(decision.options)
+    message.path.extend(decision.path)
+    message.scores.extend(scores)
+    message.probabilities.extend(outcome.probabilities.tolist())
+    best, agreeing = scores.index(top[0]), 0
+    for own in members:
+        message.member_scores.extend(own)
+        agreeing += own[best] == max(own)
+    message.agreement = agreeing / len(members)
+    message.margin = top[0] - top[1] if decision.options else math.inf
+    if episode.words:
+        message.attention.extend(outcome.attention().tolist())
+
+
+def description(loaded: LoadedEnsemble, limits: RequestLimits) -> wire.Description:
+    spec = loaded.spec
+    return wire.Description(
+        bundle=loaded.id,
+        members=[wire.Member(name=member.name, arch=member.arch) for member in spec.members],
+        vote=spec.vote,
+        provider=loaded.ensemble.provider,
+        precision=loaded.precision,
+        feature_width=spec.features.width,
+        features_name=spec.features.name or "",
+        features_identity=loaded.features_identity,
+        needs_panorama=spec.needs_panorama,
+        needs_viewpoint=spec.needs_viewpoint,
+        keeps_map=spec.keeps_map,
+        max_moves=spec.max_moves,
+        max_tokens=spec.max_tokens,
+        encoder=loaded.encoder.spec.name if loaded.encoder else "",
+        limits=wire.Limits(
+            max_candidates=limits.max_candidates,
+            max_instruction_chars=limits.max_instruction_chars,
+            max_steps=limits.max_steps,
+            max_map_nodes=MAX_NODES,
+            max_picture_pixels=limits.max_picture_pixels,
+        ),
+    )

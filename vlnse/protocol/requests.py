@@ -1,0 +1,180 @@
+"""From what a client sent to what the engine takes. Nothing gets past here unchecked."""
+
+import math
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from vlnse.base.arrays import Doubles, Floats
+from vlnse.base.errors import InputError
+from vlnse.ensemble.action_space import ActionSpace
+from vlnse.ensemble.instruction import Instruction
+from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.refusals import Refused, invalid
+from vlnse.protocol.sources import LoadedEnsemble
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.observation import VIEWS, Observation, nearest_view
+from vlnse_client import navigator_pb2 as wire
+
+FLOAT32 = np.dtype("<f4")
+MAX_REACH = 100  # metres to a candidate, along any axis. R2R's longest edge is far shorter
+ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
+MAX_HEADING, MAX_ELEVATION = 4 * math.pi + ROUNDING, math.pi / 2 + ROUNDING
+
+
+def read_request(data: bytes) -> wire.Request:
+    try:
+        return wire.Request.FromString(data)
+    except DecodeError:
+        raise invalid("The message is not a vlnse.v1.Request.") from None
+
+
+def read_start(start: wire.Start, loaded: LoadedEnsemble, limits: RequestLimits) -> Instruction:
+    if start.bundle and start.bundle != loaded.id:
+        raise Refused(
+            "bundle_mismatch",
+            f"The episode is pinned to bundle {start.bundle[:64]!r}, and the server has {loaded.id!r}.",
+        )
+    if start.HasField("replay") and start.replay.features_identity != loaded.features_identity:
+        _check_features(start.replay.features_identity, loaded)
+    if start.max_moves > (cap := min(limits.max_steps, loaded.spec.move_cap or limits.max_steps)):
+        raise invalid(f"max_moves is {start.max_moves}, and the limit is {cap}.")
+    text = start.instruction
+    if len(text) > limits.max_instruction_chars:
+        raise invalid(
+            f"The instruction is too long: it has {len(text)} characters, and the limit is "
+            f"{limits.max_instruction_chars}."
+        )
+    try:
+        instruction = loaded.ensemble.tokenize(text, start.truncate)
+    except InputError as error:
+        raise invalid(str(error)) from None
+    if instruction.unfamiliar and not start.allow_unfamiliar:
+        raise invalid(instruction.unfamiliar)
+    return instruction
+
+
+def advance(space: ActionSpace, seen: Observation) -> ActionSpace:
+    try:
+        return space.after(seen)
+    except InputError as error:
+        raise invalid(str(error)) from None
+
+
+def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits) -> Observation:
+    candidates, pose = seen.candidates, (seen.heading, seen.elevation)
+    if len(candidates) > limits.max_candidates:
+        raise invalid(f"There are {len(candidates)} candidates, and the limit is {limits.max_candidates}.")
+    _check_angles(*pose, None)
+    width = loaded.spec.features.width
+    panorama = _read_panorama(seen.panorama, loaded)
+    ids: list[str] = []
+    angles: list[float] = []
+    rows = []
+    for candidate in candidates[:]:  # a slice is quicker than the iterator
+        name, heading, elevation = candidate.id, candidate.heading, candidate.elevation
+        row = candidate.features
+        if not 0 < len(name) <= limits.max_id_chars:
+            raise invalid(
+                f"A candidate's id must have 1 to {limits.max_id_chars} characters, not {len(name)}."
+            )
+        if name in ids:
+            raise invalid(f"The candidate id {name!r} is repeated. Ids must be unique within a step.")
+        _check_angles(heading, elevation, name)
+        if not row and panorama is not None:
+            row = panorama[nearest_view(seen.heading + heading, elevation)].tobytes()
+        if len(row) != 4 * width:
+            raise invalid(
+                f"Candidate {name!r} has features of width {len(row) / 4:.10g}, and the bundle needs "
+                f"{width} float32 values."
+            )
+        ids.append(name)
+        angles += (heading, elevation)
+        rows.append(row)
+    features = np.ndarray((len(rows), width), FLOAT32, b"".join(rows))
+    if not _is_finite(features):
+        name = ids[np.isfinite(features).all(1).argmin()]
+        raise invalid(f"The features of candidate {name!r} are not finite: they hold NaN or infinity.")
+    for views in (features, panorama):
+        if views is not None and (fault := loaded.spec.features.scale_fault(views)):
+            raise invalid(
+                f"The features are not on the members' scale: {fault}. Check how they are computed."
+            )
+    both, places = np.array(angles), _read_places(seen, loaded, limits) if loaded.needs_viewpoint else ()
+    return Observation(*pose, ids, features, both[::2], both[1::2], panorama, *places)
+
+
+def _read_places(
+    seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits
+) -> tuple[str, Doubles | None]:
+    """The viewpoint, and the positions of the agent and its candidates."""
+    if not 0 < len(seen.viewpoint) <= limits.max_id_chars:
+        raise invalid(
+            "A member of this bundle remembers where the agent has been, so it needs the observation's "
+            f"viewpoint: an id of 1 to {limits.max_id_chars} characters for the place where it is. "
+            "After a move, give the id of the candidate at which it arrived."
+        )
+    placed: list[wire.Observation | wire.Candidate] = [seen, *seen.candidates]
+    if lacking := [each for each in placed if not each.HasField("position")]:
+        if not loaded.spec.keeps_map:
+            return seen.viewpoint, None
+        owner = (
+            f"candidate {lacking[0].id!r}" if isinstance(lacking[0], wire.Candidate) else "the observation"
+        )
+        raise invalid(
+            f"The members of this bundle keep a map, so {owner} needs a position: (x, y, z) in metres."
+        )
+    positions = np.array([(each.position.x, each.position.y, each.position.z) for each in placed])
+    if not np.isfinite(positions).all():
+        raise invalid("A position is not finite: it holds NaN or infinity.")
+    if (reach := np.abs(positions - positions[0]).max()) > MAX_REACH:
+        raise invalid(
+            f"A candidate's position is {reach:g} from the agent's, and the limit is {MAX_REACH} m. Give all "
+            "positions in metres, in the map's frame."
+        )
+    return seen.viewpoint, positions
+
+
+def _read_panorama(data: bytes, loaded: LoadedEnsemble) -> Floats | None:
+    width = loaded.spec.features.width
+    if not data:
+        if loaded.needs_panorama:
+            picture = ", or a panorama_picture" if loaded.encoder else ""
+            raise invalid(
+                f"A member of this bundle needs the panorama, of shape ({VIEWS}, {width}){picture}."
+            )
+        return None
+    if len(data) != 4 * VIEWS * width:
+        raise invalid(f"The panorama has width {len(data) / 4 / VIEWS:.10g}, and the bundle needs {width}.")
+    panorama = np.ndarray((VIEWS, width), FLOAT32, data)
+    if not _is_finite(panorama):
+        raise invalid("The panorama is not finite: it holds NaN or infinity.")
+    return panorama
+
+
+def _is_finite(values: Floats) -> bool:
+    return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # twice as quick as all()
+
+
+def _check_angles(heading: float, elevation: float, candidate: str | None) -> None:
+    if abs(heading) <= MAX_HEADING and abs(elevation) <= MAX_ELEVATION:
+        return
+    owner = "the agent" if candidate is None else f"candidate {candidate!r}"
+    name, value, limit = (
+        ("elevation", elevation, "pi/2") if abs(heading) <= MAX_HEADING else ("heading", heading, "4 pi")
+    )
+    if not math.isfinite(value):
+        raise invalid(f"The {name} of {owner} is {value}. It must be finite, not NaN or infinity.")
+    raise invalid(f"The {name} of {owner} is {value:g}, past {limit}: is it in degrees? Send radians.")
+
+
+def _check_features(identity: str, loaded: LoadedEnsemble) -> None:
+    try:
+        conflict = FeatureIdentity.model_validate_json(identity).conflict(loaded.spec.features)
+    except ValueError:
+        raise invalid("Replay.features_identity must be the one from the episode's first Started.") from None
+    if conflict:
+        raise Refused(
+            "bundle_mismatch",
+            f"The episode's features are not those that bundle {loaded.id} reads: {conflict[:200]}.",
+        )

@@ -1,0 +1,49 @@
+"""Episodes' tensors in main memory, as numpy arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vlnse.ensemble.runtime import Lengths, Named, Store
+from vlnse.ensemble.spec import Ragged
+
+
+class Kept(NamedTuple):
+    arrays: Named  # without the batch axis, and without padding
+    nbytes: int
+
+
+class HostStore(Store):
+    def __init__(self, ragged: Mapping[str, Ragged]):
+        self._ragged = ragged
+
+    def keep(self, batch: Named, lengths: Lengths) -> list[Kept]:
+        """It copies, so that no episode keeps a whole batch alive."""
+        episodes: list[Named] = [{} for _ in lengths["tokens"]]
+        for name, array in batch.items():
+            ragged = self._ragged.get(name)
+            before = (slice(None),) * (ragged.axis - 1 if ragged else 0)
+            for row, own in enumerate(episodes):
+                own[name] = array[
+                    (row, *before, slice(lengths[ragged.length][row]) if ragged else ...)
+                ].copy()
+        return [Kept(own, sum(array.nbytes for array in own.values())) for own in episodes]
+
+    def gather(self, tickets: Sequence[Kept]) -> Named:
+        if len(tickets) == 1:
+            return {name: array[None] for name, array in tickets[0].arrays.items()}
+        batch: Named = {}
+        for name, first in tickets[0].arrays.items():
+            parts = [ticket.arrays[name] for ticket in tickets]
+            ragged = self._ragged.get(name)
+            if ragged is None:
+                batch[name] = np.array(parts)
+                continue
+            axis, shape = ragged.axis - 1, list(first.shape)
+            shape[axis] = max(part.shape[axis] for part in parts)
+            batch[name] = np.zeros((len(parts), *shape), first.dtype)
+            before = (slice(None),) * axis
+            for row, part in enumerate(parts):
+                batch[name][(row, *before, slice(part.shape[axis]))] = part
+        return batch
