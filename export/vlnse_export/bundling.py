@@ -8,15 +8,14 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from vlnse.base.errors import InputError
-from vlnse.base.files import atomic, read_json
+from vlnse.base.files import atomic, check_output, holds_keys, read_json
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
 from vlnse.bundle.manifest import MANIFEST, TOKENIZER, Manifest, member_folder, write_manifest
 from vlnse.ensemble.spec import Vote
 from vlnse.members.ensemble_file import read_ensemble_file
-from vlnse.members.loading import load_members
+from vlnse.members.loading import joint_history, load_members
 from vlnse.members.member import Member
 from vlnse.pictures.spec import recorded_encoder
 from vlnse.runtimes.choice import torch_ensemble
@@ -36,12 +35,14 @@ class Options:
 
 def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = None) -> Manifest:
     file = read_ensemble_file(ensemble_file)
-    _check_replaceable(out)
+    _check_bundle_output(out)
     members = load_members(file.members)
+    edited = "search" in file.provenance and not file.choice  # so its figures are another ensemble's
     provenance: dict[str, JsonValue] = {
         "ensemble_file": ensemble_file.name,
-        "metrics": file.metrics,
-        "search": file.provenance,
+        "metrics": {} if edited else file.metrics,
+        "search": {} if edited else file.provenance,
+        "history": joint_history(file, members).model_dump(include={"trained_on", "selected_on"}),
         "members": [
             {
                 "name": member.name,
@@ -97,18 +98,10 @@ def export_members(
         return write_manifest(draft, reference.spec, provenance, options.precision)
 
 
-def _check_replaceable(out: Path) -> None:
-    """Export replaces `out` whole, so it may hold nothing but an earlier bundle."""
-    if out.is_file():
-        raise InputError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
-    present = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
-    stored = read_json(out / MANIFEST) if MANIFEST in present else None
-    ours = (
-        {MANIFEST, *stored["files"]}
-        if isinstance(stored, dict) and {"id", "files"} <= stored.keys()
-        else set()
-    )
-    if foreign := present - ours:
-        raise InputError(
-            f"{out} holds {min(foreign)}, which is not a bundle's and would be lost. Choose another --out."
-        )
+def _check_bundle_output(out: Path) -> None:
+    """Export replaces `out` whole, so a file that the user has added to a bundle protects it too."""
+    foreign = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()}
+    if MANIFEST in foreign and holds_keys("id", "files")(out / MANIFEST):
+        foreign -= {MANIFEST, *read_json(out / MANIFEST)["files"]}
+    kind = f"only a bundle (it holds {min(foreign)})" if foreign else "a bundle"
+    check_output(out, kind, lambda path: path.is_dir() and not foreign)

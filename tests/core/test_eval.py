@@ -64,7 +64,7 @@ def test_mistakes_are_refused_before_the_run(mixed, world):
         "vlnse", *eval_on(world), *server, "--features-name", "imagenet"
     )
     assert "exactly one of" in refusal("vlnse", *eval_on(world))
-    assert "is also an input" in refusal("vlnse", *eval_on(world), *server, "--out", world.features)
+    assert "would be lost" in refusal("vlnse", *eval_on(world), *server, "--out", world.features)
     assert "no manifest.json" in refusal("vlnse", *eval_on(world), "--bundle", world.data)
 
 

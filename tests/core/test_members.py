@@ -125,7 +125,7 @@ def test_files_that_are_not_members_are_refused(tmp_path):
         "foreign": "not a vlnse snapshot",
         "cut snapshot": "cut off",
         "cut checkpoint": "cut off",
-        "page": "not a checkpoint",
+        "page": "is a web page",
         "empty": "not a checkpoint",
         ".": "is a folder",
     }.items():

@@ -1,14 +1,21 @@
+import json
+import resource
 import shutil
 
+import h5py
 import numpy as np
 import pytest
+import transformers
 
 from benchmarks.painting import scenery
 from tests.commands import refusal
 from tests.pictures.support import write_encoder
 from vlnse.base.errors import InputError
+from vlnse.base.locks import locked
 from vlnse.pictures.extraction import extract_features
+from vlnse.pictures.folders import find_viewpoints
 from vlnse.pictures.store import Store
+from vlnse.pictures.torch_encoder import load_encoder
 from vlnse.world.features import open_features
 
 
@@ -82,3 +89,49 @@ def test_wrong_layouts_are_refused(images, tmp_path):
     scenery(64, 32).save(images / "flat/hall.jpg")
     with pytest.raises(InputError, match="both show flat_hall"):
         extract_features(images, str(tmp_path), tmp_path / "views.hdf5")
+
+
+def test_with_data_pictures_take_the_names_of_the_graphs_viewpoints(images, tmp_path):
+    (tmp_path / "connectivity").mkdir()
+    nodes = [{"image_id": name, "pose": [0] * 16} for name in ("hall", "turned", "küche", "door", "bay_360")]
+    (tmp_path / "connectivity/flat_connectivity.json").write_text(json.dumps(nodes))
+    for name in ("door_equirectangular.jpg", "bay_360.jpg"):
+        scenery(64, 32).save(images / "flat" / name)
+    keys = {viewpoint.key for viewpoint in find_viewpoints(images, tmp_path)}
+    assert keys == {f"flat_{node['image_id']}" for node in nodes}
+    scenery(64, 32).save(images / "flat/IMG_0012.jpg")
+    with pytest.raises(InputError, match=r"no viewpoint of .* is named like IMG_0012\.jpg"):
+        find_viewpoints(images, tmp_path)
+
+
+def test_a_full_disk_is_named_and_saved_work_is_checked(images, encoder_folder, views, tmp_path):
+    out = tmp_path / "out/views.hdf5"
+
+    def leave_room_for_the_parts_only():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+
+    arguments = "features", images, "--encoder", encoder_folder, "--out", out
+    said = refusal("vlnse", *arguments, preexec_fn=leave_room_for_the_parts_only)
+    assert said.splitlines()[-1].startswith(f"error: Could not write {out}: ")
+    [parts] = out.parent.iterdir()
+    with locked(parts), pytest.raises(InputError, match="Another process"):
+        extract_features(images, str(encoder_folder), out)
+
+    damaged = next(parts.iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:-8] + bytes(8))
+    assert extract_features(images, str(encoder_folder), out).encoded == 1
+    assert open_features(out).digest == views.digest
+
+    with h5py.File(out) as file:
+        place = file["flat_hall"].id.get_chunk_info(0).byte_offset
+    with out.open("r+b") as file:
+        file.seek(place)
+        file.write(bytes(8))
+    assert extract_features(images, str(encoder_folder), out).encoded == 1
+    assert open_features(out).digest == views.digest
+
+
+def test_loading_an_encoder_leaves_the_log_level_as_it_was(encoder_folder):
+    transformers.logging.set_verbosity_warning()
+    load_encoder(str(encoder_folder))
+    assert transformers.logging.get_verbosity() == transformers.logging.WARNING

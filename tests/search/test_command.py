@@ -2,19 +2,22 @@
 
 import json
 import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.commands import run, run_json
+from tests.commands import command_line, run, run_json
 from tests.members import make_member
 from tests.search.support import plain_evaluation, save_members
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
+from vlnse.base.locks import locked
 from vlnse.data.r4r import build_r4r
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
+from vlnse.search import run as search_run
 from vlnse.search.chunk import Chunk
 from vlnse.search.run import search
 from vlnse.search.sources import find_contenders
@@ -97,6 +100,9 @@ def test_bad_input_is_refused_and_nothing_is_lost(refused, seeded, split, featur
     assert "not the result of a search" in refused([seeded], out="run.json")
     (tmp_path / "mine.json").write_text(json.dumps({"members": [str(seeded / "m0.safetensors")]}))
     assert "also an input" in refused([tmp_path / "mine.json"], out="mine.json")
+    (tmp_path / "best.search.json").write_text('{"mine": 1}')
+    assert "not a search's table" in refused([seeded])
+    (tmp_path / "best.search.json").unlink()
     narrow = save_members(tmp_path, [make_member(width=features.width + 1)])
     assert "disagree on their view features" in refused([seeded, *narrow])
     assert "but the members need" in refused(narrow)
@@ -134,3 +140,29 @@ def test_a_member_that_is_overwritten_during_the_search_is_not_chosen(
     with pytest.raises(InputError, match="changed during the search"):
         search(paths, split, houses.features, tmp_path / "best.json", Settings(), Group())
     assert not (tmp_path / "best.json").exists()
+
+
+def test_a_second_search_keeps_out_of_a_running_ones_work(houses, seeded, split, tmp_path, monkeypatch):
+    arguments = [seeded], split, houses.features, tmp_path / "best.json", Settings(size=1), Group()
+    gather_findings, refusals = search_run.gather_findings, []
+
+    def start_another(*found):
+        with pytest.raises(InputError, match="Another process") as refusal:
+            search(*arguments)
+        refusals.append(refusal)
+        return gather_findings(*found)
+
+    monkeypatch.setattr(search_run, "gather_findings", start_another)
+    search(*arguments)
+    assert len(refusals) == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.json", "best.search.json"]
+
+
+def test_the_processes_of_torchrun_keep_out_too(houses, seeded, tmp_path):
+    launcher = "--nproc-per-node", 2, "--standalone", "--local-addr", "127.0.0.1", "-m", "--", "vlnse"
+    inputs = "--data", houses.data, "--features", houses.features, "--split", "val_unseen"
+    line = command_line("torchrun", *launcher, "search", seeded, *inputs, "--out", tmp_path / "best.json")
+    with locked(tmp_path / "best.json.work"):
+        result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode != 0 and "error: Another process is working on" in result.stderr
+    assert not list(tmp_path.iterdir())

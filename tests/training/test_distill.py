@@ -6,6 +6,7 @@ from tests.core.authors import write_ensemble
 from tests.training.small_world import brief_setup
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
+from vlnse.base.files import sha256
 from vlnse.evaluation.local import evaluate
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
@@ -84,7 +85,12 @@ def test_the_student_goes_on_from_the_best_member_and_keeps_to_one_teacher(world
         torch.device("cpu"),
         Group(),
     )
-    assert distill(teacher, *rest) == distill(teacher, *rest)
+    [student] = read_ensemble_file(distill(teacher, *rest)).members
+    [snapshot] = snapshots_of(tmp_path / "run")
+    assert snapshot.samefile(student.path) and student.sha256 == sha256(snapshot) != sha256(late)
+    written = snapshot.stat().st_mtime_ns
+    distill(teacher, *rest)
+    assert snapshot.stat().st_mtime_ns == written  # a finished run is not trained again
     with pytest.raises(InputError, match="content of the ensemble"):
         distill(teacher_of(tmp_path, late), *rest)
     with pytest.raises(InputError, match="vlnse distill"):

@@ -14,7 +14,8 @@ from vlnse.base.errors import InputError
 from vlnse.members.snapshot import read_header, snapshots_of
 from vlnse.training.config import read_assignments, read_config_file, resolve_config
 from vlnse.training.run_folder import claim, load_state
-from vlnse.world.features import open_features
+from vlnse.training.setup import set_up
+from vlnse.world.features import open_features, write_tsv
 from vlnse.world.splits import load_split
 
 
@@ -95,6 +96,29 @@ def test_a_run_never_overwrites_another(world, tmp_path):
         brief_run(world, tmp_path)
     with claim(out, brief_setup(world).record()), pytest.raises(InputError, match="Another process"):
         brief_run(world, out)
+
+
+def test_a_damaged_state_is_not_resumed(world, tmp_path):
+    brief_run(world, tmp_path)
+    content = bytearray((tmp_path / "state.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    (tmp_path / "state.safetensors").write_bytes(content)
+    with pytest.raises(InputError, match="does not match its checksum"):
+        brief_run(world, tmp_path)
+
+
+def test_a_member_brings_its_buildings_and_its_scale_to_further_training(world, tmp_path):
+    [_, start] = brief_run(world, tmp_path / "run")
+    further = brief_setup(world, f"init={start}", "val_split=val_unseen:b")
+    assert further.history().selected_on == load_split(world.data, "val_unseen").scans
+
+    graphs = {
+        scan: graph for split in (*further.splits, further.validation) for scan, graph in split.graphs.items()
+    }
+    places = [(scan, viewpoint) for scan, graph in graphs.items() for viewpoint in graph.viewpoints]
+    write_tsv(tmp_path / "large.tsv", [(*place, 255 * further.features.panorama(*place)) for place in places])
+    with pytest.raises(InputError, match="not on the scale"):
+        set_up(further.config, world.data, open_features(tmp_path / "large.tsv"))
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(world, tmp_path):

@@ -15,15 +15,24 @@ def findings(data, features=None):
 
 def test_ones_own_building_is_usable_without_the_public_files(data):
     save(data / "trajectories.json", [{"instr_id": "1_0", "trajectory": []}])
+    save(data / "R2R_train.json", [entry(1, "ab")])
     result = run_json("vlnse", "data", "check", data)
     assert result["ok"]
-    assert {finding["subject"]: finding["status"] for finding in result["findings"]}.items() >= {
+    assert {finding["subject"]: finding["status"] for finding in result["findings"]} == {
+        "house_connectivity.json": "warning",
+        "--split train": "ok",
         "--split val": "ok",
-        "R2R annotations": "missing",
         "trajectories.json": "skipped",
         "View features": "missing",
-    }.items()
-    assert "from https://github.com/peteanderson80/" in run("vlnse", "data", "check", data).stdout
+    }
+    printed = run("vlnse", "data", "check", data).stdout
+    assert "the graph is in 2 pieces" in printed and "island" in printed
+    assert "fetch" not in printed and "cut off" not in printed
+
+
+def test_an_empty_folder_is_told_where_the_public_files_come_from(tmp_path):
+    status, detail = findings(tmp_path)["Navigation graphs"]
+    assert status == "missing" and "from https://github.com/peteanderson80/" in detail
 
 
 def test_misplaced_and_cut_off_files_are_pointed_out(data):

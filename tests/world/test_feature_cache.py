@@ -97,3 +97,14 @@ def test_an_unwritable_cache_names_the_remedy(source, cache):
     cache.write_text("a file in the folder's place")
     with pytest.raises(InputError, match="Set VLNSE_CACHE"):
         open_features(source)
+
+
+def test_a_cache_that_was_edited_in_place_is_rebuilt(source, cache):
+    open_features(source)
+    with next(cache.rglob("views.f32")).open("r+b") as file:
+        file.seek(-16, os.SEEK_END)
+        file.write(bytes(16))
+    assert_holds(open_features(source), panoramas())
+    index = next(cache.rglob("index.json"))
+    index.write_text(index.read_text().replace('"house_f", "house_island"', '"house_island", "house_f"'))
+    assert_holds(open_features(source), panoramas())

@@ -4,6 +4,7 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
+import torch
 
 from tests.world.building import panoramas, tsv_lines
 from vlnse.base.errors import InputError
@@ -113,7 +114,7 @@ def test_a_file_cut_off_anywhere_is_refused_before_a_run(tmp_path, split, write)
     whole = write(tmp_path / "whole", panoramas()).read_bytes()
     for length in [*range(20, len(whole) - 1, 397), len(whole) - 2, len(whole) - 1 - 192]:
         (tmp_path / "cut").write_bytes(whole[:length])
-        with pytest.raises(InputError, match="cut off"):
+        with pytest.raises(InputError, match=r"cut off|the whole file"):
             open_features(tmp_path / "cut").require(split)
 
 
@@ -136,9 +137,19 @@ def test_faulty_rows_are_named(tmp_path, write, extra, message):
 def test_other_files_are_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "f.zip", "w") as archive:
         archive.writestr("f.tsv", "")
+    torch.save({"house_a": torch.zeros(36, 8)}, tmp_path / "f.pt")
+    np.savez(tmp_path / "f.npz", house_a=np.zeros((36, 8)))
+    np.save(tmp_path / "f.npy", np.zeros((36, 8)))
+    (tmp_path / "db").mkdir()
+    (tmp_path / "db/data.mdb").touch()
     for path, message in [
         (tmp_path / "f.zip", "Unpack it"),
-        (text(tmp_path / "page.tsv", ["<html>", "</html>"]), "line 1: expected the tab-separated fields"),
+        (tmp_path / "f.pt", "is a PyTorch file, and only TSV and HDF5 are read"),
+        (tmp_path / "f.npz", "is a NumPy file"),
+        (tmp_path / "f.npy", "is a NumPy file"),
+        (tmp_path / "db", "is an LMDB database"),
+        (text(tmp_path / "page.tsv", ["<html>", "</html>"]), "is a web page"),
+        (text(tmp_path / "notes.tsv", ["some", "notes"]), "line 1: expected the tab-separated fields"),
         (text(tmp_path / "empty.tsv", [HEADER]), "holds no view features"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from tests.commands import refusal
 from vlnse.base.errors import InputError
+from vlnse.base.locks import locked
 from vlnse.cli.commands.data import command
 from vlnse.data.catalogue import PublicFile, Source, public_files
 from vlnse.data.fetch import fetch
@@ -117,3 +118,22 @@ def test_the_command_downloads_once_the_terms_are_accepted(server, tmp_path, mon
     assert result.exit_code == 0, result.output
     assert "Matterport3D Terms of Use" in result.output
     assert (tmp_path / FILE.target).read_bytes() == CONTENT
+
+
+def test_a_fetched_folder_lists_its_buildings_for_mattersim(server, tmp_path):
+    server.files = {"/owner/name/commit/data/a_b_connectivity.json": CONTENT}
+    graph, listed = (
+        FILE._replace(target="connectivity/a_b_connectivity.json"),
+        tmp_path / "connectivity/scans.txt",
+    )
+    fetch(tmp_path, [graph], server.url)
+    assert listed.read_text() == "a_b\n"
+    listed.write_text("mine\n")
+    fetch(tmp_path, [graph], server.url)
+    assert listed.read_text() == "mine\n"
+
+
+def test_two_fetches_never_share_a_folder(server, tmp_path):
+    with locked(tmp_path), pytest.raises(InputError, match="Another process"):
+        fetch(tmp_path, [FILE], server.url)
+    assert server.starts == []

@@ -28,7 +28,10 @@ def test_paths_are_joined_where_one_ends_near_the_start_of_another(r2r):
 
 
 def test_another_r4r_file_is_replaced_only_on_request(r2r):
-    theirs = save(r2r / "R4R_train.json", [entry(1, "ab")]).read_bytes()
+    save(r2r / "R4R_train.json", [entry(1, "ab")])
+    with pytest.raises(InputError, match="not an R4R file"):
+        build_r4r(r2r, [], r2r, overwrite=True)
+    theirs = save(r2r / "R4R_train.json", [entry(1, "ab", first_path_id=1)]).read_bytes()
     with pytest.raises(InputError, match="--overwrite"):
         build_r4r(r2r, [], r2r, overwrite=False)
     assert (r2r / "R4R_train.json").read_bytes() == theirs

@@ -9,7 +9,9 @@ from ssl import SSLError
 from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
-from vlnse.base.errors import InputError
+from vlnse.base.errors import InputError, some_of
+from vlnse.base.files import atomic
+from vlnse.base.locks import locked
 from vlnse.base.terminal import progress
 from vlnse.data.catalogue import PublicFile
 
@@ -22,18 +24,27 @@ def fetch(data: Path, files: Sequence[PublicFile], host: str) -> int:
     """Download those of `files` that `data` lacks, and count them. No file is ever replaced."""
     if not host.startswith(("https://", "http://")):
         raise InputError(f"--mirror must start with https:// or http://, and {host!r} does not.")
-    missing = [file for file in files if not (data / file.target).exists()]
-    with progress("Files", len(files), done=len(files) - len(missing)) as advance:
-        for file in missing:
-            _download(file, file.url(host), data / file.target)
-            advance(1)
+    with locked(data):
+        missing = [file for file in files if not (data / file.target).exists()]
+        with progress("Files", len(files), done=len(files) - len(missing)) as advance:
+            for file in missing:
+                _download(file, file.url(host), data / file.target)
+                advance(1)
+        _list_scans(data / "connectivity")
     if changed := [file.target for file in files if not file.matches(data / file.target)]:
-        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         raise InputError(
             f"Files already in {data} differ from the published ones, and were left alone: "
-            f"{', '.join(changed[:5])}{more}. They are cut off or edited. Move them away, and run this again."
+            f"{some_of(changed)}. To get the published ones, move these away and run this again."
         )
     return len(missing)
+
+
+def _list_scans(graphs: Path) -> None:
+    """MatterSim loads the buildings that scans.txt names."""
+    scans = sorted(file.name.rpartition("_")[0] for file in graphs.glob("[!.]*_connectivity.json"))
+    if scans and not (graphs / "scans.txt").exists():
+        with atomic(graphs / "scans.txt") as draft:
+            draft.write_text("".join(f"{scan}\n" for scan in scans), encoding="utf-8")
 
 
 def _download(file: PublicFile, url: str, target: Path) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import read_json, write_json
+from vlnse.base.files import check_output, read_json, write_json
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
+from vlnse.world.json_stream import json_entries
 from vlnse.world.layout import annotation_files
 from vlnse.world.splits import Split, load_split
 
@@ -32,11 +33,16 @@ def build_r4r(data: Path, splits: Sequence[str], out: Path, overwrite: bool) -> 
         split = load_split(data, source)
         entries = join_paths(split)
         file = out / f"R4R_{split.name.replace(':', '_')}.json"
+        check_output(file, "an R4R file", _is_r4r)
         if file.exists() and not overwrite and read_json(file) != entries:
             raise InputError(f"{file} exists, with other content. Give --out, or --overwrite to replace it.")
         write_json(file, entries, indent=None)
         built[file.stem] = Built(str(file), len(entries), sum(len(e["instructions"]) for e in entries))
     return built
+
+
+def _is_r4r(file: Path) -> bool:
+    return all(isinstance(entry, dict) and "first_path_id" in entry for entry in json_entries(file))
 
 
 def join_paths(split: Split) -> list[dict[str, Any]]:

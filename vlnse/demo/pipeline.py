@@ -15,6 +15,7 @@ import torch
 
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
+from vlnse.base.locks import LOCK, locked
 from vlnse.base.terminal import note, progress
 from vlnse.demo.houses import write_world
 from vlnse.demo.tour import show_episode
@@ -37,13 +38,17 @@ SHOWN = 2  # episodes
 
 def run_demo(folder: Path) -> dict[str, Any]:
     """Snapshots and ensemble are chosen on val_seen, so val_unseen's houses are new to all of it."""
-    _claim(folder)
+    with locked(folder):
+        _claim(folder)
+        return _run(folder)
+
+
+def _run(folder: Path) -> dict[str, Any]:
     note(f"1/5  Furnishing houses in {folder}. {SYNTHETIC}")
     world = write_world(folder)
     features = open_features(world.features)
 
     note("\n2/5  Training one tiny Recurrent VLN-BERT, keeping a snapshot from each period.")
-    torch.set_num_threads(1)  # a model this small gains nothing from more
     config = resolve_config({"arch": "prevalent", "preset": "tiny", "val_split": "val_seen"})
     train(set_up(config, world.data, features), folder / "run", torch.device("cpu"), Group())
 
@@ -94,8 +99,7 @@ def things_to_try(folder: Path) -> list[str]:
 
 def _claim(folder: Path) -> None:
     label = folder / "ABOUT.txt"
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()) and not (
+    if any(path.name != LOCK for path in folder.iterdir()) and not (
         label.exists() and label.read_text().startswith("Made by `vlnse demo`")
     ):
         raise InputError(f"{folder} holds files that are not the demo's. Choose another --out.")

@@ -8,7 +8,7 @@ import torch
 from vlnse.base.errors import InputError
 from vlnse.members.loading import shared_features
 from vlnse.members.member import Member, empty_policy, fill, shared_history
-from vlnse.members.snapshot import read_header
+from vlnse.members.snapshot import is_safetensors, read_header
 
 
 def why_not_averageable(first: Member, second: Member) -> str | None:
@@ -51,7 +51,4 @@ def average(members: Sequence[Member], shares: Sequence[float] | None = None) ->
 
 
 def is_average(path: Path) -> bool:
-    try:
-        return "average_of" in read_header(path).history.notes
-    except InputError:
-        return False
+    return is_safetensors(path) and "average_of" in read_header(path).history.notes

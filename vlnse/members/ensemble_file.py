@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, PositiveInt
+from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, ValidationError
 
 from vlnse.base.files import Record, check_version, parse, read_json, sha256, write_json
 from vlnse.ensemble.spec import Vote
@@ -51,6 +51,14 @@ def _entry(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
 
 
+class Choice(Record):
+    """The buildings behind a list of members, kept under "choice" in an ensemble file's provenance."""
+
+    digests: list[str | None]  # of the members' files; with the vote, they tell whether the list was edited
+    vote: Vote
+    buildings: list[str] | None  # of this choice and of all earlier ones that led to it; None is unknown
+
+
 class EnsembleFile(Record):
     """In memory, its members' paths are absolute."""
 
@@ -60,6 +68,34 @@ class EnsembleFile(Record):
     features: str | None = None  # for every member that does not declare its own
     metrics: dict[str, JsonValue] = {}
     provenance: dict[str, JsonValue] = {}
+
+    def recording_choice(self, buildings: list[str] | None) -> "EnsembleFile":
+        choice = Choice(digests=[entry.sha256 for entry in self.members], vote=self.vote, buildings=buildings)
+        return self.model_copy(update={"provenance": self.provenance | {"choice": choice.model_dump()}})
+
+    @property
+    def choice(self) -> Choice | None:
+        """None if somebody wrote or edited the list by hand, on who knows what evidence."""
+        recorded: Any = self.provenance
+        try:
+            if "choice" in recorded:
+                choice = Choice.model_validate(recorded["choice"])
+            else:  # version 0.1 recorded only the search
+                search = recorded["search"]
+                choice = Choice(
+                    digests=search["digests"],
+                    vote=search["settings"]["vote"],
+                    buildings=search["selection"]["buildings"],
+                )
+        except (KeyError, TypeError, ValidationError):
+            return None
+        listed = [entry.sha256 for entry in self.members]
+        return choice if (choice.digests, choice.vote) == (listed, self.vote) else None
+
+    @property
+    def chosen_on(self) -> list[str] | None:
+        """The buildings on which these members were picked, or None if that is not known."""
+        return choice.buildings if (choice := self.choice) else None
 
 
 def read_ensemble_file(path: Path) -> EnsembleFile:

@@ -7,12 +7,12 @@ from itertools import combinations
 from pathlib import Path
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import sha256
+from vlnse.base.files import refuse_placeholder, sha256
 from vlnse.base.terminal import note
 from vlnse.ensemble.spec import EnsembleSpec, Vote
 from vlnse.members.checkpoint import load_checkpoint
-from vlnse.members.ensemble_file import MemberEntry
-from vlnse.members.member import Member
+from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
+from vlnse.members.member import History, Member, shared_history, union
 from vlnse.members.snapshot import SUFFIX, is_safetensors, load_snapshot
 from vlnse.world.feature_identity import FeatureIdentity
 
@@ -37,6 +37,7 @@ def load_member(entry: MemberEntry, name: str | None = None) -> Member:
         raise InputError(
             f"{path} is a folder, and a member is one file. `vlnse search` picks members from a run."
         )
+    refuse_placeholder(path)
     check_unchanged(entry)
     settings = entry.model_dump(include={"arch", "subout", "max_tokens", "max_moves"}, exclude_none=True)
     name = name or path.name.removesuffix(SUFFIX)
@@ -61,6 +62,12 @@ def load_members(entries: Sequence[MemberEntry]) -> list[Member]:
         if member.assumptions:
             note(f"{name}: assumed {', '.join(member.assumptions)}")
     return members
+
+
+def joint_history(file: EnsembleFile, members: Sequence[Member]) -> History:
+    """The buildings behind whatever is made from an ensemble. Picking its members was a selection too."""
+    history = shared_history(members)
+    return history.model_copy(update={"selected_on": union([history.selected_on, file.chosen_on])})
 
 
 def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> FeatureIdentity:

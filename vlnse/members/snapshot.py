@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import Record, atomic, check_version, parse
+from vlnse.base.files import Record, atomic, check_version, parse, refuse_placeholder
 from vlnse.members.member import History, Member, empty_policy, fill
 from vlnse.models.registry import architecture
 from vlnse.world.feature_identity import FeatureIdentity
@@ -67,6 +67,7 @@ def write_tensor_file(path: Path, header: Record, tensors: dict[str, Tensor]) ->
 
 
 def read_tensor_header(path: Path, kind: type[T], newest: int) -> T:
+    refuse_placeholder(path)
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["vlnse"])

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import check_writable
 from vlnse.base.machine import usable_cores
 from vlnse.base.terminal import progress
 from vlnse.pictures.folders import Viewpoint, find_viewpoints
 from vlnse.pictures.spec import EncoderSpec, Pixels, Preprocessing
-from vlnse.pictures.store import Store
+from vlnse.pictures.store import Store, check_features_output
 from vlnse.world.observation import VIEWS
 
 _CPU_BATCH = 6  # views. Larger batches fall out of the cache; a GPU takes all 36
@@ -30,7 +29,7 @@ class Extracted(NamedTuple):
 def extract_features(
     images: Path, source: str, out: Path, data: Path | None = None, device: str = "auto"
 ) -> Extracted:
-    check_writable(out)
+    check_features_output(out)
     viewpoints = find_viewpoints(images, data)
     checksums = _check(viewpoints)
 

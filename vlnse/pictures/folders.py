@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +14,9 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from vlnse.base.arrays import Doubles
-from vlnse.base.errors import InputError
-from vlnse.base.files import parse, read_json
+from vlnse.base.errors import InputError, some_of
+from vlnse.base.files import parse, read_json, refuse_placeholder
+from vlnse.base.terminal import note
 from vlnse.pictures.decoding import Picture, read_panorama, read_picture
 from vlnse.pictures.projection import WHOLE, Box, cut_panorama, cut_skybox
 from vlnse.world.graph import graph_file
@@ -22,6 +24,8 @@ from vlnse.world.graph import graph_file
 # Those after the first three are found only to be refused by name.
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".avif", ".bmp", ".gif", ".heic", ".tif", ".tiff", ".webp"}
 _SKYBOX = re.compile(r"(.+)_skybox(.*)")
+# What cameras and stitching programs add to a panorama's name.
+_PANORAMA = re.compile(r"[-_. ](equirect(angular)?|equi|pano(rama)?|360)$", re.IGNORECASE)
 _FACES = [f"{number}_sami" for number in range(6)]
 _STRIP = "_small"  # the six side by side, as the simulator's downsizing script leaves them
 
@@ -49,6 +53,8 @@ class Viewpoint:
         return cut_skybox(images, self.rotation, window)
 
     def _read(self) -> list[Picture]:
+        for file in self.files:
+            refuse_placeholder(file)
         read = read_panorama if self.rotation is None else read_picture
         pictures = [read(file.read_bytes(), str(file)) for file in self.files]
         size = max(pictures[0].height, 2)
@@ -62,7 +68,7 @@ class Viewpoint:
 
 
 def find_viewpoints(images: Path, data: Path | None) -> list[Viewpoint]:
-    """`data` holds connectivity/, whose poses say which way each skybox faces."""
+    """`data` holds connectivity/, which names the viewpoints and says which way each skybox faces."""
     if not images.is_dir():
         raise InputError(f"{images} is not a folder. Give the one that holds <scan>/<viewpoint>.jpg.")
     found = [viewpoint for scan in sorted(images.glob("[!.]*/")) for viewpoint in _in_scan(scan, data)]
@@ -80,21 +86,30 @@ def find_viewpoints(images: Path, data: Path | None) -> list[Viewpoint]:
 
 def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
     skyboxes: dict[str, dict[str, Path]] = defaultdict(dict)
+    panoramas = []
     for file in sorted([*scan.glob("[!.]*"), *scan.glob("matterport_skybox_images/[!.]*")]):
         if file.suffix.lower() not in _SUFFIXES:
             continue
         if match := _SKYBOX.fullmatch(file.stem):
             skyboxes[match[1]][match[2]] = file
         else:
-            yield Viewpoint(f"{scan.name}_{file.stem}", [file])
-    if not skyboxes:
+            panoramas.append(file)
+    if data is None and not skyboxes:
+        if marked := [file for file in panoramas if _PANORAMA.search(file.stem)]:
+            note(f"Taking {marked[0]} as viewpoint {marked[0].stem}. --data takes the graph's names instead.")
+        yield from (Viewpoint(f"{scan.name}_{file.stem}", [file]) for file in panoramas)
+    if not skyboxes and (data is None or not panoramas):
         return
-    if data is None or not (graph := graph_file(data, scan.name)).is_file():
+    if data is None:
         raise InputError(
             f"{scan} holds skyboxes, and only their poses say which way they face. Give --data, the "
             f"folder with connectivity/{scan.name}_connectivity.json."
         )
+    if not (graph := graph_file(data, scan.name)).is_file():
+        raise InputError(f"{scan} names a building that has no graph: {graph} is missing. Check --data.")
     poses = {node.image_id: node.pose for node in parse(list[_Pose], read_json(graph), graph)}
+    for file, name in zip(panoramas, _viewpoint_names(panoramas, poses.keys(), graph), strict=True):
+        yield Viewpoint(f"{scan.name}_{name}", [file])
     for name, parts in skyboxes.items():
         if name not in poses:
             continue  # the simulator has no such viewpoint either
@@ -103,6 +118,24 @@ def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
             raise InputError(f"{scan} lacks the face {name}_skybox{missing[0]}.jpg. Download it again.")
         files = [parts[_STRIP]] if missing else [parts[face] for face in _FACES]
         yield Viewpoint(f"{scan.name}_{name}", files, np.reshape(poses[name], (4, 4))[:3, :3])
+
+
+def _viewpoint_names(panoramas: list[Path], viewpoints: Collection[str], graph: Path) -> list[str]:
+    """The viewpoint that each shows. A Mac stores "küche" in other code points than an editor types."""
+    known = {unicodedata.normalize("NFC", viewpoint): viewpoint for viewpoint in viewpoints}
+    names, strangers = [], []
+    for file in panoramas:
+        stem = unicodedata.normalize("NFC", file.stem)
+        if name := known.get(stem) or known.get(_PANORAMA.sub("", stem)):
+            names.append(name)
+        else:
+            strangers.append(file.name)
+    if strangers:
+        raise InputError(
+            f"{panoramas[0].parent}: no viewpoint of {graph} is named like {some_of(strangers)}. Name each "
+            f"picture after its viewpoint ({some_of(viewpoints)}), or move it away."
+        )
+    return names
 
 
 class _Pose(BaseModel, coerce_numbers_to_str=True):

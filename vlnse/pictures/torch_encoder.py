@@ -1,6 +1,8 @@
 """A transformers vision model as an encoder of views, and the record that pins it."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +51,26 @@ class TorchEncoder(nn.Module):
         return features
 
 
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """It would list a classifier's weights as unused. The caller's settings come back afterwards."""
+    logging = transformers.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@quiet_transformers()
 def load_encoder(source: str) -> TorchEncoder:
     """`source` is a name on the Hugging Face hub, or a folder that save_pretrained wrote."""
     if (folder := Path(source).expanduser()).is_dir():
         source = str(folder.resolve())
-    transformers.logging.set_verbosity_error()  # it would list the classifier's weights as unused
-    transformers.logging.disable_progress_bar()
     try:
         processor = load_processor(source)
         model, report = transformers.AutoModel.from_pretrained(

@@ -7,14 +7,27 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlnse.base.files import atomic, write_json
+from vlnse.base.files import atomic, check_output, first_bytes, holds_keys, write_json
 from vlnse.report.charts import line_chart, search_chart
 from vlnse.report.record import Report
+
+_POLICY = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
 
 
 def numbers_path(page: Path) -> Path:
     """Always ends in report.json, so that best.html's numbers cannot replace best.json."""
     return page.with_suffix(".json" if page.stem.endswith("report") else ".report.json")
+
+
+def check_report_output(page: Path) -> None:
+    check_output(page, "a report's page", _is_page)
+    check_output(numbers_path(page), "a report's numbers", holds_keys("version", "failure_overlap", "viewer"))
+
+
+def _is_page(path: Path) -> bool:
+    """Each starts alike, down to a policy that lets it load nothing else."""
+    start = first_bytes(path, 400).lstrip()
+    return start.startswith(b"<!doctype html>") and _POLICY in start
 
 
 def render(report: Report) -> str:

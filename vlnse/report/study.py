@@ -49,7 +49,7 @@ class _Walked:
 def study(
     subject: Subject, split: Split, features: ViewFeatures, device: torch.device, options: Options
 ) -> Report:
-    split.require_goals()
+    split.require_winnable()
     members, file = subject.members, subject.file
     shown = episodes.places_of(split, options.episode_ids)
     pairs = possible_ends(members, [Path(entry.path) for entry in file.members], options.between)
@@ -118,7 +118,7 @@ def _compare(
         )
         chosen_on = split.name
     histories = [(member.name, member.history) for member in subject.members_and_single]
-    caveat = why_not_held_out(split.scans, selection.buildings if selection else None, histories)
+    caveat = why_not_held_out(split.scans, subject.file.chosen_on, histories)
     if caveat is None and subject.single is None:
         caveat = "the single member was chosen on these buildings"
     return Comparison(

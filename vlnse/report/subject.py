@@ -15,7 +15,7 @@ from vlnse.search.results import Provenance, Table, provenance_of, read_table
 class Subject:
     name: str
     file: EnsembleFile
-    members_and_single: list[Member]  # the search's best single candidate comes last, unless it is a member
+    members_and_single: list[Member]  # the search's best single contender comes last, unless it is a member
     single: int | None  # its place in that list
     provenance: Provenance | None
     table: Table | None
@@ -36,7 +36,7 @@ def load_subject(path: Path) -> Subject:
             single = len(entries)
             entries.append(entry)
         else:
-            note(f"The best single candidate, {entry.path}, is gone or changed. Using the best member.")
+            note(f"The best single contender, {entry.path}, is gone or changed. Using the best member.")
         table_file = path.parent / found.table
         table = read_table(table_file) if table_file.is_file() else None
         if table is None or table.key != found.table_key:

@@ -45,10 +45,13 @@ def paired_gain(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) 
 
 
 def why_not_held_out(
-    buildings: Collection[str], chosen_on: Collection[str] | None, members: Sequence[tuple[str, History]]
+    buildings: Collection[str],
+    chosen_on: Collection[str] | None,
+    members: Sequence[tuple[str, History]],
+    chosen_before: Collection[str] | None = (),
 ) -> str | None:
     """None only if it is known that nothing was trained, selected or chosen on any of `buildings`."""
-    uses = [("the ensemble was chosen", chosen_on)]
+    uses = [("the ensemble was chosen", chosen_on), ("the contenders were chosen", chosen_before)]
     for name, history in members:
         uses += [(f"{name} was trained", history.trained_on), (f"{name} was selected", history.selected_on)]
     for use, scans in uses:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vlnse.base.files import write_json
 from vlnse.members.ensemble_file import EnsembleFile, write_ensemble_file
+from vlnse.members.member import union
 from vlnse.search.comparison import Interval, paired_gain, why_not_held_out
 from vlnse.search.contenders import Contenders
 from vlnse.search.evaluator import SharedEvaluator
@@ -55,7 +56,9 @@ def gather_findings(
     work: Work,
     key: str,
     out: Path,
+    chosen_before: list[str] | None,
 ) -> Findings:
+    """`chosen_before` holds the buildings of earlier searches whose results were among the contenders."""
     sizes = best_by_size(tried, settings)
     single, chosen = sizes[0], ranked(sizes[settings.min_size - 1 :], tried, settings.metric)[0]
 
@@ -71,7 +74,7 @@ def gather_findings(
         compared = [
             (contenders.names[place], contenders.histories[place]) for place in sorted({*chosen, *single})
         ]
-        caveat = why_not_held_out(on.split.scans, selection.split.scans, compared)
+        caveat = why_not_held_out(on.split.scans, selection.split.scans, compared, chosen_before)
         return Side(
             split=on.split.name,
             digest=on.split.digest,
@@ -131,5 +134,5 @@ def gather_findings(
         vote=settings.vote,
         metrics=dict(provenance.selection.ensemble),
         provenance={"search": provenance.model_dump(mode="json")},
-    )
+    ).recording_choice(union([selection.split.scans, chosen_before]))
     return Findings(chosen, file, provenance, table)

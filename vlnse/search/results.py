@@ -6,7 +6,6 @@ from pathlib import Path
 
 from vlnse.base.files import Record, check_version, parse, read_json
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
-from vlnse.members.member import History, Member, shared_history, union
 from vlnse.search.comparison import Interval
 from vlnse.search.strategy import Metrics, Settings, ranked
 from vlnse.search.walking import Team
@@ -15,7 +14,7 @@ VERSION = 1
 
 
 class Side(Record):
-    """The chosen ensemble and the best single candidate, on one split."""
+    """The chosen ensemble and the best single contender, on one split."""
 
     split: str
     digest: str
@@ -46,7 +45,7 @@ class Provenance(Record):
     candidates: int
     names: list[str]  # of the members
     digests: list[str | None]  # of their files, to tell whether somebody has edited the list since
-    single: MemberEntry  # the best candidate alone, on the selection side; relative to the ensemble file
+    single: MemberEntry  # the best contender alone, on the selection side; relative to the ensemble file
     single_name: str
     selection: Side
     holdout: Side | None
@@ -63,12 +62,12 @@ class Contender(Record):
 
 
 class Tried(Record):
-    members: Team  # places among the candidates
+    members: Team  # places among the contenders
     metrics: Metrics
 
 
 class BestOfSize(Tried):
-    gain: dict[str, Interval]  # over the best single candidate
+    gain: dict[str, Interval]  # over the best single contender
     holdout_metrics: Metrics | None
     holdout_gain: dict[str, Interval] | None
 
@@ -76,7 +75,7 @@ class BestOfSize(Tried):
 class BestOfPeriods(Tried):
     periods: int  # in the longest run, once neighbours are merged
     candidates: list[int]  # each merged period's best snapshot
-    tried: int  # ensembles of only those candidates
+    tried: int  # ensembles of only those contenders
     possible: int
     gain: dict[str, Interval]
 
@@ -99,14 +98,7 @@ def provenance_of(file: EnsembleFile, source: Path) -> Provenance | None:
         return None
     check_version(value, VERSION, source)
     found = parse(Provenance, value, f"{source}, provenance")
-    return found if found.digests == [entry.sha256 for entry in file.members] else None
-
-
-def joint_history(file: EnsembleFile, source: Path, members: Sequence[Member]) -> History:
-    """The buildings behind whatever is made from an ensemble. Picking its members was a selection too."""
-    found, history = provenance_of(file, source), shared_history(members)
-    selected_on = union([history.selected_on, found.selection.buildings if found else None])
-    return history.model_copy(update={"selected_on": selected_on})
+    return found if file.choice else None
 
 
 def table_path(out: Path) -> Path:

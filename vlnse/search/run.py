@@ -1,17 +1,18 @@
 """A search from start to end."""
 
-import os
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
-from vlnse.base.files import check_writable, key_of
+from vlnse.base.files import check_output, holds_keys, key_of
+from vlnse.base.locks import InUse, locked, naming_full_disk
 from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.search.budget import GB, Demand
@@ -19,7 +20,7 @@ from vlnse.search.contenders import load_contenders
 from vlnse.search.evaluator import SharedEvaluator
 from vlnse.search.findings import Findings, best_by_size, gather_findings
 from vlnse.search.results import VERSION, Work, table_path
-from vlnse.search.sources import find_contenders
+from vlnse.search.sources import earlier_choices, find_contenders
 from vlnse.search.strategy import Settings, demand_of, explore
 from vlnse.world.features import check_features, open_features
 from vlnse.world.splits import Split
@@ -43,9 +44,10 @@ def search(
     started = time.monotonic()
     splits = [split] if holdout is None else [split, holdout]
     for each in splits:
-        each.require_goals()
-    _check_target(out, sources)
-    entries = find_contenders(sources)
+        each.require_winnable()
+    check_output(out, "the result of a search", _is_result, inputs=sources)
+    check_output(table_path(out), "a search's table", holds_keys("version", "candidates", "ensembles"))
+    entries, chosen_before = find_contenders(sources), earlier_choices(sources)
     demand = demand_of(len(entries), settings)
 
     with _work_folder(out, group) as home:
@@ -76,36 +78,41 @@ def search(
             )
 
         work = Work(ensembles=len(tried), seconds=time.monotonic() - started, **selection.work)
-        findings = gather_findings(contenders, tried, settings, selection, reporting, work, key, out)
+        findings = gather_findings(
+            contenders, tried, settings, selection, reporting, work, key, out, chosen_before
+        )
         if group.is_main:
             contenders.check_unchanged(findings.team)
             findings.write(out)
     return findings
 
 
-def _check_target(out: Path, sources: Sequence[Path]) -> None:
-    """Only an earlier search's result may be replaced."""
-    for target in (out, table_path(out)):
-        check_writable(target, sources)
-    if not out.exists() or not out.stat().st_size:
-        return
-    with suppress(InputError):
-        if "search" in read_ensemble_file(out).provenance:
-            return
-    raise InputError(f"{out} exists, and is not the result of a search. Remove it, or choose another --out.")
+def _is_result(path: Path) -> bool:
+    return holds_keys("members", "provenance")(path) and "search" in read_ensemble_file(path).provenance
 
 
 @contextmanager
 def _work_folder(out: Path, group: Group) -> Iterator[Path]:
-    """It outlives a search that fails, if anything was saved in it."""
+    """Held for this search alone. It outlives a search that fails, if anything was saved in it."""
     home = out.with_name(f"{out.name}.work")
-    home.mkdir(parents=True, exist_ok=True)
-    try:
-        yield home
+    # The processes of one search may share a disk or not. On each disk one of them gets the lock, and signs.
+    owner, signature = home / ".owner", group.gather(uuid.uuid4().hex)[0]
+    with ExitStack() as stack:
+        refusal = None
+        try:
+            stack.enter_context(locked(home, out))
+            stack.callback(owner.unlink, missing_ok=True)
+            owner.write_text(signature)
+        except InUse as error:
+            refusal = error
         group.barrier()
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            for saved in home.glob("[0-9a-f]" * len(key_of())):
-                shutil.rmtree(saved, ignore_errors=True)  # machines may share the folder
-    finally:
-        with suppress(OSError):
-            home.rmdir()
+        holds, ours = refusal is None, False
+        with suppress(FileNotFoundError):
+            ours = owner.read_text() == signature
+        if refusals := [each for each in group.gather(None if ours else refusal) if each]:
+            raise refusals[0]
+        with naming_full_disk(out):
+            yield home
+        group.barrier()
+        for saved in home.glob("[0-9a-f]" * len(key_of())) if holds else ():
+            shutil.rmtree(saved, ignore_errors=True)

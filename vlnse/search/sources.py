@@ -1,4 +1,4 @@
-"""From what a user names (runs, folders, ensemble files, members) to the candidates of a search."""
+"""From what a user names (runs, folders, ensemble files, members) to the contenders of a search."""
 
 import re
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vlnse.base.errors import InputError, some_of
-from vlnse.base.files import sha256
+from vlnse.base.files import LFS_POINTER, first_bytes, refuse_placeholder, sha256
 from vlnse.base.machine import usable_cores
 from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
+from vlnse.members.member import union
 from vlnse.members.snapshot import is_safetensors, snapshots_of
 
 
@@ -20,6 +21,7 @@ def find_contenders(sources: Sequence[Path]) -> list[MemberEntry]:
         digests = list(pool.map(sha256, [Path(entry.path) for entry in entries]))
     distinct: dict[str, MemberEntry] = {}
     for entry, digest in zip(entries, digests, strict=True):
+        refuse_placeholder(Path(entry.path))
         if entry.sha256 not in (None, digest):
             raise InputError(
                 f"{entry.path} has changed since its ensemble file was written. Restore it, or remove its "
@@ -32,10 +34,24 @@ def find_contenders(sources: Sequence[Path]) -> list[MemberEntry]:
     return list(distinct.values())
 
 
+def earlier_choices(sources: Sequence[Path]) -> list[str] | None:
+    """The buildings on which the ensemble files among `sources` were chosen, or None if that is not known.
+
+    A plain list of paths only names contenders, as the command line does. Checksums or a provenance show that
+    its members come from some choice, even where editing has lost which.
+    """
+    files = [read_ensemble_file(source) for source in sources if _is_ensemble_file(source)]
+    return union([file.chosen_on for file in files if file.provenance or any(m.sha256 for m in file.members)])
+
+
+def _is_ensemble_file(source: Path) -> bool:
+    return source.suffix.lower() == ".json" and not source.is_dir()
+
+
 def _entries(source: Path) -> list[MemberEntry]:
     if source.is_dir():
         return [MemberEntry(path=str(path.absolute())) for path in _members_in(source)]
-    if source.suffix.lower() == ".json":
+    if _is_ensemble_file(source):
         return read_ensemble_file(source).members
     return [MemberEntry(path=str(source.absolute()))]
 
@@ -62,5 +78,5 @@ def _by_number(path: Path) -> str:
 
 def _holds_weights(path: Path) -> bool:
     """The authors' checkpoints have no suffix. torch saves a zip file, and once saved a bare pickle."""
-    with path.open("rb") as file:
-        return file.read(2) in (b"PK", b"\x80\x02") or is_safetensors(path)
+    # A Git LFS pointer counts, so that it is refused by name and not left out.
+    return first_bytes(path).startswith((b"PK", b"\x80\x02", LFS_POINTER)) or is_safetensors(path)

@@ -37,7 +37,7 @@ def as_text(findings: Findings, out: Path) -> str:
     work = found.work
     lines += [
         "",
-        f"Tried {work.ensembles:,} ensembles of {found.candidates} candidates in {work.seconds:,.0f} s, with "
+        f"Tried {work.ensembles:,} ensembles of {found.candidates} contenders in {work.seconds:,.0f} s, with "
         f"{work.encodes:,} member-encodes and {work.steps:,} member-steps.",
         f"Wrote the one marked * to {out}, and the table of all to {table_path(out)}.",
     ]

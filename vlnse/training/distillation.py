@@ -44,7 +44,8 @@ def distill(
     if not group.is_main:
         return None
     student = MemberEntry(path=str(snapshots[-1].absolute()), sha256=sha256(snapshots[-1]))
-    write_ensemble_file(run / STUDENT, EnsembleFile(members=[student]))
+    # No choice made this list. The student's own history holds the teacher's buildings.
+    write_ensemble_file(run / STUDENT, EnsembleFile(members=[student]).recording_choice([]))
     return run / STUDENT
 
 

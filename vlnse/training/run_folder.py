@@ -1,23 +1,26 @@
 """A run on disk: its record, its resumable state and its snapshots."""
 
-import fcntl
+import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import JsonValue
 from safetensors.torch import load_file
 from torch import Tensor
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record, check_version, parse, read_json, write_json
+from vlnse.base.locks import locked
 from vlnse.members.snapshot import read_tensor_header, write_tensor_file
 from vlnse.training.config import TrainConfig
 
 VERSION = 1
-RECORD, STATE, LOCK = "run.json", "state.safetensors", ".lock"
+STATE_VERSION = 2  # 2 added the checksum
+RECORD, STATE = "run.json", "state.safetensors"
 
 # These may change between attempts at one run. Files are compared by content instead of by path.
 _FREE = {"save_every_seconds", "train_split", "val_split", "augmented", "sub_instructions"}
@@ -41,9 +44,10 @@ class Validation(Record):
 
 
 class Progress(Record):
-    version: int = VERSION
+    version: int = STATE_VERSION
     iteration: int = 0  # the last that is done
     best: Validation | None = None  # in the period under way; the state holds its weights
+    checksum: str | None = None  # of all else in the state
 
 
 def read_record(run: Path) -> RunRecord:
@@ -55,14 +59,9 @@ def read_record(run: Path) -> RunRecord:
 @contextmanager
 def claim(run: Path, record: RunRecord) -> Iterator[None]:
     """Hold a folder for this run alone: a new one, or one that the same settings and data began."""
-    run.mkdir(parents=True, exist_ok=True)
-    if not (run / RECORD).exists() and any(not path.name.startswith(".") for path in run.iterdir()):
-        raise InputError(f"{run} is not empty, and is not a run. Choose another --out.")
-    with (run / LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another process is training in {run}. Choose another --out.") from None
+    with locked(run):
+        if not (run / RECORD).exists() and any(not path.name.startswith(".") for path in run.iterdir()):
+            raise InputError(f"{run} is not empty, and is not a run. Choose another --out.")
         if (run / RECORD).exists():
             theirs, ours = read_record(run).identity(), record.identity()
             if changed := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
@@ -79,11 +78,27 @@ def claim(run: Path, record: RunRecord) -> Iterator[None]:
 
 
 def save_state(run: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
-    write_tensor_file(run / STATE, progress, tensors)
+    write_tensor_file(
+        run / STATE, progress.model_copy(update={"checksum": _checksum(progress, tensors)}), tensors
+    )
 
 
 def load_state(run: Path) -> tuple[Progress, dict[str, Tensor]]:
     if not (run / STATE).exists():
         return Progress(), {}
-    progress = read_tensor_header(run / STATE, Progress, VERSION)
-    return progress, {name: tensor.clone() for name, tensor in load_file(run / STATE).items()}
+    progress = read_tensor_header(run / STATE, Progress, STATE_VERSION)
+    tensors = {name: tensor.clone() for name, tensor in load_file(run / STATE).items()}
+    if progress.checksum not in (None, _checksum(progress, tensors)):
+        raise InputError(
+            f"{run / STATE} does not match its checksum, so training cannot resume from it. Restore it from "
+            "a copy, or train into another --out; --init can start from this run's last snapshot."
+        )
+    return progress, tensors
+
+
+def _checksum(progress: Progress, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(progress.model_dump_json(include={"iteration", "best"}).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -12,6 +12,7 @@ import torch
 from vlnse.base.errors import InputError, unknown_name
 from vlnse.base.files import parse
 from vlnse.members.member import History, union
+from vlnse.members.snapshot import is_safetensors, read_header
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
@@ -20,7 +21,8 @@ from vlnse.training.guidance import with_clauses
 from vlnse.training.origins import Origin, read_origin, vocabulary_named
 from vlnse.training.run_folder import RunRecord
 from vlnse.training.teacher import Teacher
-from vlnse.world.features import ViewFeatures, check_features
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.features import ViewFeatures, check_features, check_scale
 from vlnse.world.splits import Split, load_split
 from vlnse.world.text import Tokenizer, tokenizer_from_texts
 
@@ -86,7 +88,7 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
         splits.append(load_split(data, config.augmented, config.language, fill_paths=True))
     validation = load_split(data, config.val_split, config.language)
     for split in (*splits, validation):
-        split.require_goals()
+        split.require_winnable()
         features.require(split)
     if teacher:
         check_features(teacher.spec.features, features, real)
@@ -98,6 +100,7 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
                 f"--init {config.init} reads {origin.text_kind}, and {config.arch} reads {kind.text_kind}."
             )
         tokenizer = origin.tokenizer
+        _check_scale(Path(config.init or "").expanduser(), features)
     elif config.vocab:
         tokenizer = vocabulary_named(kind.text_kind, config.vocab)
     else:
@@ -114,6 +117,16 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
     model = parse(kind.Config, base | _limits(real, tokenizer, base) | config.model | given, "Model settings")
     config = config.model_copy(update={"model": model.model_dump()})
     return Setup(config, splits, validation, features, tokenizer, origin, guidance, teacher)
+
+
+def _check_scale(init: Path, features: ViewFeatures) -> None:
+    """Training may go on with other features. But weights that are kept expect values of the same size."""
+    if init.is_file() and is_safetensors(init):
+        trained_on = read_header(init).features
+        if trained_on.width == features.width:
+            check_scale(trained_on, features)
+    else:
+        check_scale(FeatureIdentity(width=features.width), features)
 
 
 def _limits(split: Split, tokenizer: Tokenizer, model: dict[str, Any]) -> dict[str, int]:

@@ -9,9 +9,8 @@ from vlnse.base.arrays import Floats
 from vlnse.base.files import key_of
 from vlnse.evaluation.walks import instruction_text
 from vlnse.members.ensemble_file import read_ensemble_file
-from vlnse.members.loading import ensemble_spec, load_members
+from vlnse.members.loading import ensemble_spec, joint_history, load_members
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.search.results import joint_history
 from vlnse.training.rollout import Rollout, RolloutBatch
 
 
@@ -20,7 +19,7 @@ class Teacher:
         file = read_ensemble_file(ensemble_file)
         self.entries, self.members = file.members, load_members(file.members)
         self.spec = ensemble_spec(self.members, file.vote)
-        self.history = joint_history(file, ensemble_file, self.members)
+        self.history = joint_history(file, self.members)
         self.digest = key_of(file.vote, *(entry.digest() for entry in file.members))
         self.move_to(torch.device("cpu"))
 

@@ -27,6 +27,16 @@ from vlnse.world.json_stream import json_entries
 
 ALL_LANGUAGES = "all"
 
+# Benchmarks whose files resemble R2R's but whose rules differ, by the fields that only they have.
+_REVERIE = "REVERIE episodes, where success means finding an object"
+_CVDN = "CVDN dialogues, where an agent is scored on its progress towards a room"
+_HABITAT = "Habitat episodes (such as VLN-CE's), which move through free space and not on a graph"
+_OTHER_BENCHMARKS = {
+    **dict.fromkeys(["objId", "instructions_l"], _REVERIE),
+    **dict.fromkeys(["dialog_history", "planner_path", "start_pano"], _CVDN),
+    **dict.fromkeys(["episodes", "scene_id"], _HABITAT),
+}
+
 
 class _Entry(BaseModel):
     """The fields that we use of all the formats. Others are ignored."""
@@ -40,6 +50,7 @@ class _Entry(BaseModel):
     instr_id: str | None = None
     instruction_id: str | None = None  # RxR
     language: str | None = None  # RxR
+    midstop: str | None = None  # R2R-Back
     instructions: list[str] | None = Field(None, validation_alias=AliasChoices("instructions", "instruction"))
     instr_encodings: tuple[list[NonNegativeInt], ...] = ()  # for each instruction
     instr_enc: list[NonNegativeInt] | None = Field(  # for the only one
@@ -79,6 +90,8 @@ class _Entry(BaseModel):
             raise ValueError("needs a path_id or an instr_id")
         if self.instructions is None and not self.instr_encodings and self.instr_enc is None:
             raise ValueError("needs `instructions` or `instruction`")
+        if self.midstop is not None and self.midstop not in self.path:
+            raise ValueError(f"its midstop, {self.midstop}, is not on its path")
         return self
 
 
@@ -106,6 +119,8 @@ def read_episodes(path: Path, language: str | None = None) -> Iterator[Episode]:
 
 
 def _validate(value: Any, path: Path, number: int) -> _Entry:
+    if isinstance(value, dict):
+        _refuse_other_kinds(value, path)
     try:
         return _Entry.model_validate(value)
     except ValidationError:
@@ -115,6 +130,21 @@ def _validate(value: Any, path: Path, number: int) -> _Entry:
                 "a heading and instructions. Check --split."
             ) from None
         return parse(_Entry, value, f"{path}, entry {number}")  # too slow for every entry; words the error
+
+
+def _refuse_other_kinds(value: dict[str, Any], path: Path) -> None:
+    for field in _OTHER_BENCHMARKS.keys() & value.keys():
+        # A converted file may keep a Habitat field beside its path. REVERIE's entries always have a path.
+        if _OTHER_BENCHMARKS[field] is _REVERIE or "path" not in value:
+            raise InputError(
+                f"{path} holds {_OTHER_BENCHMARKS[field]}. They are not supported: vlnse reads R2R, R4R, "
+                "RxR and files in their layouts."
+            )
+    if "scan" not in value and value and all(isinstance(each, dict | list) for each in value.values()):
+        raise InputError(
+            f"{path} holds a JSON object, with keys such as {next(iter(value))!r}, where a list belongs. "
+            "Annotations are a JSON list of entries, or one entry on each line."
+        )
 
 
 def _episodes(entry: _Entry, token_pool: dict[int, int]) -> Iterator[Episode]:
@@ -134,7 +164,8 @@ def _episodes(entry: _Entry, token_pool: dict[int, int]) -> Iterator[Episode]:
         words, views = None, None
         if number < min(len(entry.new_instructions), len(entry.chunk_view)):
             words, views = entry.new_instructions[number], entry.chunk_view[number]
-        yield Episode(*_ids(entry, number, count), scan, path, entry.heading, text, words, views, tokens)
+        names = _ids(entry, number, count)
+        yield Episode(*names, scan, path, entry.heading, text, words, views, tokens, entry.midstop)
 
 
 def _ids(entry: _Entry, number: int, count: int) -> tuple[str, str]:

@@ -16,3 +16,4 @@ class Episode:
     chunk_views: tuple[tuple[int, int], ...] | None = None
     # With [CLS] and [SEP], without padding. Kept only where there is no text, which suits any vocabulary.
     token_ids: tuple[int, ...] | None = None
+    midstop: str | None = None  # R2R-Back: where the agent must stop once, before it returns to the start

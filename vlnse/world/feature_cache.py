@@ -1,7 +1,6 @@
 """Converts a feature file, once, into plain float32 that every process maps into memory."""
 
 import errno
-import fcntl
 import hashlib
 import os
 import shutil
@@ -14,8 +13,9 @@ import numpy as np
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
-from vlnse.base.files import Record, atomic, parse, read_json, write_json
-from vlnse.base.terminal import note, progress
+from vlnse.base.files import Record, atomic, key_of, parse, read_json, write_json
+from vlnse.base.locks import locked
+from vlnse.base.terminal import progress
 from vlnse.world.feature_files import read_rows
 from vlnse.world.feature_identity import FeatureScale, magnitudes
 from vlnse.world.observation import VIEWS
@@ -49,7 +49,7 @@ def cached_features(source: Path, width: int) -> tuple[Index, Floats]:
     with suppress(*_UNUSABLE):
         return _open(entry, width)
     try:
-        with _locked(home, source):
+        with locked(home, source, wait=True):
             with suppress(*_UNUSABLE):
                 return _open(entry, width)
             # What is left of an older file, or of a conversion that was killed, has no further use.
@@ -62,7 +62,14 @@ def cached_features(source: Path, width: int) -> tuple[Index, Floats]:
                     raise InputError(f"{source} changed while it was read. Try again once it is complete.")
             return _open(entry, width)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR):
+        if error.errno not in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EFBIG,
+            errno.EROFS,
+            errno.EACCES,
+            errno.ENOTDIR,
+        ):
             raise
         raise InputError(
             f"Cannot write the converted features to {cache_folder()}: {error.strerror}. "
@@ -79,21 +86,15 @@ def _stamp(source: Path) -> str:
     return f"v{_VERSION}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
-@contextmanager
-def _locked(home: Path, source: Path) -> Iterator[None]:
-    """One process converts while the others wait. The system frees the lock if its holder dies."""
-    home.mkdir(parents=True, exist_ok=True)
-    with (home / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            note(f"Waiting for another process to convert {source}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _seal(entry: Path, index: Index) -> str:
+    """Changes with the index, and with any write to the views, whose gigabytes take too long to read."""
+    return key_of(index.model_dump(), _stamp(entry / "views.f32"))
 
 
 def _open(entry: Path, width: int) -> tuple[Index, Floats]:
     index = parse(Index, read_json(entry / "index.json"), entry)
+    if (entry / "seal").read_text() != _seal(entry, index):
+        raise ValueError("changed since it was converted")
     views = np.memmap(entry / "views.f32", "<f4", "r", shape=(len(index.keys), VIEWS, width))
     return index, np.asarray(views)  # a plain array is several times quicker to index
 
@@ -130,6 +131,7 @@ def _convert(source: Path, width: int, folder: Path) -> None:
     probes, scale = dict(sorted(probed.values())), _scale(np.array(sizes, np.float64), source)
     index = Index(keys=list(digests), digest=content.hexdigest(), probes=probes, scale=scale)
     write_json(folder / "index.json", index.model_dump(), indent=None)
+    (folder / "seal").write_text(_seal(folder, index))
 
 
 def _scale(sizes: Floats, source: Path) -> FeatureScale | None:

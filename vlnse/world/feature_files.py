@@ -4,8 +4,9 @@ import base64
 import binascii
 import codecs
 import json
+import zipfile
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ import numpy as np
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
-from vlnse.base.files import atomic, parse
+from vlnse.base.files import atomic, first_bytes, parse, refuse_placeholder
 from vlnse.world.observation import VIEWS
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b")
+_OTHER_SIGNATURES = {b"\x93NUMPY": "a NumPy file", b"\x80": "a pickle or an old PyTorch file"}
 _LONGEST_LINE = 64 << 20  # bytes; over 300,000 features a view
 _SCATTERED = 12  # doublings; normally distributed values span 5, and 40 if float16 is read as float32
 _COLUMNS = ("scanId", "viewpointId", "image_w", "image_h", "vfov", "features")
@@ -40,16 +42,20 @@ def read_header(path: Path) -> Header:
     with closing(read_rows(path)) as rows:
         if (first := next(rows, None)) is None:
             raise InputError(f"{path} holds no view features. Download or compute it again.")
-    width = first.views.shape[1]
+    return parse(Header, (first.views.shape[1], *read_origin(path)), path)
+
+
+def read_origin(path: Path) -> tuple[Any, dict[str, Any] | None]:
+    """The name and the encoder that an HDF5 file states."""
     if not _is_hdf5(path):
-        return Header(width)
+        return None, None
     with _open_hdf5(path) as file:
         name, encoder = file.attrs.get("name"), file.attrs.get("encoder")
     try:
         encoder = None if encoder is None else json.loads(encoder)
     except (TypeError, ValueError):
         encoder = None  # another program's attribute of that name
-    return parse(Header, (width, name, encoder if isinstance(encoder, dict) else None), path)
+    return name, encoder if isinstance(encoder, dict) else None
 
 
 def read_rows(path: Path) -> Generator[Row, None, None]:
@@ -65,11 +71,31 @@ def write_tsv(path: Path, panoramas: Iterable[tuple[str, str, Floats]]) -> None:
 
 
 def _is_hdf5(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(len(_HDF5_SIGNATURE))
+    if kind := _other_container(path):
+        raise InputError(
+            f"{path} is {kind}, and only TSV and HDF5 are read. Save each viewpoint's ({VIEWS}, width) array "
+            "in an HDF5 file, as a dataset named <scan>_<viewpoint>."
+        )
+    refuse_placeholder(path)
+    start = first_bytes(path)
     if start.startswith(_ARCHIVE_SIGNATURES):
         raise InputError(f"{path} is an archive. Unpack it, and give the TSV or HDF5 file inside.")
-    return start == _HDF5_SIGNATURE
+    return start.startswith(_HDF5_SIGNATURE)
+
+
+def _other_container(path: Path) -> str | None:
+    if (path / "data.mdb").is_file() or (path.is_file() and path.suffix in (".mdb", ".lmdb")):
+        return "an LMDB database"
+    if path.is_dir():
+        return "a folder"
+    start = first_bytes(path)
+    if start.startswith(b"PK"):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            if any(name.endswith("data.pkl") for name in archive.namelist()):
+                return "a PyTorch file"
+            if any(name.endswith(".npy") for name in archive.namelist()):
+                return "a NumPy file"
+    return next((kind for mark, kind in _OTHER_SIGNATURES.items() if start.startswith(mark)), None)
 
 
 def _tsv_rows(path: Path) -> Generator[Row, None, None]:
@@ -89,10 +115,11 @@ def _tsv_rows(path: Path) -> Generator[Row, None, None]:
             except (ValueError, IndexError):
                 if number > 1 and file.tell() == size and not line.endswith(b"\n"):
                     raise InputError(f"{path} is cut off in line {number}. Download it again.") from None
+                state = "damaged" if line.endswith(b"\n") else "cut off"
                 raise InputError(
                     f"{path}, line {number}: expected the tab-separated fields {', '.join(_COLUMNS)}, the "
-                    f"last being base64 of {VIEWS} rows of float32. The file is cut off, or is not view "
-                    "features in TSV or HDF5."
+                    f"last being base64 of {VIEWS} rows of float32. The line is {state}, or the file is "
+                    "not view features in TSV or HDF5."
                 ) from None
             if not checked and views.view("<u4").any():
                 _check_float32(views, path)

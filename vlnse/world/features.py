@@ -11,7 +11,7 @@ from vlnse.world.feature_files import read_header, write_tsv
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.splits import Split
 
-__all__ = ["ViewFeatures", "check_features", "open_features", "write_tsv"]
+__all__ = ["ViewFeatures", "check_features", "check_scale", "open_features", "write_tsv"]
 
 LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
 _VIT_WIDTH = 768
@@ -45,10 +45,16 @@ class ViewFeatures:
         needed = [(scan, viewpoint) for scan in split.scans for viewpoint in split.graphs[scan].viewpoints]
         if missing := [pair for pair in needed if "_".join(pair) not in self._rows]:
             scan, viewpoint = missing[0]
+            named = [key[len(scan) + 1 :] for key in self._rows if key.startswith(f"{scan}_")]
+            if not named:
+                cause = "It has nothing of that building: check that it is the whole file for these buildings"
+            elif alike := [name for name in named if name.casefold().startswith(viewpoint.casefold())]:
+                cause = f"It has {alike[0]}: viewpoints must be named exactly as in the graph"
+            else:
+                cause = "Add the missing ones with `vlnse features`, or get the whole file"
             raise InputError(
                 f"{self.path} has no features for {len(missing):,} of the {len(needed):,} viewpoints of "
-                f"split {split.name}, such as {viewpoint} in building {scan}. It is cut off, or was made "
-                "for other buildings: download it again, or compute them with `vlnse features`."
+                f"split {split.name}, such as {viewpoint} in building {scan}. {cause}."
             )
 
 
@@ -76,16 +82,20 @@ def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split
             f"The members' view features are not those of --features: {reason}. Give the features that the "
             'members were trained on, or correct "features" in the ensemble file.'
         )
-    if reason := wanted.scale_conflict(features.identity):
-        raise InputError(
-            f"{features.path} is not on the scale of the members' view features: {reason}. Compute the "
-            "features as for training, with the same scaling of the pictures and no other normalisation."
-        )
+    check_scale(wanted, features)
     if wanted.name and not (wanted.probes or wanted.encoder or features.identity.name):
         _note_once(
             f"Assumed that {features.path.name} holds the members' {wanted.name} features. It does not say."
         )
     features.require(split)
+
+
+def check_scale(wanted: FeatureIdentity, features: ViewFeatures) -> None:
+    if reason := wanted.scale_conflict(features.identity):
+        raise InputError(
+            f"{features.path} is not on the scale of the members' view features: {reason}. Compute the "
+            "features as for training, with the same scaling of the pictures and no other normalisation."
+        )
 
 
 def _kept_width(path: Path, stored: int, needed: int | None, drop_logits: bool) -> int:

@@ -63,6 +63,13 @@ class Graph:
         content = [self.scan, self.viewpoints, self.positions.tolist(), np.argwhere(self.joined).tolist()]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
+    def pieces(self) -> list[list[str]]:
+        """The groups of viewpoints between which there is no way, largest first."""
+        pieces: dict[int, list[str]] = {}
+        for viewpoint, first in zip(self.viewpoints, np.isfinite(self.hops).argmax(axis=1), strict=True):
+            pieces.setdefault(first, []).append(viewpoint)
+        return sorted(pieces.values(), key=len, reverse=True)
+
     def shortest_path(self, start: int, goal: int) -> list[int] | None:
         """The viewpoints from `start` to `goal`, both included, or None if there is no way."""
         path = [goal]
@@ -108,7 +115,11 @@ def load_graph(data: Path, scan: str) -> Graph:
             f"Building {scan} has no graph: {path} is missing. Check --data; `vlnse data fetch` downloads "
             "Matterport3D's graphs."
         )
-    nodes = parse(list[_Node], read_json(path), path)
+    if isinstance(value := read_json(path), dict):
+        raise InputError(
+            f"{path} holds a JSON object, where a list with an entry for each viewpoint belongs."
+        )
+    nodes = parse(list[_Node], value, path)
     _check_nodes(nodes, path)
     kept = [number for number, node in enumerate(nodes) if node.included]
     viewpoints = [nodes[number].image_id for number in kept]

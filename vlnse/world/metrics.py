@@ -50,16 +50,29 @@ def dtw_row(previous_row: Sequence[float] | None, costs: Sequence[float]) -> lis
     return row
 
 
-def score_walk(graph: Graph, episode: Episode, walk: Sequence[int]) -> Scores:
-    """Score the viewpoints that an agent visited, start included. Turns on the spot do not count."""
+def score_walk(graph: Graph, episode: Episode, walk: Sequence[int], midstop: int | None = None) -> Scores:
+    """Score the viewpoints that an agent visited, start included. Turns on the spot do not count.
+
+    `midstop` is for R2R-Back: the viewpoint of the agent's first stop, if it stopped twice.
+    """
     walk = [viewpoint for viewpoint, _ in groupby(walk)]
     path = [graph.index[viewpoint] for viewpoint in episode.path]
     distances = graph.distances
     costs: list[list[float]] = distances.take(walk, axis=0).take(path, axis=1).tolist()  # (walk, path)
 
     length = sum(map(distances.item, pairwise(walk)), 0.0)
+    true_length = sum(map(distances.item, pairwise(path)))
+    closest = list(map(min, zip(*costs, strict=True)))
     shortest, error = costs[0][-1], costs[-1][-1]
-    success = float(error < SUCCESS_RADIUS)
+    if episode.midstop is None:
+        success, oracle = float(error < SUCCESS_RADIUS), float(closest[-1] < SUCCESS_RADIUS)
+    else:
+        # As its authors score it (Chen et al. 2021). The goal is the start, so SPL takes the true path.
+        near = distances[graph.index[episode.midstop]] <= SUCCESS_RADIUS
+        success = float(midstop is not None and near[midstop] and error <= SUCCESS_RADIUS)
+        turn = next((step for step, viewpoint in enumerate(walk) if near[viewpoint]), len(walk))
+        oracle = float(any(step_costs[-1] <= SUCCESS_RADIUS for step_costs in costs[turn:]))
+        shortest = true_length
     spl = success * (shortest / length if length > shortest else 1.0)
 
     row = dtw_row(None, costs[0])
@@ -67,12 +80,10 @@ def score_walk(graph: Graph, episode: Episode, walk: Sequence[int]) -> Scores:
         row = dtw_row(row, step_costs)
     ndtw = math.exp(-row[-1] / (SUCCESS_RADIUS * len(path)))
 
-    closest = list(map(min, zip(*costs, strict=True)))
     coverage = sum([math.exp(-distance / SUCCESS_RADIUS) for distance in closest]) / len(path)
-    expected = coverage * sum(map(distances.item, pairwise(path)))
+    expected = coverage * true_length
     length_score = 1.0 if expected == length else expected / (expected + abs(expected - length))
 
-    oracle = float(closest[-1] < SUCCESS_RADIUS)
     return Scores(length, error, success, oracle, spl, ndtw, success * ndtw, coverage * length_score)
 
 

@@ -21,6 +21,8 @@ from vlnse.world.layout import find_split
 # Changing it would move buildings between the halves that saved results name.
 _FULL_BUILDING = 60
 
+NO_MIDSTOP = "Success there needs a stop at the midstop, and members stop only once, so they always fail."
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
@@ -34,12 +36,17 @@ class Split:
         return sorted({episode.scan for episode in self.episodes})
 
     @cached_property
+    def has_midstops(self) -> bool:
+        return any(episode.midstop for episode in self.episodes)
+
+    @cached_property
     def digest(self) -> str:
         """Of the episodes, in order, and their graphs; not of how or where their files were saved."""
         digest = hashlib.sha256("".join(self.graphs[scan].digest for scan in self.scans).encode())
-        content = attrgetter(*(field.name for field in fields(Episode)))
+        content = attrgetter(*(field.name for field in fields(Episode) if field.name != "midstop"))
         for episode in self.episodes:
-            digest.update(json.dumps(content(episode)).encode())
+            # Saved runs hold this digest, so a field that was added later counts only where it is set.
+            digest.update((json.dumps(content(episode)) + (episode.midstop or "")).encode())
         return digest.hexdigest()
 
     def subset(self, episodes: Iterable[Episode]) -> "Split":
@@ -53,23 +60,35 @@ class Split:
                 "meaningless. Submit its trajectories to the leaderboard, and use a split such as val_unseen."
             )
 
+    def require_winnable(self) -> None:
+        """For work that compares members by their success, which must be possible."""
+        self.require_goals()
+        if self.has_midstops:
+            raise InputError(f"Split {self.name} is R2R-Back. {NO_MIDSTOP} Choose another split.")
 
-def load_split(data: Path, split: str, language: str | None = None, fill_paths: bool = False) -> Split:
+
+def load_split(
+    data: Path, split: str, language: str | None = None, fill_paths: bool = False, keep_blank: bool = False
+) -> Split:
     """Load a split by name or path; a suffix ":a" or ":b" takes one of its `halves`.
 
     `fill_paths` is for augmented data, which is trained on and never scored: gaps in its paths are
-    filled in, its ids may repeat, and episodes without an instruction are left out.
+    filled in, its ids may repeat, and episodes without an instruction are left out. `keep_blank` is for
+    scoring, which never reads the instructions.
     """
     if split.endswith((":a", ":b")):
-        return halves(load_split(data, split[:-2], language, fill_paths))[split.endswith(":b")]
+        return halves(load_split(data, split[:-2], language, fill_paths, keep_blank))[split.endswith(":b")]
     name, file = find_split(data, split)
     graphs: dict[str, Graph] = {}
     episodes: list[Episode] = []
     blank = without_goal = 0
     for episode in read_episodes(file, language):
-        if not episode.instruction and not episode.token_ids:
+        if not episode.instruction and not episode.token_ids and not keep_blank:
             if not fill_paths:
-                raise InputError(f"{file}: episode {episode.id} has a blank instruction. Write or remove it.")
+                raise InputError(
+                    f"{file}: episode {episode.id} has a blank instruction, which no agent can follow. "
+                    "Write one. Removing it would renumber the later instructions of its path."
+                )
             blank += 1
             continue
         if episode.scan not in graphs:

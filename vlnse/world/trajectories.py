@@ -1,17 +1,20 @@
 """Trajectory files: writing the leaderboard's format, and reading and checking what other code writes."""
 
+import codecs
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, StrictStr, field_validator
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import parse, read_json, write_json
+from vlnse.base.files import check_output, first_bytes, parse, read_json, write_json
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
+from vlnse.world.json_stream import json_entries
 from vlnse.world.metrics import score_walk, summarise
-from vlnse.world.simulator import Pose
+from vlnse.world.simulator import Pose, follow, start_pose
 from vlnse.world.splits import Split
 
 
@@ -20,6 +23,7 @@ class _Trajectory(BaseModel):
 
     instr_id: str
     trajectory: list[StrictStr]  # with numbers for names, three viewpoints would pass for a triple
+    midstop: str | None = None  # R2R-Back
 
     @field_validator("trajectory", mode="before")
     @classmethod
@@ -33,28 +37,85 @@ def _viewpoints(step: Any) -> list[Any]:
     """A step is [viewpoint, heading, elevation], a list of viewpoints, or one viewpoint."""
     if not isinstance(step, list):
         return [step]
-    has_angles = len(step) == 3 and all(isinstance(angle, int | float) for angle in step[1:])
-    return step[:1] if has_angles else step
+    return step[:1] if _has_angles(step) else step
 
 
-def write_trajectories(path: Path, split: Split, walks: Sequence[Sequence[Pose]]) -> None:
+def _has_angles(step: Any) -> bool:
+    return isinstance(step, list) and len(step) == 3 and all(isinstance(n, int | float) for n in step[1:])
+
+
+class Submission(NamedTuple):
+    """A trajectory file whose ids, starts and edges are right."""
+
+    split: Split  # the episodes that the file covers
+    walks: dict[str, list[int]]  # the viewpoints that each episode visits, by id
+    midstops: dict[str, int]  # R2R-Back: where the agent first stopped, for those that say
+    form_fault: str | None  # why R2R's leaderboard could not read it as it is written
+
+    def metrics(self) -> dict[str, float]:
+        self.split.require_goals()
+        return summarise(
+            [
+                score_walk(self.split.graphs[e.scan], e, self.walks[e.id], self.midstops.get(e.id))
+                for e in self.split.episodes
+            ]
+        )
+
+    def write(self, path: Path) -> None:
+        """In the leaderboard's format, facing as the simulator would after each move."""
+        walks = []
+        for episode in self.split.episodes:
+            graph = self.split.graphs[episode.scan]
+            start, names = start_pose(graph, episode), graph.viewpoints
+            walks.append(
+                [start, *follow(graph, start, [names[there] for there in self.walks[episode.id][1:]])]
+            )
+        write_trajectories(path, self.split, walks, self.midstops)
+
+
+def write_trajectories(
+    path: Path, split: Split, walks: Sequence[Sequence[Pose]], midstops: dict[str, int] | None = None
+) -> None:
     """`walks` are in the order of the split's episodes."""
-    entries = []
+    entries: list[dict[str, Any]] = []
     for episode, walk in zip(split.episodes, walks, strict=True):
         names = split.graphs[episode.scan].viewpoints
         steps = [[names[pose.viewpoint], pose.heading, pose.elevation] for pose in walk]
         entries.append({"instr_id": episode.id, "trajectory": steps})
+        if episode.midstop:
+            midstop = (midstops or {}).get(episode.id)
+            entries[-1]["midstop"] = None if midstop is None else names[midstop]
     write_json(path, entries, indent=None)
 
 
-def read_walks(path: Path, split: Split) -> dict[str, list[int]]:
-    """The viewpoints that each episode of a file visits, by id. Refuses what the leaderboard refuses."""
-    entries = read_json(path)
-    if not isinstance(entries, list) or not entries:
+def check_trajectories_output(path: Path, inputs: Sequence[Path] = ()) -> None:
+    def is_ours(entry: Any) -> bool:
+        return (
+            isinstance(entry, dict)
+            and entry.keys() - {"midstop"} == {"instr_id", "trajectory"}
+            and isinstance(entry["trajectory"], list)
+            and all(map(_has_angles, entry["trajectory"]))
+        )
+
+    def is_kind(file: Path) -> bool:
+        return _is_list(file) and all(map(is_ours, json_entries(file)))
+
+    check_output(path, "a file of trajectories in the leaderboard's format", is_kind, inputs)
+
+
+def read_submission(path: Path, split: Split) -> Submission:
+    # Whole where possible, because only Python's own reader takes the NaN that some agents log.
+    entries = read_json(path) if _is_list(path) else list(json_entries(path))
+    if not entries or not isinstance(entries[0], dict) or not entries[0].keys() & {"trajectory", "path"}:
         raise InputError(f'{path} holds no trajectories. It must be a list of {{"instr_id", "trajectory"}}.')
+    if "instruction_id" in entries[0] and "trajectory" not in entries[0]:
+        entries, fault = _from_rxr(entries, split, path), "it is in RxR's layout"
+    else:
+        fault = "it is not a plain JSON list" if path.is_file() and not _is_list(path) else ""
     episodes = {episode.id: episode for episode in split.episodes}
     walks: dict[str, list[int]] = {}
-    for entry in parse(list[_Trajectory], entries, path):
+    midstops: dict[str, int] = {}
+    for written, entry in zip(entries, parse(list[_Trajectory], entries, path), strict=True):
         source = f"{path}: episode {entry.instr_id}"
         if entry.instr_id in walks:
             raise InputError(f"{source} appears more than once. Keep one trajectory for each instr_id.")
@@ -63,17 +124,55 @@ def read_walks(path: Path, split: Split) -> dict[str, list[int]]:
                 f"{source} is not in split {split.name}, whose ids look like {split.episodes[0].id}. "
                 "Give the --split that the trajectories were made on."
             )
-        walks[episode.id] = _walk(entry.trajectory, episode, split.graphs[episode.scan], source)
-    return walks
+        graph = split.graphs[episode.scan]
+        walks[episode.id] = _walk(entry.trajectory, episode, graph, source)
+        if episode.midstop and entry.midstop is not None:
+            if entry.midstop not in entry.trajectory:
+                raise InputError(f"{source} gives {entry.midstop} as its midstop, but never goes there.")
+            midstops[episode.id] = graph.index[entry.midstop]
+        fault = fault or _form_fault(written, entry)
+    return Submission(
+        split.subset(e for e in split.episodes if e.id in walks), walks, midstops, fault or None
+    )
 
 
 def score_trajectories(path: Path, split: Split) -> dict[str, float]:
     """The metrics of a file, over those of the split's episodes that it covers."""
-    split.require_goals()
-    walks = read_walks(path, split)
-    return summarise(
-        [score_walk(split.graphs[e.scan], e, walks[e.id]) for e in split.episodes if e.id in walks]
-    )
+    return read_submission(path, split).metrics()
+
+
+def _is_list(path: Path) -> bool:
+    return first_bytes(path).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+
+
+class _RxrWalk(BaseModel, coerce_numbers_to_str=True):
+    instruction_id: str
+    path: list[StrictStr]
+
+
+def _from_rxr(entries: list[Any], split: Split, path: Path) -> list[dict[str, Any]]:
+    """RxR names a walk by its instruction alone, where our ids also have the path's."""
+    ids = {episode.id.removeprefix(f"{episode.path_id}_"): episode.id for episode in split.episodes}
+    if len(ids) < len(split.episodes):
+        raise InputError(f"{path} is in RxR's layout, and split {split.name} has no instruction_ids.")
+    return [
+        {"instr_id": ids.get(walk.instruction_id, walk.instruction_id), "trajectory": walk.path}
+        for walk in parse(list[_RxrWalk], entries, path)
+    ]
+
+
+def _form_fault(written: dict[str, Any], entry: _Trajectory) -> str:
+    """The leaderboard takes the first item of each step as a viewpoint."""
+    steps = written["trajectory"]
+    if all(isinstance(step, list) and step for step in steps):
+        seen = [viewpoint for viewpoint, _ in groupby(step[0] for step in steps)]
+        if seen == [viewpoint for viewpoint, _ in groupby(entry.trajectory)]:
+            return ""
+        return (
+            f"it reads only the first item of each step, so for episode {entry.instr_id} it sees "
+            f"{' -> '.join(seen)}, which is not the whole walk"
+        )
+    return f"episode {entry.instr_id} has steps that are not [viewpoint, heading, elevation]"
 
 
 def _walk(viewpoints: list[str], episode: Episode, graph: Graph, source: str) -> list[int]:

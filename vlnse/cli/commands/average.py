@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
 
 
@@ -13,21 +12,18 @@ def command(
     out: Annotated[Path | None, Option(help="Default: a/best.json gives a/best.average.safetensors.")] = None,
 ) -> None:
     """Average an ensemble's weights into one snapshot, which costs as little to serve as one member."""
-    from vlnse.base.files import check_writable
+    from vlnse.base.files import check_output
     from vlnse.members.averaging import average, is_average
     from vlnse.members.ensemble_file import read_ensemble_file
-    from vlnse.members.loading import load_members
+    from vlnse.members.loading import joint_history, load_members
     from vlnse.members.snapshot import SUFFIX, save_snapshot
-    from vlnse.search.results import joint_history
 
     file = read_ensemble_file(ensemble)
     paths = [Path(entry.path) for entry in file.members]
     out = out or ensemble.with_name(f"{ensemble.stem}.average{SUFFIX}")
-    check_writable(out, keep=[ensemble, *paths])
-    if out.exists() and not is_average(out):
-        raise InputError(f"{out} exists, and is not an earlier average. Remove it, or choose another --out.")
+    check_output(out, "an earlier average", is_average, inputs=paths)
     members = load_members(file.members)
-    member, joint = average(members), joint_history(file, ensemble, members)
+    member, joint = average(members), joint_history(file, members)
     save_snapshot(out, replace(member, history=joint.model_copy(update={"notes": member.history.notes})))
     if len({path.parent for path in paths}) > 1:
         note(

@@ -13,9 +13,12 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Run the whole pipeline on generated houses, in a minute or two. Nothing is downloaded."""
+    import torch
+
     from vlnse.demo.pipeline import SYNTHETIC, run_demo, things_to_try
     from vlnse.world.metrics import print_metrics
 
+    torch.set_num_threads(1)  # a model this small gains nothing from more
     results = run_demo(out)
     if as_json:
         print_json(results)

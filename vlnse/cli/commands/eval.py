@@ -30,12 +30,11 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Walk a split under an ensemble, and print its metrics."""
-    from vlnse.base.files import check_writable
     from vlnse.evaluation.local import evaluate
     from vlnse.world.features import open_features
     from vlnse.world.metrics import print_metrics
-    from vlnse.world.splits import load_split
-    from vlnse.world.trajectories import write_trajectories
+    from vlnse.world.splits import NO_MIDSTOP, load_split
+    from vlnse.world.trajectories import check_trajectories_output, write_trajectories
 
     if sum(source is not None for source in (ensemble, bundle, server)) != 1:
         raise InputError("Give exactly one of --ensemble, --bundle and --server.")
@@ -45,7 +44,9 @@ def command(
         if out.exists():
             raise InputError(f"{out} exists. Say with --out where the submission should go.")
     if out is not None:
-        check_writable(out, keep=[ensemble, features_file, Path(split_name)])
+        check_trajectories_output(out)
+    if split.has_midstops:
+        note(f"{split.name} is R2R-Back. {NO_MIDSTOP}")
 
     if server is not None:
         from vlnse.evaluation.remote import RemoteEnsemble

@@ -16,7 +16,7 @@ def command(
     ],
     out: Annotated[Path, Option(help="The HDF5 file. The same command resumes it, or adds new pictures.")],
     data: Annotated[
-        Path | None, Option(help="For skyboxes: the folder with connectivity/, which has their poses.")
+        Path | None, Option(help="The folder with connectivity/: viewpoints' names, and skyboxes' poses.")
     ] = None,
     device: Device = "auto",
     as_json: AsJson = False,

@@ -33,8 +33,7 @@ def command(
 ) -> None:
     """Show why an ensemble is better than its members, as one HTML page and as JSON."""
     from vlnse.base.devices import choose_device
-    from vlnse.base.files import check_writable
-    from vlnse.report.page import numbers_path, write_report
+    from vlnse.report.page import check_report_output, numbers_path, write_report
     from vlnse.report.study import Options, study
     from vlnse.report.subject import load_subject
     from vlnse.world.features import open_features
@@ -45,8 +44,7 @@ def command(
         raise InputError(
             f"--out names the page, so it must end in .html, and {out} does not. The JSON goes beside it."
         )
-    for target in (out, numbers_path(out)):
-        check_writable(target, keep=[ensemble, Path(split_name)])
+    check_report_output(out)
     split = load_split(data, split_name, language)
     subject = load_subject(ensemble)
     width = subject.members[0].features.width
