@@ -133,7 +133,7 @@ def test_json_lines_and_rxrs_layout_give_the_same_walks(data, tmp_path):
     split = load_split(data, str(save(tmp_path / "rxr.json", rxr)))
     for entries in (
         [trajectory("7_11", "abf"), trajectory("7_12", "ad")],
-        [{"instruction_id": 11, "path": list("abf")}, {"instruction_id": 12, "path": list("aad")}],
+        [{"instruction_id": 11, "path": list("abf")}, {"instruction_id": 12.0, "path": list("aad")}],
     ):
         lines = "".join(json.dumps(each) + "\r\n" for each in entries).encode("utf-8-sig")
         for name, content in [("t.jsonl", lines), ("t.jsonl.gz", gzip.compress(lines))]:

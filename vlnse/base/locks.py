@@ -44,12 +44,13 @@ def locked(folder: Path, subject: Path | None = None, wait: bool = False) -> Ite
     Messages name `subject`, the output that the work is for. The system frees the lock if its holder dies.
     """
     subject = subject or folder
-    with naming_full_disk(subject), _acquire(folder, subject, wait):
+    with naming_full_disk(subject), _acquire(folder, subject, wait) as lock:
         try:
             yield
         finally:
             with suppress(OSError):
-                (folder / LOCK).unlink()
+                if not lock.tell():  # one with content is another program's
+                    (folder / LOCK).unlink()
                 folder.rmdir()
 
 

@@ -34,7 +34,7 @@ def build_r4r(data: Path, splits: Sequence[str], out: Path, overwrite: bool) -> 
         entries = join_paths(split)
         file = out / f"R4R_{split.name.replace(':', '_')}.json"
         check_output(file, "an R4R file", _is_r4r)
-        if file.exists() and not overwrite and read_json(file) != entries:
+        if file.exists() and file.stat().st_size and not overwrite and read_json(file) != entries:
             raise InputError(f"{file} exists, with other content. Give --out, or --overwrite to replace it.")
         write_json(file, entries, indent=None)
         built[file.stem] = Built(str(file), len(entries), sum(len(e["instructions"]) for e in entries))

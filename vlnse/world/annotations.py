@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import (
     AliasChoices,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     FiniteFloat,
@@ -38,6 +39,13 @@ _OTHER_BENCHMARKS = {
 }
 
 
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # pandas writes 12.0
+
+
+Id = Annotated[str, BeforeValidator(_whole)]
+
+
 class _Entry(BaseModel):
     """The fields that we use of all the formats. Others are ignored."""
 
@@ -46,9 +54,9 @@ class _Entry(BaseModel):
     scan: str
     path: Annotated[list[str], Field(min_length=1)]
     heading: FiniteFloat
-    path_id: str | None = None
-    instr_id: str | None = None
-    instruction_id: str | None = None  # RxR
+    path_id: Id | None = None
+    instr_id: Id | None = None
+    instruction_id: Id | None = None  # RxR
     language: str | None = None  # RxR
     midstop: str | None = None  # R2R-Back
     instructions: list[str] | None = Field(None, validation_alias=AliasChoices("instructions", "instruction"))
@@ -58,11 +66,6 @@ class _Entry(BaseModel):
     )
     new_instructions: tuple[tuple[tuple[str, ...], ...], ...] = ()  # FGR2R
     chunk_view: tuple[tuple[tuple[int, int], ...], ...] = ()  # FGR2R
-
-    @field_validator("path_id", "instr_id", "instruction_id", mode="before")
-    @classmethod
-    def _whole(cls, value: Any) -> Any:
-        return int(value) if isinstance(value, float) and value.is_integer() else value  # pandas writes 12.0
 
     @field_validator("heading")
     @classmethod

@@ -17,6 +17,8 @@ def json_entries(path: Path) -> Iterator[Any]:
     import ijson
 
     refuse_placeholder(path)
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is empty.")
     count = 0
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         try:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, StrictStr, field_validator
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import check_output, first_bytes, parse, read_json, write_json
+from vlnse.world.annotations import Id
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
 from vlnse.world.json_stream import json_entries
@@ -21,7 +22,7 @@ from vlnse.world.splits import Split
 class _Trajectory(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    instr_id: str
+    instr_id: Id
     trajectory: list[StrictStr]  # with numbers for names, three viewpoints would pass for a triple
     midstop: str | None = None  # R2R-Back
 
@@ -146,7 +147,7 @@ def _is_list(path: Path) -> bool:
 
 
 class _RxrWalk(BaseModel, coerce_numbers_to_str=True):
-    instruction_id: str
+    instruction_id: Id
     path: list[StrictStr]
 
 
