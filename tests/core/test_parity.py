@@ -1,9 +1,6 @@
 """Full-size checkpoints in the authors' format, against scores recorded from the authors' own code."""
 
 import json
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,28 +8,17 @@ import pytest
 
 from tests.commands import run
 from tests.core.authors import write_ensemble
+from tests.core.parity import lines, seeded_inputs, served, write_episodes
 from tests.servers import serving
 from vlnse.members.vocabulary import BERT, load_tokenizer
 from vlnse.world.features import open_features
-from vlnse.world.splits import load_split
 from vlnse_client import Candidate, Client, Observation
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
 def inputs(reference, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("parity")
-    subprocess.run([sys.executable, reference / "parity" / "make_inputs.py", folder], check=True)
-    yield folder
-    shutil.rmtree(folder)  # gigabytes
-
-
-def served(folder, *entries, **fields):
-    run("vlnse-export", "--ensemble", write_ensemble(folder, *entries, **fields))
-    return serving(folder / "best.bundle")
+    with seeded_inputs(reference, tmp_path_factory.mktemp("parity")) as folder:
+        yield folder
 
 
 @pytest.fixture(scope="module")
@@ -83,13 +69,7 @@ def test_the_tokenizer_gives_the_recorded_ids(reference):
 
 def test_four_prevalent_members_through_the_server(reference, inputs, features):
     free_runs = lines(reference / "parity" / "free_run.jsonl")
-    by_id = {episode.id: episode for episode in load_split(reference / "r2r", "val_unseen").episodes}
-    fields = ("path_id", "scan", "path", "heading", "instruction")
-    chosen = [
-        {"instr_id": r["instr_id"], **{f: getattr(by_id[r["instr_id"]], f) for f in fields}}
-        for r in free_runs
-    ]
-    (inputs / "chosen.json").write_text(json.dumps(chosen))
+    write_episodes(reference, free_runs, inputs / "chosen.json")
 
     with served(inputs, *(f"prevalent-{number}" for number in range(4))) as server:
         check_routes(server.address, reference, features)
