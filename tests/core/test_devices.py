@@ -157,3 +157,13 @@ def test_a_bundle_on_cuda_keeps_its_memory_there(members, tmp_path, precision, l
     ours = load_bundle(tmp_path / "bundle", "cuda").ensemble
     assert ours.on_device and ours.provider == CUDA
     assert errors(ours, torch_ensemble(members), varied_scripts(ours.spec), precision == "fp32").max() < limit
+
+
+@pytest.mark.parametrize("arch", ["duet", "hamt"])
+def test_a_map_or_a_history_can_stay_on_the_device(arch, device, tmp_path):
+    export_members([member := sharp_member(arch)], "sum", tmp_path / "bundle", {})
+    plain = torch_ensemble([member])
+    bound = open_graphs(tmp_path / "bundle", plain.spec, device, on_device=True)
+    assert errors(bound, plain, varied_scripts(plain.spec)).max() < 1e-4
+    under_torch = stacked_ensemble([sharp_member(arch)], "sum", choose_device(device))
+    assert errors(under_torch, plain, varied_scripts(plain.spec)).max() < 1e-4

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ import torch
 
 from tests.commands import refusal
 from tests.core.authors import write_ensemble, write_member
-from tests.members import make_bundle, make_member
+from tests.members import make_bundle, make_member, sharp_member
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import read_manifest, write_manifest
-from vlnse.bundle.recording import load_recording, play, save_recording
+from vlnse.bundle.recording import load_recording, play, save_recording, worst_errors
+from vlnse.bundle.scripts import varied_scripts
+from vlnse.runtimes.choice import torch_ensemble
 from vlnse_export import bundling
 
 
@@ -112,3 +115,11 @@ def test_a_bundle_loads_without_torch_or_telemetry(bundle, tmp_path):
     )
     assert not {b"torch", b"huggingface_hub"} & set(result.stdout.split())
     assert not list(home.iterdir())  # where ONNX Runtime's telemetry would store a device id
+
+
+def test_a_correct_member_whose_rounding_builds_up_is_exported(tmp_path):
+    member = sharp_member("prevalent", gain=6)
+    export = bundling.export_members([member], "sum", tmp_path / "bundle", {})
+    ours, scripts = load_bundle(tmp_path / "bundle").ensemble, varied_scripts(export.ensemble)
+    running_free = [list(chain(*play(each, scripts))) for each in (ours, torch_ensemble([member]))]
+    assert export.provenance["largest_error"] < 1e-4 < worst_errors(*running_free)[0]

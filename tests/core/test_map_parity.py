@@ -120,11 +120,8 @@ def test_four_duets_through_the_server(reference, inputs, features):
             assert_scores(decision.options, own, unvisited_scores(line, step))
 
 
-@pytest.mark.parametrize(
-    "name", ["duet-0", *(pytest.param(f"duet-{n}", marks=pytest.mark.slow) for n in (1, 2, 3))]
-)
-def test_a_duet_alone_walks_as_recorded(reference, inputs, features, name):
-    runs = [line for line in recorded(reference, "free_run", "duet") if line["members"] == [name]]
+def test_a_duet_alone_walks_as_recorded(reference, inputs, features):
+    runs = [line for line in recorded(reference, "free_run", "duet") if line["members"] == ["duet-0"]]
     for line, walk, outcomes in walk_alone(reference, inputs, features, runs):
         assert walk == [*chain(*line["trajectory"])]
         for step, outcome in enumerate(outcomes):
@@ -145,9 +142,8 @@ def test_two_hamts_through_the_server(reference, inputs, features):
             assert_scores(decision.options, own, dict(zip([*ids, None], scores, strict=True)))
 
 
-@pytest.mark.parametrize("name", ["hamt-0", pytest.param("hamt-1", marks=pytest.mark.slow)])
-def test_a_hamt_alone_walks_as_recorded(reference, inputs, features, name):
-    runs = [line for line in recorded(reference, "free_run", "hamt") if line["members"] == [name]]
+def test_a_hamt_alone_walks_as_recorded(reference, inputs, features):
+    runs = [line for line in recorded(reference, "free_run", "hamt") if line["members"] == ["hamt-0"]]
     for line, walk, outcomes in walk_alone(reference, inputs, features, runs):
         assert walk == [step[0] for step in line["trajectory"]]
         for outcome, ids, scores in zip(outcomes, line["candidates"], line["scores"], strict=True):

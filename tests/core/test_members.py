@@ -2,7 +2,9 @@ import json
 import os
 import pickle
 import zipfile
+from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -11,9 +13,12 @@ from tests.core.authors import authors_checkpoint, write_ensemble, write_member
 from tests.members import make_member
 from vlnse.base.errors import InputError
 from vlnse.base.files import sha256
+from vlnse.bundle.recording import play
+from vlnse.bundle.scripts import varied_scripts
 from vlnse.members.ensemble_file import read_ensemble_file, write_ensemble_file
 from vlnse.members.loading import ensemble_spec, load_members
 from vlnse.members.snapshot import read_header, save_snapshot, write_tensor_file
+from vlnse.runtimes.choice import torch_ensemble
 
 
 def load(folder, *entries, **fields):
@@ -25,7 +30,7 @@ def assert_same_weights(found, expected, dtype=torch.float32):
     torch.testing.assert_close(dict(found.policy.state_dict()), wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("arch", ["prevalent", "oscar", "envdrop"])
+@pytest.mark.parametrize("arch", ["prevalent", "oscar", "envdrop", "hamt", "duet"])
 def test_architecture_and_sizes_come_from_the_checkpoint(tmp_path, capsys, arch):
     member, entry = write_member(tmp_path, arch, hidden=128, layers=3, width=20)
     [found] = load(tmp_path, entry)
@@ -34,7 +39,7 @@ def test_architecture_and_sizes_come_from_the_checkpoint(tmp_path, capsys, arch)
     assert_same_weights(found, member)
     said = capsys.readouterr().err
     assert f"assumed arch {arch}" in said
-    assert f"max_moves {35 if arch == 'envdrop' else 15}" in said
+    assert f"max_moves {member.policy.config.max_moves}" in said
 
 
 def test_an_entry_gives_what_a_checkpoint_does_not_carry(tmp_path):
@@ -208,3 +213,45 @@ def test_a_snapshot_holds_the_whole_member(tmp_path):
     write_tensor_file(tmp_path / "newer", newer, {})
     with pytest.raises(InputError, match="Upgrade vlnse"):
         load(tmp_path, "newer")
+
+
+@pytest.mark.parametrize("without", ["", "sprel_linear", "sap_fuse_linear"])
+def test_a_duets_bare_pretraining_file_runs_as_any_duet(tmp_path, without):
+    settings = {"distances": without != "sprel_linear", "gate": without != "sap_fuse_linear"}
+    member, entry = write_member(tmp_path, "duet", width=48, **settings)
+    weights = authors_checkpoint(member)["vln_bert"]["state_dict"]
+    bare = {key.replace("vln_bert.", "" if "sap_" in key else "bert."): each for key, each in weights.items()}
+    for key in ("mlm_head.predictions.bias", "image_classifier.net.0.bias"):
+        bare[key] = torch.ones(2)
+    bare["bert.local_encoder.encoder.x_layers.0.lang_inter.dense.bias"] = torch.ones(2)
+    torch.save(bare, tmp_path / entry["path"])
+    [found] = load(tmp_path, entry)
+    assert found.policy.config == member.policy.config
+    assert_same_weights(found, member)
+
+
+@pytest.mark.parametrize("arch", ["duet", "hamt"])
+def test_models_that_pick_objects_are_refused_by_name(tmp_path, arch):
+    member, entry = write_member(tmp_path, arch)
+    saved = authors_checkpoint(member)
+    saved["vln_bert"]["state_dict"]["vln_bert.og_head.net.0.bias"] = torch.ones(64)
+    torch.save(saved, tmp_path / entry["path"])
+    with pytest.raises(InputError, match="REVERIE or SOON"):
+        load(tmp_path, entry)
+
+
+@pytest.mark.parametrize("arch", ["prevalent", "envdrop"])
+def test_a_model_trained_with_four_angle_values_gives_its_own_scores(tmp_path, arch):
+    """Its weights for one copy of the angles are the sum of those for 32."""
+    member, entry = write_member(tmp_path, arch)
+    original = deepcopy(member)
+    with torch.no_grad():
+        for name, layer in member.policy.named_children():
+            if name in ("pose", "view", "input_gates", "view_query", "candidate_query"):
+                weight = layer.weight.T if name.endswith("query") else layer.weight
+                narrow = torch.cat([weight[:, :-128], weight[:, -128:].unflatten(1, (32, 4)).sum(1)], 1)
+                layer.weight.data = narrow.T if name.endswith("query") else narrow
+    torch.save(authors_checkpoint(member), tmp_path / entry["path"])
+    ensemble = torch_ensemble([original, *load(tmp_path, entry)])
+    expected, found = np.hstack(play(ensemble, varied_scripts(ensemble.spec)[:1])[0])
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)

@@ -7,11 +7,11 @@ import torch
 from benchmarks.plain import PlainEpisodes
 from tests.members import sharp_member
 from vlnse.bundle.recording import play
-from vlnse.bundle.scripts import random_observation, varied_scripts
+from vlnse.bundle.scripts import random_observation, random_walk, varied_scripts
 from vlnse.ensemble.vote import vote
 from vlnse.runtimes.choice import torch_ensemble
 
-ARCHS = ["prevalent", "oscar", "past-action", "envdrop"]
+ARCHS = ["prevalent", "oscar", "past-action", "envdrop", "hamt", "duet"]
 
 
 @pytest.mark.parametrize("arch", ["prevalent", "past-action"])
@@ -40,7 +40,7 @@ def test_an_episode_does_not_depend_on_its_batch(arch):
 def test_one_episodes_nan_reaches_no_other(arch):
     ensemble, random = torch_ensemble([sharp_member(arch)]), np.random.default_rng(0)
     states = ensemble.start([ensemble.tokenize(text, False) for text in ("walk past the sofa", "stop")])
-    many, few = (random_observation(random, 32, count, True) for count in (6, 1))
+    many, few = (random_walk(random, 32, [count], True)[0] for count in (6, 1))
     bad, good = ensemble.step(states, [replace(many, features=many.features * np.nan), few])
     assert not bad.finite
     np.testing.assert_allclose(good.scores, ensemble.step(states[1:], [few])[0].scores, atol=1e-5)
@@ -56,7 +56,7 @@ def test_past_action_is_prevalent_at_the_first_step_only():
 
 
 def test_candidate_order_changes_nothing():
-    ensemble = torch_ensemble([sharp_member(arch) for arch in ARCHS])
+    ensemble = torch_ensemble([sharp_member(arch) for arch in ARCHS if arch != "duet"])
     states = ensemble.start([ensemble.tokenize("turn left at the stairs", False)] * 2)
     seen = random_observation(np.random.default_rng(1), 32, 5, True)
     flipped = replace(

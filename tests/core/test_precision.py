@@ -112,3 +112,12 @@ def test_export_measures_agreement_on_the_users_episodes(world, trained_run, tmp
 
     assert "--min-agreement is 1" in refusal(*export, *episodes, "--min-agreement", 1)
     assert (bundle / MANIFEST).read_text() == stored
+
+
+@pytest.mark.parametrize("arch", ["duet", "hamt"])
+@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.1), ("fp16", 0.005)])
+def test_members_that_read_every_view_take_the_other_precisions(arch, kind, limit, tmp_path):
+    """Export itself refuses int8 scores that change with their batch."""
+    manifest = export_members([make_member(arch)], "sum", tmp_path / "bundle", {}, Options(kind, 0.9))
+    assert 1e-5 < manifest.provenance["largest_error"] < limit
+    assert load_bundle(tmp_path / "bundle").id == manifest.id

@@ -8,7 +8,7 @@ from vlnse.evaluation.local import evaluate
 from vlnse.members.snapshot import save_snapshot
 from vlnse.runtimes.choice import torch_ensemble
 
-ROUNDING = 1e-5  # a closer vote may go either way, since the shape of a batch changes rounding
+ROUNDING = 3e-7  # a closer vote may go either way, since the shape of a batch changes rounding
 
 
 def save_members(folder, members):
@@ -19,15 +19,14 @@ def save_members(folder, members):
 
 
 def plain_evaluation(members, split, features, vote="sum"):
-    """The metrics, and whether every vote was clear."""
-    margins = []
-    evaluation = evaluate(
-        torch_ensemble(members, vote),
-        split,
-        features,
-        on_step=lambda row, outcome: margins.append(np.ptp(np.sort(outcome.scores)[-2:])),
-    )
-    return evaluation.metrics(), min(margins) > (ROUNDING if vote == "sum" else ROUNDING / 10)
+    """The metrics, and the number of episodes in which rounding may have decided a vote."""
+    unclear = set()
+
+    def watch(row, outcome):
+        if len(outcome.scores) > 1 and np.ptp(np.sort(outcome.scores)[-2:]) < ROUNDING:
+            unclear.add(row)
+
+    return evaluate(torch_ensemble(members, vote), split, features, on_step=watch).metrics(), len(unclear)
 
 
 def plain_search(count, metrics_of, settings):

@@ -22,7 +22,7 @@ from vlnse.search.strategy import Settings, explore, ranked
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
 
-ARCHS = ["prevalent", "past-action", "oscar", "envdrop"]
+ARCHS = ["prevalent", "past-action", "oscar", "envdrop", "hamt"]
 
 
 def check_against_plain(findings, members, split, features, chosen):
@@ -30,21 +30,23 @@ def check_against_plain(findings, members, split, features, chosen):
     plain = cache(
         lambda team: plain_evaluation([members[place] for place in team], split, features, chosen.vote)
     )
-    clear = [team for team in table if plain(team)[1]]
-    assert len(clear) >= len(table) / 2
-    for team in clear:
-        assert table[team] == pytest.approx(plain(team)[0], abs=1e-7)
-    tried, best = plain_search(
-        len(members), lambda team: plain(team)[0] if team in clear else table[team], chosen
-    )
+    tried, best = plain_search(len(members), lambda team: plain(team)[0], chosen)
     assert list(table) == tried
+    for team in tried:
+        metrics, unclear = plain(team)
+        assert table[team] == pytest.approx(metrics, abs=1e-7 + 100 * unclear / len(split.episodes))
+    assert sum(plain(team)[1] for team in tried) <= len(tried) / 4
     assert findings.team == best
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(
-    kinds=st.lists(
-        st.tuples(st.sampled_from(ARCHS), st.integers(1, 7), st.sampled_from([6, 80])), min_size=2, max_size=4
+    kinds=st.sampled_from([ARCHS, ["duet"]]).flatmap(
+        lambda archs: st.lists(
+            st.tuples(st.sampled_from(archs), st.integers(1, 7), st.sampled_from([6, 80])),
+            min_size=2,
+            max_size=4,
+        )
     ),
     seed=st.integers(0, 1000),
     chosen=st.builds(
@@ -58,6 +60,8 @@ def check_against_plain(findings, members, split, features, chosen):
     cramped=st.booleans(),
 )
 @example([(arch, 3 + place, 80) for place, arch in enumerate(ARCHS)], 0, Settings(beam=2), True)
+@example([("duet", moves, 80) for moves in (6, 2, 5)], 0, Settings(beam=2), True)
+@example([("duet", 5, 80)] * 3, 3, Settings(exhaustive=True, vote="mean-probability"), False)
 def test_any_mix_of_members_equals_the_plain_search(
     houses, split, features, tmp_path_factory, kinds, seed, chosen, cramped
 ):

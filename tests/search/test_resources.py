@@ -74,6 +74,21 @@ def test_an_interrupted_search_resumes_to_the_same_result(attempt, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best.json", "best.search.json", "moved"]
 
 
+@pytest.mark.parametrize(
+    "pattern", ["*.states", "tree.safetensors", "0.safetensors", "seal.json", "?" * 24 + ".safetensors"]
+)
+def test_saved_work_that_was_damaged_is_done_again(attempt, tmp_path, pattern):
+    whole = attempt()
+    with pytest.raises(KeyboardInterrupt):
+        attempt(interrupt=True)
+    files = list((tmp_path / "best.json.work").rglob(pattern))
+    assert files
+    for path in files:
+        content = path.read_bytes()
+        path.write_bytes(content[: len(content) // 2].ljust(len(content), b"?"))
+    assert attempt().table.ensembles == whole.table.ensembles
+
+
 @pytest.mark.parametrize("change", ["member", "features", "episodes", "vote"])
 def test_saved_work_is_not_used_for_other_inputs(attempt, split, features, tmp_path, change, monkeypatch):
     with pytest.raises(KeyboardInterrupt):

@@ -61,7 +61,7 @@ def test_the_other_architectures_learn_too(world, tmp_path):
 
 def test_a_fifth_architecture_takes_one_module(world, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setenv("VLNSE_ARCHITECTURES", "tests.training.bag_of_words:BagOfWords")
+        patch.setenv("VLNSE_ARCHITECTURES", "examples.bag_of_words:BagOfWords")
         [snapshot] = brief_run(world, tmp_path / "run", "arch=bag-of-words", "periods=1")
         export_ensemble(write_ensemble(tmp_path, str(snapshot)), tmp_path / "bundle")
     with serving(tmp_path / "bundle") as server:  # which needs no such module
