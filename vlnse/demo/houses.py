@@ -7,13 +7,15 @@ through a door shows the next room's piece, and the views of the floor show this
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vlnse.base.arrays import Floats
+from vlnse.site.graph_files import CAMERA_HEIGHT, Waypoint, connectivity
+from vlnse.site.instructions import QUARTER_TURNS, Leg, annotation, clauses, turns_along
 from vlnse.world.features import write_tsv
 from vlnse.world.graph import Graph, graph_file
 from vlnse.world.observation import VIEWS
@@ -22,10 +24,6 @@ FURNITURE = ("sofa", "piano", "bed", "table", "mirror", "fridge", "bathtub", "bo
 FEATURE_WIDTH = 32
 SIDE = 3  # rooms
 SPACING = 4.5  # metres. More than the success radius, so only the right room counts
-
-_GOING = ["walk to the {}", "go past the {}", "head for the {}", "pass the {}"]
-_ENDING = ["stop at the {}", "wait by the {}", "stop next to the {}"]
-_TURNS = ["go straight", "turn right", "turn around", "turn left"]  # by quarter turns clockwise
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,8 @@ def write_world(folder: Path, houses: int = 120, unseen: int = 10, seed: int = 0
     world = World(folder / "data", folder / "features.tsv")
     (world.data / "connectivity").mkdir(parents=True, exist_ok=True)
     for house in built:
-        graph_file(world.data, house.scan).write_text(json.dumps(_connectivity(house)))
+        rooms = list(map(Waypoint, house.viewpoints, *house.positions.T[:2].tolist()))
+        graph_file(world.data, house.scan).write_text(json.dumps(connectivity(rooms, house.joined)))
     write_tsv(world.features, (row for house in built for row in _views(house, random)))
 
     numbers = iter(range(1, 10**9))
@@ -62,7 +61,7 @@ def write_world(folder: Path, houses: int = 120, unseen: int = 10, seed: int = 0
 def _build(scan: str, random: np.random.Generator) -> Graph:
     cells = np.array(list(product(range(SIDE), repeat=2)))
     positions = np.column_stack(
-        [cells * SPACING + random.uniform(-0.4, 0.4, cells.shape), np.full(len(cells), 1.5)]
+        [cells * SPACING + random.uniform(-0.4, 0.4, cells.shape), np.full(len(cells), CAMERA_HEIGHT)]
     )
     walls = np.argwhere(np.triu(np.abs(cells[:, None] - cells).sum(2) == 1))
     # Every room can be reached, and most of the walls that this leaves get a door too.
@@ -73,20 +72,6 @@ def _build(scan: str, random: np.random.Generator) -> Graph:
             region[region == region[here]] = region[there]
     furniture = random.choice(FURNITURE, len(cells), replace=False).tolist()
     return Graph(scan, furniture, positions, joined)
-
-
-def _connectivity(graph: Graph) -> list[dict[str, Any]]:
-    return [
-        {
-            "image_id": name,
-            "pose": [1, 0, 0, x, 0, 1, 0, y, 0, 0, 1, z, 0, 0, 0, 1],
-            "included": True,
-            "unobstructed": doors,
-        }
-        for name, (x, y, z), doors in zip(
-            graph.viewpoints, graph.positions.tolist(), graph.joined.tolist(), strict=True
-        )
-    ]
 
 
 def _views(graph: Graph, random: np.random.Generator) -> Iterator[tuple[str, str, Floats]]:
@@ -103,28 +88,10 @@ def _route(graph: Graph, number: int, random: np.random.Generator) -> dict[str, 
     path = graph.shortest_path(start, goal)
     assert path is not None
     heading = random.integers(4) * np.pi / 2
-    offsets = np.diff(graph.positions[path], axis=0)
-    headings = [heading, *np.arctan2(offsets[:, 0], offsets[:, 1])]
-    turns = [_TURNS[round((after - before) / (np.pi / 2)) % 4] for before, after in pairwise(headings)]
-
-    def clauses() -> list[str]:
-        phrases = [
-            random.choice(_ENDING if room == path[-1] else _GOING).format(graph.viewpoints[room])
-            for room in path[1:]
-        ]
-        return [
-            f"{turn} and {phrase}" if random.random() < 0.5 else phrase
-            for turn, phrase in zip(turns, phrases, strict=True)
-        ]
-
-    tellings = [clauses() for _ in range(3)]
-    return {
-        "scan": graph.scan,
-        "path_id": number,
-        "path": [graph.viewpoints[room] for room in path],
-        "heading": heading,
-        "distance": round(graph.distances[start, goal], 2),
-        "instructions": [", then ".join(parts).capitalize() + "." for parts in tellings],
+    turns = turns_along(graph, path, heading, QUARTER_TURNS)
+    legs = [Leg(turn, graph.viewpoints[room], SPACING) for turn, room in zip(turns, path[1:], strict=True)]
+    tellings = [clauses(legs, random) for _ in range(3)]
+    return annotation(graph, number, path, heading, tellings) | {
         "new_instructions": repr([[part.split() for part in parts] for parts in tellings]),
         "chunk_view": [[[place, place + (place == len(turns))] for place in range(1, len(path))]]
         * len(tellings),

@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from vlnse.base.errors import InputError, some_of
+from vlnse.base.terminal import new_app, print_json
+from vlnse.cli.options import AsJson
+
+command = new_app("Prepare your own building: a navigation graph from its map, and routes to train on.")
+
+
+@command.command("map")
+def map_(
+    map_file: Annotated[Path, Argument(metavar="MAP.yaml", help="A ROS occupancy map.")],
+    out: Annotated[Path, Option(help="The site's folder, which other commands take as --data.")],
+    robot_radius: Annotated[float, Option(help="Metres. Every edge keeps this far from obstacles.")] = 0.25,
+    as_json: AsJson = False,
+) -> None:
+    """Make a navigation graph and draw it. Run it again after editing the folder's places.yaml."""
+    if not 0 < robot_radius <= 5:
+        raise InputError(f"--robot-radius is {robot_radius:g}. Give it in metres, such as 0.25.")
+    from vlnse.site.coverage import areas, coverage
+    from vlnse.site.drawing import draw_site
+    from vlnse.site.mapping import drawing_file, map_site
+    from vlnse.site.places import places_file
+    from vlnse.site.waypoints import COVER
+
+    site, graph, earlier = map_site(map_file, out, robot_radius)
+    covered = coverage(site)
+    draw_site(site, covered, drawing_file(out))
+    count, edges, positions = len(site.included), len(site.edges), site.positions
+    length = sum(abs(complex(*(positions[a] - positions[b]))) for a, b in site.edges) / max(edges, 1)
+    before, now = ({each.id for each in group if each.included} for group in (earlier, site.waypoints))
+    gaps = {
+        "unreachable": areas(site.floor, covered.cut_off),
+        "uncovered": areas(site.floor, covered.uncovered),
+    }
+    if as_json:
+        print_json(
+            {"graph": str(graph), "waypoints": count, "edges": edges, "mean_edge": length}
+            | {"coverage": 100 * covered.share, "new": sorted(now - before), "left_out": sorted(before - now)}
+            | {kind: [area._asdict() for area in found] for kind, found in gaps.items()}
+        )
+        return
+    print(f"{graph}: {count} waypoints, with {2 * edges / count:.1f} neighbours each, {length:.1f} m away.")
+    print(f"{covered.share:.1%} of the floor that the robot can reach is within {COVER:g} m of a waypoint.")
+    for label, found in zip(("Cannot be reached", "No waypoint near"), gaps.values(), strict=True):
+        for size, x, y in found[:5]:
+            print(f"{label}: {size:g} square metres around [{x:g}, {y:g}].")
+        if found[5:]:
+            print(f"{label}: {len(found) - 5} smaller areas.")
+    for label, ids in (("New since the last run", now - before), ("Now left out", before - now)):
+        if earlier and ids:
+            print(f"{label}: {some_of(ids, 10)}.")
+    print(f"Look at {drawing_file(out)}. Name, move, add or remove waypoints in {places_file(out)}.")
+
+
+@command.command()
+def routes(
+    site: Annotated[Path, Argument(metavar="DIR", help="The site's folder, from `vlnse site map`.")],
+    out: Annotated[Path | None, Option(help="Folder for the splits. Default: DIR.")] = None,
+    max_moves: Annotated[int, Option(min=2, help="Of a route. R2R's have up to 6.")] = 10,
+    seed: Annotated[int, Option(min=0, help="For start headings and wording.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Write the splits train, val and test, with instructions generated from turns and named places."""
+    from vlnse.site.routes import write_routes
+
+    written = write_routes(site, out or site, max_moves, seed)
+    if as_json:
+        print_json({split: each._asdict() | {"file": str(each.file)} for split, each in written.items()})
+        return
+    for file, count, instructions, _ in written.values():
+        print(f"{file}: {count:,} routes, {instructions:,} generated instructions.")
+    print(f"For example: {written['train'].example}")
+    print("The splits share the building, and hold out only routes: no two join the same start and goal.")

@@ -1,0 +1,1 @@
+"""Your own building: from its occupancy map to a navigation graph, and routes to train on."""
