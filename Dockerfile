@@ -21,7 +21,8 @@ EXPOSE 50051
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m --retries=3 \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 9464, timeout=4); c.request('GET', '/ready'); exit(c.getresponse().status != 200)"]
 # Flags after the image's name add to these, or replace them. With no TLS and authentication it will not start.
-ENTRYPOINT ["vlnse-server", "--bundle", "/models/best.bundle", "--host", "0.0.0.0", "--metrics-port", "9464"]
+ENV VLNSE_BUNDLE=/models/best.bundle
+ENTRYPOINT ["vlnse-server", "--host", "0.0.0.0", "--metrics-port", "9464"]
 
 FROM base AS cuda
 # These are the CUDA libraries that this ONNX Runtime was built for. The host supplies only the driver.
@@ -31,7 +32,7 @@ RUN pip install --no-deps /wheels/*.whl
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 # Not `auto`: a container that was given no GPU must fail, rather than serve slowly.
-ENTRYPOINT ["vlnse-server", "--bundle", "/models/best.bundle", "--host", "0.0.0.0", "--metrics-port", "9464", "--device", "cuda"]
+ENTRYPOINT ["vlnse-server", "--host", "0.0.0.0", "--metrics-port", "9464", "--device", "cuda"]
 
 FROM base AS cpu
 COPY --from=wheel /wheels /wheels

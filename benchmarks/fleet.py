@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.servers import load, serving, wait_until
 from vlnse.base.terminal import new_app, print_json
 from vlnse_client import AsyncClient, Client
-from vlnse_client.load.traffic import synthetic_observation
+from vlnse_client.load.traffic import synthetic_walk
 
 INSTRUCTION = "walk past the sofa and turn left at the stairs " * 3
 
@@ -64,7 +64,7 @@ def soak(bundle: Path, steps: int = 100_000) -> dict[str, Any]:
         for _ in range(rounds):
             for _ in range(-(-steps // (rounds * robots * moves))):
                 async with AsyncClient(address) as client:
-                    seen = synthetic_observation(await client.describe(), candidates=4, seed=0)
+                    seen = synthetic_walk(await client.describe(), candidates=4)[0]
                     await asyncio.gather(*(robot(client, index, seen) for index in range(robots)))
                 left_open.clear()
             memory.append(server.memory_mb())
@@ -94,7 +94,7 @@ def reload(bundle: Path, other: Path, times: int = 3) -> dict[str, Any]:
             ready_seconds, start_peak = time.monotonic() - began, server.memory_mb("VmHWM")
             memory, latencies = [server.memory_mb()], []
             for count in range(1, times + 1):
-                seen = synthetic_observation(client.describe(), candidates=4, seed=0)
+                seen = synthetic_walk(client.describe(), candidates=4)[0]
                 with client.episode(INSTRUCTION) as episode:
                     link.unlink()
                     link.symlink_to((other if count % 2 else bundle).resolve())

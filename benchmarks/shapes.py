@@ -18,7 +18,7 @@ from vlnse.base.precisions import Precision
 from vlnse.bundle.manifest import RECORDING, member_folder, read_manifest, write_manifest
 from vlnse.bundle.recording import Played, load_recording, save_recording
 from vlnse_client import Client
-from vlnse_client.load.traffic import synthetic_observation
+from vlnse_client.load.traffic import synthetic_walk
 from vlnse_export.bundling import Options, export_members
 
 BUSY = 16  # clients
@@ -50,7 +50,7 @@ def vary_requests(server: RunningServer, seconds: float, usual: Row) -> None:
     for clients in (4, 64, 256):
         show(usual | {"clients": clients} | time_busy(server, clients, seconds * (1 + clients / 100)))
     with Client(server.address) as client, client.episode("go on " * 13) as episode:
-        seen = synthetic_observation(client.describe(), 4, 0)
+        seen = synthetic_walk(client.describe(), 4)[0]
         steps = [episode.step(seen).total_seconds for _ in range(100)]
     show(usual | {"client": "Client", "step_ms": 1e3 * median(steps)})  # `load` uses AsyncClient
 

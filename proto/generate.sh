@@ -18,7 +18,9 @@ trap 'rm -r "$out"' EXIT
 PATH="$tools/bin:$PATH" python -m grpc_tools.protoc -Ivlnse_client=proto \
     --python_out="$out" --mypy_out=quiet:"$out" vlnse_client/navigator.proto
 
-for stub in navigator_pb2.py navigator_pb2.pyi; do
+cp proto/navigator.proto "$out/vlnse_client/"  # so that the wheels hold it
+
+for stub in navigator_pb2.py navigator_pb2.pyi navigator.proto; do
     if [ "${1:-}" != --check ]; then
         cp "$out/vlnse_client/$stub" client/vlnse_client/
     elif ! cmp -s "$out/vlnse_client/$stub" "client/vlnse_client/$stub"; then

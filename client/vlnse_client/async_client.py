@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -46,8 +46,8 @@ class AsyncEpisode(EpisodeBase):
 class AsyncClient(Transport):
     """For one event loop, on which any number of episodes may run at once."""
 
-    async def describe(self, timeout: float | None = None) -> Description:
-        return await self._describe(timeout)
+    async def describe(self, timeout: float | None = None, wait: bool = False) -> Description:
+        return await self._describe(timeout, wait)
 
     def episode(
         self,
@@ -99,15 +99,15 @@ class _TaskStream(Stream):
     ) -> None:
         self._call, self._probe = call, probe
         self._loop = asyncio.get_running_loop()
-        self._requests: deque[bytes | None] = deque()
+        self._requests: deque[Iterable[bytes | None]] = deque()
         self._replies: deque[bytes | Ended] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._writer: asyncio.Task[None] | None = None
         self._reader = self._loop.create_task(self._read())
 
-    def send(self, request: bytes | None) -> None:
-        self._requests.append(request)
+    def send(self, messages: Iterable[bytes | None]) -> None:
+        self._requests.append(messages)
         if self._writer is None:
             self._writer = self._loop.create_task(self._write())
 
@@ -145,8 +145,8 @@ class _TaskStream(Stream):
     async def _write(self) -> None:
         try:
             while self._requests:
-                request = self._requests.popleft()
-                await (self._call.done_writing() if request is None else self._call.write(request))
+                for message in self._requests.popleft():
+                    await (self._call.done_writing() if message is None else self._call.write(message))
         except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
             return  # the reader reports why
         self._writer = None

@@ -9,9 +9,9 @@ import sys
 from dataclasses import asdict, fields
 from typing import Callable
 
-from vlnse_client import Client, UsageError, VlnseError
+from vlnse_client import Client, Description, UsageError, VlnseError, __version__
 from vlnse_client.load.run import Report, measure, sweep
-from vlnse_client.load.traffic import Plan
+from vlnse_client.load.traffic import LoadSettings
 from vlnse_client.tuning import tune_for_messages
 
 SECURITY = (
@@ -32,28 +32,36 @@ def main() -> None:
 
 def _describe(options: argparse.Namespace) -> None:
     with Client(options.address) as client:
-        served = asdict(client.describe())
+        described = client.describe()
+    served = asdict(described)
     if options.json:
         print(json.dumps(served))
         return
     del served["features_identity"]
     served["members"] = ", ".join(f"{member['name']} ({member['arch']})" for member in served["members"])
+    served["each_step_needs"] = _needs(described)
     served.update(served.pop("limits"))
     for name, value in served.items():
         print(f"{name.replace('_', ' '):<23}{'-' if value is None else value}")
 
 
+def _needs(described: Description) -> str:
+    needs = [f"{described.feature_width}-wide features{' or pictures' if described.encoder else ''}"]
+    needs += ["the panorama"] * described.needs_panorama + ["the viewpoint's id"] * described.needs_viewpoint
+    return ", ".join(needs + ["the positions of the agent and its candidates"] * described.keeps_map)
+
+
 def _load(options: argparse.Namespace) -> None:
     tune_for_messages()
-    plan = Plan(**{field.name: getattr(options, field.name) for field in fields(Plan)})
+    settings = LoadSettings(**{field.name: getattr(options, field.name) for field in fields(LoadSettings)})
     if options.sweep is None:
-        if plan.concurrency is None and plan.rate is None:
+        if settings.concurrency is None and settings.rate is None:
             raise UsageError("Give --concurrency, --rate or --sweep.")
-        report = measure(plan, options.processes)
-    elif plan.concurrency is not None:
+        report = measure(settings, options.processes)
+    elif settings.concurrency is not None:
         raise UsageError("--sweep varies the rate, so it cannot go with --concurrency.")
     else:
-        report = sweep(plan, options.processes, options.sweep, _note_trial)
+        report = sweep(settings, options.processes, options.sweep, _note_trial)
     print(json.dumps(report) if options.json else _table(report))
     if options.sweep is not None and report["best_rate"] is None:
         sys.exit(f"error: No rate kept the p99 within {options.sweep:g} ms.")
@@ -99,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vlnse-client", description="Talk to vlnse-server.", epilog=SECURITY
     )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, run, summary in (
         ("describe", _describe, "Show what a server serves, and its limits."),
@@ -133,6 +142,10 @@ def _parser() -> argparse.ArgumentParser:
         ("seed", _number(int, zero=True), "of arrivals and instructions"),
     ):
         load.add_argument(
-            f"--{name}", type=kind, default=getattr(Plan, name), metavar="N", help=f"{meaning} (%(default)s)"
+            f"--{name}",
+            type=kind,
+            default=getattr(LoadSettings, name),
+            metavar="N",
+            help=f"{meaning} (%(default)s)",
         )
     return parser

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
+from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
@@ -37,8 +38,9 @@ class Episode(EpisodeBase):
 class Client(Transport):
     """Safe to share among threads, each with episodes of its own."""
 
-    def describe(self, timeout: float | None = None) -> Description:
-        return _complete(self._describe(timeout))
+    def describe(self, timeout: float | None = None, wait: bool = False) -> Description:
+        """It fails at once where nothing listens, unless it is to `wait` for a server that is loading."""
+        return _complete(self._describe(timeout, wait))
 
     def episode(
         self,
@@ -88,13 +90,14 @@ class _ThreadStream(Stream):
     """gRPC's blocking reads have no timeout, so a thread reads into a queue, which has."""
 
     def __init__(self, channel: Any, metadata: tuple[tuple[str, str], ...]) -> None:
-        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
+        self._requests: SimpleQueue[Iterable[bytes | None]] = SimpleQueue()
         self._replies: SimpleQueue[bytes | Ended] = SimpleQueue()
-        self._call: Any = channel.stream_stream(NAVIGATE)(iter(self._requests.get, None), metadata=metadata)
+        messages = chain.from_iterable(iter(self._requests.get, None))
+        self._call: Any = channel.stream_stream(NAVIGATE)(iter(messages.__next__, None), metadata=metadata)
         threading.Thread(target=self._read, name="vlnse-replies", daemon=True).start()
 
-    def send(self, request: bytes | None) -> None:
-        self._requests.put(request)
+    def send(self, messages: Iterable[bytes | None]) -> None:
+        self._requests.put(messages)
 
     async def receive(self, seconds: float) -> bytes | Ended | None:
         try:
@@ -109,7 +112,7 @@ class _ThreadStream(Stream):
         with suppress(grpc.RpcError):
             for reply in self._call:
                 self._replies.put(reply)
-        self._requests.put(None)  # frees gRPC's sending thread
+        self._requests.put([None])  # frees gRPC's sending thread
         self._replies.put(_ended(self._call))
 
 

@@ -8,6 +8,7 @@ import time
 
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Decision, decode_decision
+from vlnse_client.episode_stream import START, EpisodeStream
 from vlnse_client.errors import (
     BundleMismatch,
     DeadlineExceeded,
@@ -19,14 +20,14 @@ from vlnse_client.errors import (
     VlnseError,
     from_refusal,
 )
-from vlnse_client.link import START, Link
 from vlnse_client.observation import Observation, encode_step, has_pictures
 from vlnse_client.transport import Transport
 
 WAIT_SECONDS = 600.0  # the default deadline of a start that waits its turn
 MAX_START_BYTES = 2**20
 MAX_ABANDONED = 2  # steps that raised and are still unanswered; past this, the next waits for them
-SMALLER = " Send pictures as JPEG, or scale them down. A bundle with no encoder takes no pictures at all."
+SMALLER = " Send pictures as JPEG, or scale them down."
+NO_ENCODER = " This episode's bundle has no picture encoder, so it takes no pictures at all."
 
 
 class EpisodeBase:
@@ -51,12 +52,13 @@ class EpisodeBase:
         allow_unfamiliar: bool,
     ) -> None:
         self._start = encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar)
-        self._max_message_bytes = MAX_START_BYTES
+        self._start.sends_pieces = True
+        self._max_message_bytes, self._picture_remedy = MAX_START_BYTES, SMALLER
         _check_size(self._start.ByteSize(), MAX_START_BYTES)
         self._transport = transport
         self._wait = wait
         self._start_timeout = WAIT_SECONDS if wait and timeout is None else timeout
-        self._link: Link | None = None
+        self._stream: EpisodeStream | None = None
         self._history: list[tuple[int, bytes]] = []  # tag and request of each step that gave a decision
         self._tag = START
         self._stepping = threading.Lock()
@@ -77,7 +79,9 @@ class EpisodeBase:
             self._tag += 1
             request = encode_step(observation, len(self._history) + 1, self._tag)
             if len(request) > self._max_message_bytes:
-                _check_size(len(request), self._max_message_bytes, SMALLER * has_pictures(observation))
+                _check_size(
+                    len(request), self._max_message_bytes, self._picture_remedy * has_pictures(observation)
+                )
             started, reply = await self._exchange(self._tag, request, deadline)
             if reply.HasField("refusal"):
                 raise from_refusal(reply.refusal.cause, reply.refusal.message)
@@ -97,9 +101,9 @@ class EpisodeBase:
 
     async def _close(self) -> None:
         self._closed = True
-        link, self._link, self._history = self._link, None, []
-        if link is not None:
-            await link.finish()
+        stream, self._stream, self._history = self._stream, None, []
+        if stream is not None:
+            await stream.finish()
 
     async def _exchange(self, tag: int, request: bytes, deadline: float) -> tuple[wire.Started, wire.Reply]:
         """Get one request answered, moving from stream to stream as they fail."""
@@ -111,27 +115,31 @@ class EpisodeBase:
             transport.check_open()
             if self._closed:
                 raise UsageError("The episode is closed.")
-            link = self._link
-            if link is None:
+            stream = self._stream
+            if stream is None:
                 if not untried:
                     await self._between_rounds(rounds, errors, deadline)
                     untried, rounds = transport.rotation(), rounds + 1
                 # Look for room everywhere before joining one server's line.
                 self._start.wait = self._wait and (rounds > 1 or len(transport.addresses) == 1)
-                link = self._link = Link(transport, untried.pop(0))
-                link.send(START, wire.Request(start=self._start).SerializeToString())
+                stream = self._stream = EpisodeStream(transport, untried.pop(0))
+                stream.send(START, wire.Request(start=self._start).SerializeToString())
             try:
-                return await self._converse(link, tag, request, deadline)
-            except DeadlineExceeded:
-                raise  # the link may be sound, and a replay on it goes on meanwhile
+                return await self._converse(stream, tag, request, deadline)
+            except DeadlineExceeded as error:  # the stream may be sound, and a replay on it goes on meanwhile
+                if errors:
+                    raise DeadlineExceeded(f"{error} Before that: {self._causes(errors)}") from errors[-1]
+                raise
             except VlnseError as error:
                 self._drop()
                 if not isinstance(error, (Unavailable, ServerFull, BundleMismatch)):
                     raise
                 if isinstance(error, Unavailable):
-                    transport.shun(link.address)
+                    transport.shun(stream.address)
                 errors.append(error)
-                if len(errors) > transport.retries:
+                if transport.retries is not None and len(errors) > transport.retries * len(
+                    transport.addresses
+                ):
                     raise
 
     async def _between_rounds(self, rounds: int, errors: list[VlnseError], deadline: float) -> None:
@@ -151,48 +159,58 @@ class EpisodeBase:
         left = deadline - time.monotonic()
         await self._transport.sleep(max(0.0, min(pause, left)))
         if pause >= left:
-            raise DeadlineExceeded(f"No server answered within the call's deadline. {latest[-1]}")
+            raise DeadlineExceeded(
+                f"No server answered within the call's deadline. {self._causes(errors)}"
+            ) from errors[-1]
+
+    def _causes(self, errors: list[VlnseError]) -> str:
+        """What went wrong when each address was last tried."""
+        return " ".join(dict.fromkeys(map(str, errors[-len(self._transport.addresses) :])))
 
     async def _converse(
-        self, link: Link, tag: int, request: bytes, deadline: float
+        self, stream: EpisodeStream, tag: int, request: bytes, deadline: float
     ) -> tuple[wire.Started, wire.Reply]:
         sent = tag == START
         last_kept = self._history[-1][0] if self._history else START
         while True:
-            waiting = link.unanswered
+            waiting = stream.unanswered
             crowded = len(waiting) > MAX_ABANDONED and waiting[-1 - MAX_ABANDONED] > last_kept
-            if link.started and not (sent or crowded):
-                link.send(tag, request)
+            if stream.started and not (sent or crowded):
+                stream.send(tag, request)
                 sent = True
-            answered, reply = await link.receive(deadline)
-            if link.started is None:
-                raise Unavailable(f"{link.address} answered a step before the start.")
+            answered, reply = await stream.receive(deadline)
+            if stream.started is None:
+                raise Unavailable(f"{stream.address} answered a step before the start.")
             if answered == START:
-                self._adopt(link, link.started)
+                self._adopt(stream, stream.started)
+            elif reply.refusal.cause == "memory":  # as a 0.1 server says it. Another may have room
+                raise ServerFull(reply.refusal.message)
             elif answered <= last_kept and reply.HasField("refusal"):
-                kind = ServerFull if reply.refusal.cause == "memory" else BundleMismatch
-                raise kind(f"Bundle {self.bundle} cannot replay this episode. {reply.refusal.message}")
+                raise BundleMismatch(
+                    f"Bundle {self.bundle} cannot replay this episode. {reply.refusal.message}"
+                )
             if answered == tag:
-                return link.started, reply
+                return stream.started, reply
 
-    def _adopt(self, link: Link, started: wire.Started) -> None:
+    def _adopt(self, stream: EpisodeStream, started: wire.Started) -> None:
         self._transport.reached = True
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
         self.unknown_words, self.unfamiliar = started.unknown_words[:], started.unfamiliar or None
         self._max_message_bytes = started.max_message_bytes
+        self._picture_remedy = NO_ENCODER if started.features_only else SMALLER
         if self._begun:
             self.replays += 1
             for tag, request in self._history:
-                link.send(tag, request)
+                stream.send(tag, request)
         else:
             self._begun = True
             self._start.max_moves = started.max_moves  # a newer bundle may have another default
             self._start.replay.features_identity = started.features_identity
 
     def _drop(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            link.cancel()
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.cancel()
 
 
 def encode_start(

@@ -53,21 +53,50 @@ class Request(google.protobuf.message.Message):
 
     START_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    PIECE_FIELD_NUMBER: builtins.int
     @property
     def start(self) -> global___Start: ...
     @property
     def step(self) -> global___Step: ...
+    @property
+    def piece(self) -> global___Piece: ...
     def __init__(
         self,
         *,
         start: global___Start | None = ...,
         step: global___Step | None = ...,
+        piece: global___Piece | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "start", b"start", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "start", b"start", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "step"] | None: ...
+    def HasField(self, field_name: typing.Literal["kind", b"kind", "piece", b"piece", "start", b"start", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "piece", b"piece", "start", b"start", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "step", "piece"] | None: ...
 
 global___Request = Request
+
+@typing.final
+class Piece(google.protobuf.message.Message):
+    """Optional. A serialised Request of more than Started.max_whole_bytes, such as a Step with a photo, may be
+    cut into pieces, which are sent in order with nothing between them. The server then makes the rest wait
+    until it has memory for them, and sends Working while they arrive, so a slow link is not taken for a stall.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_BYTES_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    request_bytes: builtins.int
+    """The size of the whole Request. Only the first piece needs it."""
+    data: builtins.bytes
+    """Not empty. The first piece has at most half of Started.max_whole_bytes."""
+    def __init__(
+        self,
+        *,
+        request_bytes: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "request_bytes", b"request_bytes"]) -> None: ...
+
+global___Piece = Piece
 
 @typing.final
 class Reply(google.protobuf.message.Message):
@@ -111,6 +140,7 @@ class Start(google.protobuf.message.Message):
     WAIT_FIELD_NUMBER: builtins.int
     REPLAY_FIELD_NUMBER: builtins.int
     ALLOW_UNFAMILIAR_FIELD_NUMBER: builtins.int
+    SENDS_PIECES_FIELD_NUMBER: builtins.int
     instruction: builtins.str
     truncate: builtins.bool
     """Cut an instruction that is past Description.max_tokens, instead of refusing it. It loses its end."""
@@ -124,6 +154,10 @@ class Start(google.protobuf.message.Message):
     """If the server is full, wait in line instead of being refused."""
     allow_unfamiliar: builtins.bool
     """Take an instruction of which the members know too few words, instead of refusing it."""
+    sends_pieces: builtins.bool
+    """A promise to send every large Request as Pieces. When more arrives at once than a server has memory
+    for, it ends the streams that have not promised this.
+    """
     @property
     def replay(self) -> global___Replay:
         """Set where the episode began on an earlier stream. A full server keeps room for these."""
@@ -139,9 +173,10 @@ class Start(google.protobuf.message.Message):
         wait: builtins.bool = ...,
         replay: global___Replay | None = ...,
         allow_unfamiliar: builtins.bool = ...,
+        sends_pieces: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["replay", b"replay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "attention", b"attention", "bundle", b"bundle", "instruction", b"instruction", "max_moves", b"max_moves", "replay", b"replay", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "attention", b"attention", "bundle", b"bundle", "instruction", b"instruction", "max_moves", b"max_moves", "replay", b"replay", "sends_pieces", b"sends_pieces", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
 
 global___Start = Start
 
@@ -174,6 +209,8 @@ class Started(google.protobuf.message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     UNKNOWN_WORDS_FIELD_NUMBER: builtins.int
     UNFAMILIAR_FIELD_NUMBER: builtins.int
+    MAX_WHOLE_BYTES_FIELD_NUMBER: builtins.int
+    FEATURES_ONLY_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     truncated: builtins.bool
     """Whether the instruction was cut."""
@@ -186,6 +223,10 @@ class Started(google.protobuf.message.Message):
     """As in Limits. A larger request ends the stream."""
     unfamiliar: builtins.str
     """Why the instruction would have been refused without Start.allow_unfamiliar. Usually empty."""
+    max_whole_bytes: builtins.int
+    """A larger Request is best sent as Pieces. 0 where the server takes none."""
+    features_only: builtins.bool
+    """Whether the bundle has no picture encoder."""
     @property
     def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The instruction, split at white space, if attention was asked for."""
@@ -206,8 +247,10 @@ class Started(google.protobuf.message.Message):
         max_message_bytes: builtins.int = ...,
         unknown_words: collections.abc.Iterable[builtins.str] | None = ...,
         unfamiliar: builtins.str = ...,
+        max_whole_bytes: builtins.int = ...,
+        features_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "features_identity", b"features_identity", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words"]) -> None: ...
 
 global___Started = Started
 
@@ -471,7 +514,7 @@ class Refusal(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     tag: builtins.int
     cause: builtins.str
-    """"invalid_input", "model_failure" (such as scores that are not finite) or "memory"."""
+    """"invalid_input", or "model_failure", such as scores that are not finite."""
     message: builtins.str
     def __init__(
         self,
@@ -486,8 +529,9 @@ global___Refusal = Refusal
 
 @typing.final
 class Working(google.protobuf.message.Message):
-    """Sent about once a second while an answer is slow in coming. Several seconds without any reply mean
-    that the server has stalled, even if it answers pings: replay the episode elsewhere.
+    """Sent about once a second while an answer is slow in coming, or Pieces are arriving. Several seconds
+    without any reply mean that the server has stalled, even if it answers pings: replay the episode
+    elsewhere. A client must skip these wherever they come.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

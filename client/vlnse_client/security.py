@@ -17,9 +17,19 @@ File = Union[str, "os.PathLike[str]"]
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
         return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_local(target: str) -> bool:
+    """Whether a gRPC target, such as localhost:50051 or dns:///[::1]:50051, stays on this machine."""
+    if target.startswith(("unix:/", "unix-abstract:")):
+        return True
+    target = re.sub(r"^(dns:(///)?|ipv[46]:)(?!\d+$)", "", target)
+    host = re.sub(r":\d+$", "", target)
+    return is_loopback(target) or is_loopback(host) or host in ("0.0.0.0", "[::]")
 
 
 def read_file(path: File) -> bytes:

@@ -12,7 +12,7 @@ import random
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import grpc
@@ -20,7 +20,7 @@ import grpc
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Description, decode_description
 from vlnse_client.errors import Unavailable, UsageError, from_status
-from vlnse_client.security import File, channel_credentials, find_tokens, is_loopback, switched_on
+from vlnse_client.security import File, channel_credentials, find_tokens, is_local, switched_on
 
 DESCRIBE = "/vlnse.v1.Navigator/Describe"
 NAVIGATE = "/vlnse.v1.Navigator/Navigate"
@@ -37,7 +37,9 @@ CHANNEL_OPTIONS = (
     ("grpc.lb_policy_name", "round_robin"),  # where a name resolves to several replicas
     ("grpc.use_local_subchannel_pool", 1),  # or a new client would inherit another's backoff
 )
+NO_PROXY = (("grpc.enable_http_proxy", 0), ("grpc.address_http_proxy_enabled_addresses", ""))
 SHUN_SECONDS = 15  # for which an address that failed is tried last
+DESCRIBE_PAUSE = 0.25  # seconds between rounds, while a server is waited for
 
 
 class Ended(NamedTuple):
@@ -47,8 +49,8 @@ class Ended(NamedTuple):
 
 class Stream(ABC):
     @abstractmethod
-    def send(self, request: bytes | None) -> None:
-        """Queue a request, or None to say that there are no more. It never waits."""
+    def send(self, messages: Iterable[bytes | None]) -> None:
+        """Queue messages. None among them says that there are no more. It never waits."""
 
     @abstractmethod
     async def receive(self, seconds: float) -> bytes | Ended | None:
@@ -65,7 +67,7 @@ class Transport(ABC):
         *,
         timeout: float = 30.0,
         stall_timeout: float = 5.0,
-        retries: int = 20,
+        retries: int | None = None,
         token: str | None = None,
         token_file: File | None = None,
         tls: bool | None = None,
@@ -77,7 +79,8 @@ class Transport(ABC):
         """`address` is HOST:PORT, or several as a list or with commas between them.
 
         `timeout` is every call's default deadline, in seconds. A server that says nothing for
-        `stall_timeout` is left for another, and one call moves on at most `retries` times.
+        `stall_timeout` is left for another, and a call goes on trying until its deadline. If `retries` is
+        given, it stops sooner, after that many more tries of each address.
         The rest default to VLNSE_TOKEN, VLNSE_TOKEN_FILE, VLNSE_TLS, VLNSE_CA_FILE, VLNSE_CERT_FILE,
         VLNSE_KEY_FILE and VLNSE_INSECURE. `insecure` lets a token leave this machine without TLS.
         """
@@ -96,7 +99,7 @@ class Transport(ABC):
         )
         if self._metadata and self._credentials is None and not (insecure or switched_on("VLNSE_INSECURE")):
             for each in self.addresses:
-                if not is_loopback(each.rpartition(":")[0]):
+                if not is_local(each):
                     raise UsageError(
                         f"The token would travel to {each} in plain text. Turn TLS on (VLNSE_TLS=1 or "
                         "VLNSE_CA_FILE), or allow it with VLNSE_INSECURE=1."
@@ -128,27 +131,31 @@ class Transport(ABC):
         """`api` is grpc or grpc.aio. Channels open on first use, since the latter's need a running loop."""
         self.check_open()
         if address not in self._channels:
+            # gRPC would obey http_proxy even for loopback, and a proxy reads all that has no TLS.
+            direct = is_local(address) or (self._metadata and self._credentials is None)
+            options = (*CHANNEL_OPTIONS, *(NO_PROXY if direct else ()))
             self._channels[address] = (
-                api.insecure_channel(address, CHANNEL_OPTIONS)
+                api.insecure_channel(address, options)
                 if self._credentials is None
-                else api.secure_channel(address, self._credentials, CHANNEL_OPTIONS)
+                else api.secure_channel(address, self._credentials, options)
             )
         return self._channels[address]
 
-    async def _describe(self, timeout: float | None) -> Description:
-        """Ask each address once, so that it fails at once where nothing listens."""
+    async def _describe(self, timeout: float | None, wait: bool) -> Description:
         self.check_open()
         deadline = self.deadline(timeout)
-        for address in self.rotation():
-            reply = await self._call(address, DESCRIBE, min(self.stall_timeout, deadline - time.monotonic()))
-            if not isinstance(reply, Ended):
-                self.reached = True
-                return decode_description(wire.Description.FromString(reply))
-            error = from_status(address, *reply)
-            if not isinstance(error, Unavailable):
-                break
-            self.shun(address)
-        raise error
+        while True:
+            for address in self.rotation():
+                seconds = min(self.stall_timeout, deadline - time.monotonic())
+                if not isinstance(reply := await self._call(address, DESCRIBE, seconds), Ended):
+                    self.reached = True
+                    return decode_description(wire.Description.FromString(reply))
+                if not isinstance(error := from_status(address, *reply), Unavailable):
+                    raise error
+                self.shun(address)
+            if not wait or time.monotonic() + 2 * DESCRIBE_PAUSE > deadline:
+                raise error
+            await self.sleep(DESCRIBE_PAUSE)
 
     @abstractmethod
     def open_stream(self, address: str) -> Stream: ...

@@ -1,10 +1,11 @@
-"""Who gets a place. A full server refuses new episodes at once, so that open ones never suffer."""
+"""Which episodes get in. A full server refuses new episodes at once, so that open ones never suffer."""
 
 import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from vlnse.protocol.refusals import Refused
 from vlnse_server.limits import Limits
@@ -12,13 +13,27 @@ from vlnse_server.limits import Limits
 # Replays are robots in mid-journey, so they get what new episodes must leave free.
 REPLAY_HEADROOM = 1.25
 NEW_MEMORY_SHARE = 0.75  # times that headroom, it leaves a little for open episodes to grow
+TABLE_GROWTH = 2  # a GPU's tables double when they are full, so they may be this many times their contents
+
+
+@dataclass(eq=False)
+class GpuTables:
+    """Bytes of the tables in which one bundle keeps its episodes on a GPU. They never shrink."""
+
+    limit: float = math.inf  # what the GPU has room for
+    used: int = 0
+    peak: int = 0
 
 
 @dataclass(slots=True, eq=False)
-class Place:
-    nbytes: int
+class Reservation:
+    """What one episode takes of the server."""
+
+    host_bytes: int
     start_seconds: float  # how long its start is expected to take
     replay: bool
+    gpu_bytes: int = 0
+    tables: GpuTables = field(default_factory=GpuTables)
     held: bool = False
     starting: bool = False
 
@@ -27,53 +42,61 @@ class Admission:
     def __init__(self, limits: Limits, budget: Callable[[], int]) -> None:
         self._limits, self._budget = limits, budget
         self.episodes = 0
-        self.nbytes = 0
-        self.line: deque[tuple[Place, asyncio.Future[None]]] = deque()
+        self.nbytes = 0  # that open episodes take, in main memory and on the GPU
+        self.line: deque[tuple[Reservation, asyncio.Future[None]]] = deque()
+        self._tables: WeakSet[GpuTables] = WeakSet()  # they go when their bundle does
         self._starting = 0
         self._starting_seconds = 0.0
 
-    def admit(self, place: Place, wait: bool) -> asyncio.Future[None] | None:
-        """Take the place now, or give a future that ends when its turn comes. Always `release` it."""
-        refusal = self._obstacle(place)
-        if refusal is None and self.line and not place.replay:
+    @property
+    def committed_bytes(self) -> int:
+        """With the rows of the GPU's tables that episodes have left, which only later ones can use."""
+        return self.nbytes + sum(tables.peak - tables.used for tables in self._tables)
+
+    def admit(self, wanted: Reservation, wait: bool) -> asyncio.Future[None] | None:
+        """Take the reservation now, or give a future that ends when its turn comes. Always `release` it."""
+        refusal = self._obstacle(wanted)
+        if refusal is None and self.line and not wanted.replay:
             refusal = Refused("queue", "The server is full: others are waiting their turn.")
         if refusal is None:
-            self._take(place)
+            self._take(wanted)
             return None
         if not wait or len(self.line) >= self._limits.max_episodes:
             raise refusal
         turn = asyncio.get_running_loop().create_future()
-        self.line.insert(0 if place.replay else len(self.line), (place, turn))
+        self.line.insert(0 if wanted.replay else len(self.line), (wanted, turn))
         return turn
 
-    def started(self, place: Place) -> None:
-        if place.starting:
-            place.starting = False
+    def started(self, reservation: Reservation) -> None:
+        if reservation.starting:
+            reservation.starting = False
             self._starting -= 1
-            self._starting_seconds -= place.start_seconds
+            self._starting_seconds -= reservation.start_seconds
         self.call_next()
 
-    def resize(self, place: Place, nbytes: int) -> None:
-        growth = nbytes - place.nbytes
-        if growth > 0 and self.nbytes + growth > self._budget():
-            raise Refused("memory", "The server has no memory left for this episode to grow.")
-        self.nbytes += growth
-        place.nbytes = nbytes
+    def resize(self, reservation: Reservation, host_bytes: int, gpu_bytes: int) -> None:
+        """An episode that cannot grow here is sent away, and its client replays it where there is room."""
+        host, gpu = host_bytes - reservation.host_bytes, gpu_bytes - reservation.gpu_bytes
+        if (host > 0 or gpu > 0) and not self._fits(reservation.tables, host, gpu):
+            raise Refused("moved", "The server has no memory left for this episode to grow. Replay it.")
+        if host or gpu:
+            self._count(reservation.tables, host, gpu)
+            reservation.host_bytes, reservation.gpu_bytes = host_bytes, gpu_bytes
 
-    def release(self, place: Place) -> None:
-        if place.held:
-            place.held = False
+    def release(self, reservation: Reservation) -> None:
+        if reservation.held:
+            reservation.held = False
             self.episodes -= 1
-            self.nbytes -= place.nbytes
+            self._count(reservation.tables, -reservation.host_bytes, -reservation.gpu_bytes)
         elif self.line:
-            self.line = deque(entry for entry in self.line if entry[0] is not place)
-        self.started(place)
+            self.line = deque(entry for entry in self.line if entry[0] is not reservation)
+        self.started(reservation)
 
     def call_next(self) -> None:
         while self.line and self._obstacle(self.line[0][0]) is None:
-            place, turn = self.line.popleft()
+            wanted, turn = self.line.popleft()
             if not turn.done():
-                self._take(place)
+                self._take(wanted)
                 turn.set_result(None)
 
     def dismiss_line(self, cause: str, message: str) -> None:
@@ -82,21 +105,37 @@ class Admission:
             if not turn.done():
                 turn.set_exception(Refused(cause, message))
 
-    def _take(self, place: Place) -> None:
-        place.held = place.starting = True
+    def _take(self, wanted: Reservation) -> None:
+        wanted.held = wanted.starting = True
         self.episodes += 1
-        self.nbytes += place.nbytes
+        self._count(wanted.tables, wanted.host_bytes, wanted.gpu_bytes)
         self._starting += 1
-        self._starting_seconds += place.start_seconds
+        self._starting_seconds += wanted.start_seconds
 
-    def _obstacle(self, place: Place) -> Refused | None:
-        limits, room = self._limits, REPLAY_HEADROOM if place.replay else 1.0
+    def _count(self, tables: GpuTables, host: int, gpu: int) -> None:
+        self.nbytes += host + TABLE_GROWTH * gpu
+        if gpu:
+            self._tables.add(tables)
+            tables.used += TABLE_GROWTH * gpu
+            tables.peak = max(tables.peak, tables.used)
+
+    def _fits(self, tables: GpuTables, host: int, gpu: int, share: float = 1.0) -> bool:
+        """Whether this much more leaves episodes within their `share` of both memories."""
+        budget, on_gpu = self._budget(), tables.used + TABLE_GROWTH * gpu
+        return (
+            self.nbytes + host + TABLE_GROWTH * gpu <= share * budget
+            and on_gpu <= share * tables.limit
+            and self.committed_bytes + host + max(on_gpu - tables.peak, 0) <= budget
+        )
+
+    def _obstacle(self, wanted: Reservation) -> Refused | None:
+        limits, room = self._limits, REPLAY_HEADROOM if wanted.replay else 1.0
         if self.episodes >= math.ceil(room * limits.max_episodes):
             cause, reason = "episodes", f"it has {self.episodes} open episodes"
-        elif self.nbytes + place.nbytes > room * NEW_MEMORY_SHARE * self._budget():
+        elif not self._fits(wanted.tables, wanted.host_bytes, wanted.gpu_bytes, room * NEW_MEMORY_SHARE):
             cause, reason = "memory", "open episodes hold all its memory"
         elif self._starting >= math.ceil(room * limits.max_queue) or (
-            self._starting_seconds > limits.max_queue_seconds and not place.replay  # replays go first
+            self._starting_seconds > limits.max_queue_seconds and not wanted.replay  # it passes that queue
         ):
             cause, reason = "queue", f"{self._starting} episodes are waiting to start"
         else:

@@ -5,86 +5,138 @@ import gc
 import logging
 import time
 import weakref
+from dataclasses import replace
 
 from vlnse.base.errors import InputError
-from vlnse.base.machine import return_freed_memory
+from vlnse.base.machine import return_freed_memory, usable_cores
+from vlnse.ensemble.action_space import ActionSpace
+from vlnse.ensemble.engine import EpisodeState, Outcome, Work
 from vlnse.protocol.sources import Contents, LoadedEnsemble, Source
+from vlnse.world.observation import VIEWS
+from vlnse_server.admission import GpuTables
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
-from vlnse_server.memory import MB, memory_limit, resident_bytes
+from vlnse_server.memory import MB, free_gpu_bytes, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics
+from vlnse_server.policy import Workload
+
+STEP_BATCH, START_BATCH, ENCODE_BATCH = 32, 320, 4  # the most steps, tokens and views, however quick they are
+WAITING_VIEWS = 96  # between decoding and encoding
 
 LOADING = 1.1  # a bundle's memory while it loads, as a multiple of its files
 WORKING_BYTES = 32 * MB  # for threads, buffers and a batch's activations
-BATCH_COPIES = 32  # a batch pads and copies its episodes' memory
-ENCODER_BYTES = 128 * MB  # the activations of a batch of views
-PIXEL_BYTES = 12  # while a picture is decoded, converted and cut
+VIEW_BYTES = 16 * MB  # the encoder's activations
+PIXEL_BYTES = 10  # while a picture is decoded, converted and cut
+CUTTING_PIXELS = 1_000_000  # cutting views takes as much memory as decoding this many more
+USUAL_CANDIDATES = 8
+REQUEST_SHARE = 0.2  # of the memory that bundles leave. Episodes get the rest
+GPU_SHARE = 0.8  # of what is free on the GPU, for episodes' tables
 
 
-class Served:
-    """A loaded bundle, with what admission must know before it runs a start."""
+class ServedBundle:
+    """A loaded bundle, with what admission and the scheduler must know of its costs."""
 
-    def __init__(self, loaded: LoadedEnsemble, max_picture_pixels: int) -> None:
-        self.loaded, self.id, self.weight_bytes, self.precision = (
-            loaded,
-            loaded.id,
-            loaded.weight_bytes,
-            loaded.precision,
-        )
-        self.ensemble, self.encoder, self.spec = loaded.ensemble, loaded.encoder, loaded.spec
+    def __init__(self, loaded: LoadedEnsemble, limits: Limits) -> None:
+        self.loaded, self.id, self.ensemble, spec = loaded, loaded.id, loaded.ensemble, loaded.spec
         self.episodes = 0
+        picture_limits = replace(limits, max_message_bytes=limits.max_picture_message_bytes)
+        self.limits = picture_limits if loaded.encoder else limits
+
+        cores, parts = usable_cores(), len(self.ensemble.runtimes)
+        self._side_by_side = min(cores, parts)
+        self.steps = Workload("step", parts, cores / self._side_by_side, STEP_BATCH)
+        self.starts = Workload("start", parts, cores / self._side_by_side, START_BATCH)
+        self.decodes = Workload("decode", 1, 1, limits.max_picture_pixels + CUTTING_PIXELS)
+        self.encodes = Workload("encode", 1, cores, ENCODE_BATCH)
 
         probe = self.ensemble.tokenize("go on . " * 10, truncate=True)
         began = time.monotonic()
         [state] = self.ensemble.start([probe])
-        self.seconds_per_token = (time.monotonic() - began) / probe.length
-        self.bytes_per_token = self.ensemble.footprint(state).memory // probe.length
-        longest = self.bytes_per_token * max(member.max_tokens for member in self.spec.members)
-        self.nbytes = self.weight_bytes + BATCH_COPIES * longest
-        if self.encoder:
-            self.nbytes += ENCODER_BYTES + PIXEL_BYTES * max_picture_pixels
+        self.starts.measure(probe.length, (time.monotonic() - began) * self._side_by_side / parts)
+        footprint = self.ensemble.footprint(state)
+        self.bytes_per_token, self.state_bytes = footprint.memory // probe.length, footprint.state
+        # An episode's two states hold three observations between them.
+        self.observation_bytes = (
+            3 * 4 * spec.features.width * (USUAL_CANDIDATES + VIEWS * spec.needs_panorama)
+        )
 
-    def note_start(self, tokens: int, seconds: float) -> None:
-        sample = min(seconds / tokens, 3 * self.seconds_per_token)  # one pause must not shut the door
-        self.seconds_per_token += 0.2 * (sample - self.seconds_per_token)
+        # A batch pads and copies its episodes' memory of the text.
+        batch_bytes = STEP_BATCH * self.bytes_per_token * max(member.max_tokens for member in spec.members)
+        self.nbytes = loaded.weight_bytes + batch_bytes + self.unused_bytes(0, 0)
+        if loaded.encoder:
+            width, height = loaded.encoder.spec.preprocessing.crop
+            self.nbytes += WAITING_VIEWS * 3 * width * height
+        self.tables = GpuTables()
+        if self.ensemble.on_device and (free := free_gpu_bytes()) is not None:
+            self.tables.limit = GPU_SHARE * free - batch_bytes
+
+    @property
+    def seconds_per_token(self) -> float:
+        """Of a start, as lately measured."""
+        starts = self.starts
+        return starts.recent_seconds / starts.recent_size * starts.parts / self._side_by_side
+
+    def step_work(self, steps: list[tuple[EpisodeState, ActionSpace]]) -> Work[Outcome]:
+        return self.ensemble.step_work(*zip(*steps, strict=True))
+
+    def unused_bytes(self, pixels: int, views: int) -> int:
+        """What is kept for pictures beyond those being decoded and encoded now."""
+        if self.loaded.encoder is None:
+            return 0
+        return PIXEL_BYTES * (self.decodes.max_size - pixels) + VIEW_BYTES * (ENCODE_BATCH - views)
 
 
 class Bundles:
     def __init__(self, source: Source, limits: Limits, metrics: Metrics) -> None:
-        self._source, self._metrics = source, metrics
-        self._max_picture_pixels = limits.max_picture_pixels
+        self._source, self._limits, self._metrics = source, limits, metrics
         available, memory_mb = memory_limit(), limits.memory_mb
-        self._limit = min(memory_mb * MB, available) if memory_mb else int(0.9 * available)
-        self._retired: list[tuple[weakref.ref[Served], str, int]] = []
+        self.limit = min(memory_mb * MB, available) if memory_mb else int(0.9 * available)
+        # For the copies of the one request that is being parsed, and what arrives before the guard can act.
+        self.slack = max(2 * limits.max_picture_message_bytes, self.limit // 20)
+        self._retired: list[tuple[weakref.ref[ServedBundle], str, int]] = []
         self._loading_bytes = 0
 
         self._base = resident_bytes()
         contents = source.contents()
-        self._require(contents, contents.nbytes, self._limit - self._base - WORKING_BYTES)
+        self._require(contents, contents.nbytes, self.limit - self._base - WORKING_BYTES - self.slack)
         self.current = self._load()
         self._base = max(self._base, resident_bytes() - contents.nbytes)
-        self._require(contents, self.current.nbytes + 8 * MB, self.episode_budget + self.current.nbytes)
+        needed = self.current.nbytes + self.current.limits.max_message_bytes + 8 * MB
+        self._require(contents, needed, self._free + self.current.nbytes)
         self._publish()
         metrics.loaded_bundles.set_function(lambda: 1 + len(self._retired))
 
     @property
     def episode_budget(self) -> int:
-        """Bytes that are left for open episodes."""
+        """Bytes for open episodes."""
+        return self._free - self.request_budget
+
+    @property
+    def request_budget(self) -> int:
+        """Bytes for large requests, from their arrival to their answer."""
+        return max(self.current.limits.max_message_bytes, int(REQUEST_SHARE * self._free))
+
+    @property
+    def _free(self) -> int:
         bundles = self.current.nbytes + self._loading_bytes + sum(nbytes for *_, nbytes in self._retired)
-        return self._limit - self._base - WORKING_BYTES - bundles
+        return self.limit - self._base - WORKING_BYTES - self.slack - bundles
 
     async def reload(self, episode_bytes: int) -> None:
         """Whatever goes wrong, the present bundle goes on serving."""
+        new: ServedBundle | None
         try:
             contents = await asyncio.to_thread(self._source.contents)
             if contents.id == self.current.id:
                 await asyncio.to_thread(self._source.verify)
                 result = "unchanged"
             else:
-                needed = int(LOADING * contents.nbytes) + self.current.nbytes - self.current.weight_bytes
-                self._require(contents, needed, self.episode_budget - episode_bytes)
+                free, old = self.episode_budget - episode_bytes, self.current
+                needed = int(LOADING * contents.nbytes) + old.nbytes - old.loaded.weight_bytes
+                self._require(contents, needed, free)
                 self._loading_bytes = needed
-                old, self.current = self.current, await asyncio.to_thread(self._load)
+                new = await asyncio.to_thread(self._load)
+                self._require(contents, new.nbytes, free)  # only now is it known whether it takes pictures
+                self.current = new
                 self._retired.append((weakref.ref(old), old.id, old.nbytes))
                 self._publish()
                 result = "loaded"
@@ -92,7 +144,7 @@ class Bundles:
         except Exception as error:
             result = "failed"
             log("reload", logging.ERROR, result=result, bundle=self.current.id, reason=str(error))
-        self._loading_bytes = 0
+        self._loading_bytes, new = 0, None
         self._metrics.reloads[result].inc()
         if result == "failed":
             await asyncio.to_thread(_collect)
@@ -106,8 +158,8 @@ class Bundles:
                 self._retired.remove(entry)
                 log("unloaded", bundle=entry[1])
 
-    def _load(self) -> Served:
-        served = Served(self._source.load(), self._max_picture_pixels)
+    def _load(self) -> ServedBundle:
+        served = ServedBundle(self._source.load(), self._limits)
         return_freed_memory()
         return served
 
@@ -115,13 +167,13 @@ class Bundles:
         if needed > free:
             raise InputError(
                 f"Bundle {contents.id} will not fit: it needs {needed // MB} MB, and {max(free, 0) // MB} of "
-                f"the server's {self._limit // MB} MB are free. Raise --memory-mb or the container's limit."
+                f"the server's {self.limit // MB} MB are free. Raise --memory-mb or the container's limit."
             )
 
     def _publish(self) -> None:
         self._metrics.bundle.clear()
         served = self.current
-        self._metrics.bundle.labels(served.id, served.ensemble.provider, served.precision).set(1)
+        self._metrics.bundle.labels(served.id, served.ensemble.provider, served.loaded.precision).set(1)
 
 
 def _collect() -> None:

@@ -12,9 +12,9 @@ from typer import Option
 
 from vlnse.base.errors import InputError
 from vlnse.base.precisions import Precision
-from vlnse.base.terminal import new_app, run
+from vlnse.base.terminal import Version, new_app, run
 from vlnse.cli.options import Device, MinAgreement
-from vlnse_server.limits import PICTURE_MESSAGE_BYTES, Limits
+from vlnse_server.limits import Limits
 
 if TYPE_CHECKING:
     from vlnse.protocol.sources import Source
@@ -22,10 +22,14 @@ if TYPE_CHECKING:
 app = new_app()
 
 
-@app.command()
+@app.command(context_settings={"auto_envvar_prefix": "VLNSE"})
 def serve(
-    bundle: Annotated[Path | None, Option(help="A folder from vlnse-export. SIGHUP loads it again.")] = None,
-    ensemble: Annotated[Path | None, Option(help="In its place, an ensemble file, run by torch.")] = None,
+    bundle: Annotated[
+        list[Path] | None, Option(help="A folder from vlnse-export. SIGHUP loads it again.")
+    ] = None,
+    ensemble: Annotated[
+        list[Path] | None, Option(help="In its place, an ensemble file, run by torch.")
+    ] = None,
     precision: Annotated[
         Precision | None, Option(help="For --ensemble; fp16 needs a GPU.  [default: fp32]")
     ] = None,
@@ -40,7 +44,14 @@ def serve(
     client_ca: Annotated[Path | None, Option(help="Require client certificates from this CA.")] = None,
     token_file: Annotated[Path | None, Option(help="Bearer tokens, one a line; or set VLNSE_TOKEN.")] = None,
     insecure: Annotated[
-        bool, Option("--insecure", help="Listen beyond loopback without TLS or authentication.")
+        bool,
+        # VLNSE_INSECURE is the client's, and allows far less. It must not open a server in the same shell.
+        Option(
+            "--insecure",
+            envvar="VLNSE_SERVER_INSECURE",
+            allow_from_autoenv=False,
+            help="Listen beyond loopback without TLS or authentication.",
+        ),
     ] = False,
     memory_mb: Annotated[
         int | None, Option(min=1, help="For the whole server. By default, 90% of the container's limit.")
@@ -61,7 +72,7 @@ def serve(
         float, Option(min=0.01, help="Drop a silent episode; its client replays it.")
     ] = Limits.idle_seconds,
     hang_seconds: Annotated[
-        float, Option(min=0.2, help="A batch that takes longer turns health to NOT_SERVING.")
+        float, Option(min=0.2, help="Turn NOT_SERVING if no running work ends for this long.")
     ] = Limits.hang_seconds,
     drain_seconds: Annotated[
         float, Option(min=0, help="How long open episodes may go on after SIGTERM.")
@@ -69,8 +80,12 @@ def serve(
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Option(help="debug adds a line for each refusal.")
     ] = "info",
+    version: Version = False,
 ) -> None:
-    """Serve a bundle, or an ensemble file, over gRPC."""
+    """Serve a bundle, or an ensemble file, over gRPC.
+
+    Each option can come from the environment instead: VLNSE_MEMORY_MB for --memory-mb, and so on.
+    """
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
@@ -86,15 +101,17 @@ def serve(
     # For a name, gRPC is content with any one of its addresses, and would miss a taken port.
     host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     security = configure_security(host, tls_cert, tls_key, client_ca, token_file, insecure)
-    source = _source(bundle, ensemble, device, precision, min_agreement)
-    usual_bytes = PICTURE_MESSAGE_BYTES if source.takes_pictures() else Limits.max_message_bytes
+    source = _source(
+        _only(bundle, "--bundle"), _only(ensemble, "--ensemble"), device, precision, min_agreement
+    )
     limits = Limits(
         memory_mb=memory_mb,
         max_episodes=max_episodes,
         max_queue=max_queue,
         max_queue_seconds=max_queue_seconds,
         max_candidates=max_candidates,
-        max_message_bytes=max_message_bytes or usual_bytes,
+        max_message_bytes=max_message_bytes or Limits.max_message_bytes,
+        max_picture_message_bytes=max_message_bytes or Limits.max_picture_message_bytes,
         max_picture_pixels=max_picture_pixels,
         idle_seconds=idle_seconds,
         hang_seconds=hang_seconds,
@@ -110,6 +127,14 @@ def serve(
         os._exit(0)  # an orderly exit would wait for a hung batch, or a reload
 
     asyncio.run(serve_and_exit())
+
+
+def _only(paths: list[Path] | None, option: str) -> Path | None:
+    if paths and len(paths) > 1:
+        raise InputError(
+            f"{option} was given {len(paths)} times. A server serves one: start a server for each."
+        )
+    return paths[0] if paths else None
 
 
 def _source(

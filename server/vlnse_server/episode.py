@@ -1,113 +1,146 @@
 """One stream's episode: its state, and the rule that a step is applied once or not at all."""
 
 import time
+from typing import NamedTuple, NoReturn
 
-from vlnse.ensemble.engine import EpisodeState
+from vlnse.ensemble.engine import EpisodeState, Footprint
 from vlnse.protocol.pictures import Pictures, has_pictures
-from vlnse.protocol.refusals import Refused, invalid
+from vlnse.protocol.refusals import OversizedStep, Refused, invalid
 from vlnse.protocol.replies import fill_decision, started
-from vlnse.protocol.requests import advance, read_observation, read_request, read_start
+from vlnse.protocol.requests import advance, read_observation, read_start
+from vlnse.world.observation import Observation
 from vlnse_client import navigator_pb2 as wire
-from vlnse_server.admission import Place
-from vlnse_server.peer import Peer
+from vlnse_server.admission import Reservation
+from vlnse_server.inbox import Inbox
+from vlnse_server.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES
+from vlnse_server.policy import Job
 from vlnse_server.replica import Replica
+from vlnse_server.stream import ClientStream
 
-WINDOW_BYTES = 128 * 1024  # that a client may send ahead on a stream, beyond the message being read
-STREAM_BYTES = WINDOW_BYTES + 64 * 1024  # with gRPC's and Python's own objects
+STREAM_BYTES = WINDOW_BYTES + SMALL_REQUEST_BYTES + 48 * 1024  # with gRPC's and Python's own objects
+PROMPT_SECONDS = 0.05  # a client that steps this soon after an answer is a simulator, not a driving robot
+NODES_PER_STEP = 64  # a map this large about doubles the cost of a step
+STEP_REFUSALS = ("invalid_input", "model_failure")  # any other ends the stream
+
+
+class _Step(NamedTuple):
+    """A checked Step. It keeps nothing of the request, whose memory protobuf frees only as a whole."""
+
+    tag: int
+    before: EpisodeState
+    seen: Observation | Pictures
 
 
 class Episode:
-    def __init__(self, replica: Replica, peer: Peer, start: wire.Start) -> None:
+    def __init__(self, replica: Replica, stream: ClientStream, start: wire.Start) -> None:
         replica.check_admitting()
-        self._replica, self._peer, self._start = replica, peer, start
-        self._served = served = replica.bundles.current
-        self._instruction = read_start(start, served.loaded, replica.limits)
-        self._started = started(start, self._instruction, served.loaded, replica.limits)
-        self._place = Place(
-            STREAM_BYTES + self._instruction.length * served.bytes_per_token,
-            self._instruction.length * served.seconds_per_token,
-            start.HasField("replay"),
+        self._replica, self._stream, self._waits = replica, stream, start.wait
+        self._bundle = bundle = replica.bundles.current
+        self._limits = limits = bundle.limits
+        self._instruction = read_start(start, bundle.loaded, limits)
+        self._started = started(start, self._instruction, bundle.loaded, limits)
+        self._started.max_message_bytes = limits.max_message_bytes
+        self._started.max_whole_bytes = SMALL_REQUEST_BYTES
+        self._inbox = Inbox(stream, replica.guard, limits, start.sends_pieces)
+        tokens = self._instruction.length
+        host, gpu = self._charge(Footprint(tokens * bundle.bytes_per_token, 2 * bundle.state_bytes, 0))
+        self._reservation = Reservation(
+            host, tokens * bundle.seconds_per_token, start.HasField("replay"), gpu, bundle.tables
         )
-        self._state_bytes = 0
         self._states: list[EpisodeState] = []  # before the last step, which may be taken back, and after it
 
-    async def run(self) -> None:
-        replica = self._replica
-        self._served.episodes += 1
+    async def run(self) -> NoReturn:
+        """It ends by raising StreamEnded or Refused."""
+        self._bundle.episodes += 1
         try:
-            reply = await self._begin()
-            while (data := await self._peer.exchange(reply, replica.limits.idle_seconds)) is not None:
-                request = read_request(data)
-                if not request.HasField("step"):
-                    raise invalid("After the Start, every request on a stream must be a Step.")
-                try:
-                    reply = await self._step(request.step, len(data))
-                except Refused as refusal:
-                    if refusal.cause == "hung":
-                        raise
-                    replica.note(refusal.cause)
-                    answer = wire.Refusal(tag=request.step.tag, cause=refusal.cause, message=str(refusal))
-                    reply = wire.Reply(refusal=answer)
+            await self._stream.write(await self._begin(), self._limits.idle_seconds)
+            while True:
+                await self._stream.write(await self._answer_next(), self._limits.idle_seconds)
         finally:
             self._states.clear()  # a traceback may keep this object for a while
-            self._served.episodes -= 1
-            replica.admission.release(self._place)
+            self._bundle.episodes -= 1
+            self._replica.admission.release(self._reservation)
 
     async def _begin(self) -> wire.Reply:
-        replica, place, instruction = self._replica, self._place, self._instruction
-        if turn := replica.admission.admit(place, self._start.wait):
+        replica, bundle, reservation = self._replica, self._bundle, self._reservation
+        if turn := replica.admission.admit(reservation, self._waits):
             await turn
-        began = time.monotonic()
-        state, _ = await replica.workers.starts.submit(
-            self._served, instruction, instruction.length, place.replay
-        )
-        replica.admission.resize(place, STREAM_BYTES + sum(self._served.ensemble.footprint(state)))
-        replica.admission.started(place)
-        self._states = [state]
+        began, kind = time.monotonic(), "replay" if reservation.replay else "new"
+        # Replays take turns with new episodes, so a long queue of those does not hold them up.
+        job = Job(bundle.starts, kind, self._instruction.length)
+        state, _ = await replica.scheduler.run(job, bundle.ensemble.start_work, self._instruction)
+        self._keep(state)
+        replica.admission.started(reservation)
         replica.metrics.start_seconds.observe(time.monotonic() - began)
-        replica.metrics.episodes["replay" if place.replay else "new"].inc()
-        self._started.max_message_bytes = replica.limits.max_message_bytes
+        replica.metrics.episodes[kind].inc()
         return wire.Reply(started=self._started)
 
-    async def _step(self, step: wire.Step, request_bytes: int) -> wire.Reply:
-        replica, began = self._replica, time.monotonic()
+    async def _answer_next(self) -> wire.Reply:
+        answered_at, tag = time.monotonic(), None
+        try:
+            request = await self._inbox.receive()
+            began = time.monotonic()
+            if not request.HasField("step"):
+                raise invalid("After the Start, every request on a stream must be a Step.")
+            tag = request.step.tag
+            step = self._read(request.step)
+            del request
+            return await self._step(step, began, began - answered_at < PROMPT_SECONDS)
+        except Refused as refusal:
+            tag = refusal.tag if isinstance(refusal, OversizedStep) else tag
+            if tag is None or refusal.cause not in STEP_REFUSALS:
+                raise
+            self._replica.note(refusal.cause)
+            return wire.Reply(refusal=wire.Refusal(tag=tag, cause=refusal.cause, message=str(refusal)))
+        finally:
+            self._inbox.release()
+
+    def _read(self, step: wire.Step) -> _Step:
+        seen, loaded = step.observation, self._bundle.loaded
         before = self._state_before(step.number)
-        observation = step.observation
-        if pictured := has_pictures(observation):
-            pictures = Pictures(observation, self._served.loaded, replica.limits)
-            held = (
-                STREAM_BYTES
-                + (self._state_bytes or sum(self._served.ensemble.footprint(before)))
-                + 3 * request_bytes
-            )
-            replica.admission.resize(self._place, held + pictures.nbytes)
-            pictures.fill_in(await replica.workers.pictures.features(self._served, pictures.sent))
-        space = advance(before.space, read_observation(observation, self._served.loaded, replica.limits))
-        outcome, timing = await replica.workers.steps.submit(self._served, (before, space))
+        if has_pictures(seen):
+            return _Step(step.tag, before, Pictures(seen, loaded, self._limits))
+        return _Step(step.tag, before, read_observation(seen, loaded, self._limits))
 
-        reply = wire.Reply()
+    async def _step(self, step: _Step, began: float, prompt: bool) -> wire.Reply:
+        replica, bundle, (tag, before, seen) = self._replica, self._bundle, step
+        reply, seconds = wire.Reply(), replica.metrics.step_seconds
         decision = reply.decision
-        fill_decision(decision, outcome, self._started)
-        decision.tag = step.tag
-        decision.queue_seconds, decision.compute_seconds, decision.batch_size = timing
-        if pictured:
-            decision.encoded.CopyFrom(observation)
+        if isinstance(seen, Pictures):
+            decision.encoded.CopyFrom(seen.encoded(await replica.pictures.features(bundle, self, seen.sent)))
+            seen = read_observation(decision.encoded, bundle.loaded, self._limits)
+            seconds, prompt = replica.metrics.picture_step_seconds, False
+        space = advance(before.space, seen)
+        job = Job(bundle.steps, self, 1 + space.nodes // NODES_PER_STEP, returns=prompt)
+        outcome, timing = await replica.scheduler.run(job, bundle.step_work, (before, space))
 
-        old, new = map(self._served.ensemble.footprint, (before, outcome.state))
-        self._state_bytes = sum(new) + old.state + old.shared  # the two share their memory of the text
-        # The request is held as bytes, as a message and as arrays.
-        replica.admission.resize(self._place, STREAM_BYTES + self._state_bytes + 3 * request_bytes)
-        self._states = [before, outcome.state]
-        (replica.metrics.picture_step_seconds if pictured else replica.metrics.step_seconds).observe(
-            time.monotonic() - began
-        )
+        fill_decision(decision, outcome, self._started)
+        decision.tag = tag
+        decision.queue_seconds, decision.compute_seconds, decision.batch_size = timing
+        self._keep(before, outcome.state)
+        seconds.observe(time.monotonic() - began)
         replica.metrics.disagreement.observe(1 - decision.agreement)
         return reply
+
+    def _keep(self, *states: EpisodeState) -> None:
+        memories, recurrent, shared = zip(*map(self._bundle.ensemble.footprint, states), strict=True)
+        # States share their memory of the text.
+        charge = self._charge(Footprint(memories[0], sum(recurrent), sum(shared)))
+        self._replica.admission.resize(self._reservation, *charge)
+        self._states = list(states)
+
+    def _charge(self, held: Footprint) -> tuple[int, int]:
+        """Bytes in main memory and on the GPU. Room for usual observations is kept from the start."""
+        host, tensors = (
+            STREAM_BYTES + max(held.shared, self._bundle.observation_bytes),
+            held.memory + held.state,
+        )
+        return (host, tensors) if self._bundle.ensemble.on_device else (host + tensors, 0)
 
     def _state_before(self, number: int) -> EpisodeState:
         following = self._states[-1].steps + 1
         # Past the cap each step replaces the last, which bounds the state and the length of a replay.
-        number = min(number or following, self._replica.limits.max_steps + 1)
+        number = min(number or following, self._limits.max_steps + 1)
         for state in self._states:
             if state.steps == number - 1:
                 return state

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from vlnse.protocol.limits import RequestLimits
 
-PICTURE_MESSAGE_BYTES = 32 * 2**20  # the default for max_message_bytes where the bundle takes pictures
+SMALL_REQUEST_BYTES = 64 * 1024  # every episode has room of its own for one of these
+WINDOW_BYTES = 128 * 1024  # that a client may send ahead on a stream, beyond the message being read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +15,9 @@ class Limits(RequestLimits):
     max_queue: int = 256  # starts that wait for the runtime; an episode never has two steps waiting
     max_queue_seconds: float = 10.0  # that those starts are expected to take
     max_message_bytes: int = 4 * 2**20  # 64 candidates and a panorama, 2,048 wide, are 0.8 MB
+    max_picture_message_bytes: int = 32 * 2**20  # in its place, where the bundle has an encoder
     idle_seconds: float = 600.0
     start_seconds: float = 10.0  # between opening a stream and sending its Start
-    hang_seconds: float = 15.0  # for one batch
+    piece_seconds: float = 20.0  # between the pieces of a request, for which memory is set aside
+    hang_seconds: float = 15.0  # in which work is running and none ends
     drain_seconds: float = 25.0  # within Kubernetes' default of 30 before it kills

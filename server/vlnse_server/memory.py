@@ -2,22 +2,20 @@
 
 import os
 import resource
+import subprocess
 import sys
 from pathlib import Path
+
+from vlnse.base.machine import cgroup_folders
 
 MB = 2**20
 
 
-def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+def memory_limit(root: Path = Path("/")) -> int:
     """Bytes: the machine's, or the tightest limit of this process's control group and those above it."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for line in own.read_text().splitlines() if own.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # versions 1 and 2
-        for folder in (Path(group), *Path(group).parents):
-            path = cgroups / controllers / folder.relative_to("/") / name
+    for folder in cgroup_folders("memory", root):
+        for path in (folder / "memory.limit_in_bytes", folder / "memory.max"):  # versions 1 and 2
             if path.exists() and (text := path.read_text().strip()) != "max":
                 limits.append(int(text))
     return min(limits)
@@ -25,5 +23,15 @@ def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
 
 def resident_bytes() -> int:
     if sys.platform == "linux":
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak, which macOS gives in bytes
+
+
+def free_gpu_bytes() -> int | None:
+    """None where the driver does not say, as on a Jetson, whose GPU uses main memory."""
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits", f"--id={gpu}"]
+    try:
+        return MB * int(subprocess.run(query, capture_output=True, timeout=30, check=True).stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None

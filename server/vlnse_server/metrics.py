@@ -6,15 +6,14 @@ from threading import Thread
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, make_wsgi_app
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from vlnse.base.errors import InputError
-from vlnse_server.histogram import Histogram, HistogramCollector
+from vlnse_server.policy import KINDS
 from vlnse_server.refusals import FAULTS, STATUS
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-LANES = ("start", "step", "decode", "encode")
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 SHARES = (0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 1)
 
@@ -27,15 +26,12 @@ class Metrics:
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             return Gauge(f"vlnse_{name}", meaning, labels, registry=registry)
 
-        def histograms(
-            name: str, meaning: str, bounds: tuple[float, ...], *kinds: str
-        ) -> dict[str, Histogram]:
-            by_kind = {kind: Histogram(bounds) for kind in kinds}
-            registry.register(HistogramCollector(f"vlnse_{name}", meaning, by_kind))
-            return by_kind
+        def histogram(name: str, meaning: str, bounds: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"vlnse_{name}", meaning, labels, registry=registry, buckets=bounds)
 
-        def histogram(name: str, meaning: str, bounds: tuple[float, ...]) -> Histogram:
-            return histograms(name, meaning, bounds, "")[""]
+        def histograms(name: str, meaning: str, bounds: tuple[float, ...]) -> dict[str, Histogram]:
+            family = histogram(name, meaning, bounds, "kind")
+            return {kind: family.labels(kind) for kind in KINDS}
 
         def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
             # Every series exists from the start, or rate() would miss its first event.
@@ -43,7 +39,7 @@ class Metrics:
             return {value: family.labels(value) for value in values}
 
         self.ready = gauge("ready", "1 while health says SERVING.")
-        self.hung = gauge("hung", "1 while a batch has run for too long.")
+        self.hung = gauge("hung", "1 while work is running and none ends.")
         self.bundle = gauge(
             "bundle_info", "The bundle that new episodes get.", "bundle", "provider", "precision"
         )
@@ -53,9 +49,10 @@ class Metrics:
         self.waiting_episodes = gauge("waiting_episodes", "Clients in line for a place.")
         self.episode_bytes = gauge("episode_memory_bytes", "What open episodes hold.")
         self.budget_bytes = gauge("episode_memory_budget_bytes", "What open episodes may hold.")
+        self.request_bytes = gauge("request_memory_bytes", "What large requests hold until answered.")
         self.queue_depth = gauge("queue_depth", "Jobs waiting for a batch.", "kind")
-        self.queue_wait = histograms("queue_wait_seconds", "Waiting for a batch.", SECONDS, *LANES)
-        self.batch_size = histograms("batch_size", "Episodes, pictures or views in a batch.", SIZES, *LANES)
+        self.queue_wait = histograms("queue_wait_seconds", "Waiting for a batch.", SECONDS)
+        self.batch_size = histograms("batch_size", "Episodes, pictures or views in a batch.", SIZES)
         self.start_seconds = histogram("start_seconds", "From admission to Started.", SECONDS)
         self.step_seconds = histogram("step_seconds", "From a Step to its Decision.", SECONDS)
         self.picture_step_seconds = histogram("picture_step_seconds", "The same, with pictures.", SECONDS)

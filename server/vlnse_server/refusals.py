@@ -9,6 +9,8 @@ STATUS = {
     "episodes": StatusCode.RESOURCE_EXHAUSTED,
     "memory": StatusCode.RESOURCE_EXHAUSTED,
     "queue": StatusCode.RESOURCE_EXHAUSTED,
+    "message_size": StatusCode.RESOURCE_EXHAUSTED,
+    "moved": StatusCode.UNAVAILABLE,
     "draining": StatusCode.UNAVAILABLE,
     "idle": StatusCode.UNAVAILABLE,
     "hung": StatusCode.UNAVAILABLE,

@@ -1,30 +1,21 @@
-"""Continuous batching: whatever waits when a worker comes free is its next batch, with no timer when idle.
-
-Starts and steps each have a lane and a thread. A start costs five to twelve steps, so its threads
-have a lower priority: the operating system then runs steps first, and still leaves starts a share.
-"""
+"""Runs what the policy chooses on worker threads, and answers on the event loop."""
 
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from queue import SimpleQueue
+from threading import Lock, Thread
+from typing import Any, NamedTuple
 
+from vlnse.ensemble.engine import Work
 from vlnse.protocol.refusals import Refused
-from vlnse_server.bundles import Served
 from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
+from vlnse_server.policy import Batch, Job, Part, Policy
 
-STEP_BATCH = 32  # episodes
-START_BATCH = 320  # tokens. Episodes that start together go on to step together
-LINGER = 0.2  # of the last batch's time
-SHORTEST_LINGER, LONGEST_LINGER = 0.002, 0.015  # seconds
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+HUNG = "The server's runtime is hung."
 
 
 class Timing(NamedTuple):
@@ -33,122 +24,163 @@ class Timing(NamedTuple):
     batch_size: int
 
 
+class _Order(NamedTuple):
+    """A job's payload."""
+
+    make_work: Callable[[list[Any]], Work[Any]]  # from the items of a batch
+    item: Any
+    answer: asyncio.Future[tuple[Any, Timing]]
+    queued_at: float
+
+
 @dataclass(slots=True)
-class Job(Generic[Item, Result]):
-    served: Served
-    item: Item
-    cost: int
-    answer: asyncio.Future[tuple[Result, Timing]]
-    queued_at: float = field(default_factory=time.monotonic)
+class _Progress:
+    """A batch's payload."""
+
+    work: Work[Any] | None = None
+    results: dict[int, Any] = field(default_factory=dict)  # by part
+    error: Exception | None = None
+    parts_left: int = 0
+    making: Lock = field(default_factory=Lock)
 
 
-class Lane(Generic[Item, Result]):
-    """Only `work` runs on the worker; all else here belongs to the event loop."""
+class Scheduler:
+    def __init__(self, cores: int, metrics: Metrics) -> None:
+        self._policy, self._metrics = Policy(cores), metrics
+        self._lock = Lock()  # for the policy
+        self._parts: SimpleQueue[Part] = SimpleQueue()
+        self._threads = 0
+        self._dispatch_due = False
+        self.hung = False
+        for kind, queue in self._policy.queues.items():
+            metrics.queue_depth.labels(kind).set_function(lambda queue=queue: queue.count)  # type: ignore[misc]
 
-    def __init__(
-        self,
-        kind: str,
-        work: Callable[[Served, list[Item]], list[Result]],
-        worker: Executor,
-        budget: int,
-        metrics: Metrics,
-        others_busy: Callable[[], bool] | None = None,
-    ) -> None:
-        """Only a lane that is given `others_busy` lingers."""
-        self.kind, self._work, self._worker, self._budget = kind, work, worker, budget
-        self._others_busy = others_busy
-        self._urgent: deque[Job[Item, Result]] = deque()
-        self._waiting: deque[Job[Item, Result]] = deque()
-        self._running: list[Job[Item, Result]] = []
-        self._task: asyncio.Task[None] | None = None
-        self._last_seconds = 0.0
-        self.busy_seconds = 0.0  # on the present batch; the watchdog adds to it
-        self._queue_wait = metrics.queue_wait[kind]
-        self._batch_size = metrics.batch_size[kind]
-        metrics.queue_depth.labels(kind).set_function(lambda: len(self._urgent) + len(self._waiting))
-
-    @property
-    def busy(self) -> bool:
-        return self._task is not None
-
-    def submit(
-        self, served: Served, item: Item, cost: int = 1, urgent: bool = False
-    ) -> asyncio.Future[tuple[Result, Timing]]:
-        """Cancelling the future withdraws the job."""
-        job: Job[Item, Result] = Job(served, item, cost, asyncio.get_running_loop().create_future())
-        (self._urgent if urgent else self._waiting).append(job)
-        if self._task is None:
-            self._task = asyncio.create_task(self._run_until_empty())
-        return job.answer
-
-    def fail_all(self, cause: str, message: str) -> None:
-        for job in (*self._running, *self._urgent, *self._waiting):
-            if not job.answer.done():
-                job.answer.set_exception(Refused(cause, message))
-        self._urgent.clear()
-        self._waiting.clear()
-
-    def _take(self) -> list[Job[Item, Result]]:
-        """The oldest job, and as many more of its bundle as the budget allows."""
-        batch: list[Job[Item, Result]] = []
-        cost = 0
-        for queue in (self._urgent, self._waiting):
-            skipped = []
-            while queue and (not batch or cost + queue[0].cost <= self._budget):
-                job = queue.popleft()
-                if job.answer.done():
-                    continue
-                if batch and job.served is not batch[0].served:
-                    skipped.append(job)
-                else:
-                    batch.append(job)
-                    cost += job.cost
-            queue.extendleft(reversed(skipped))
-        return batch
-
-    async def _run_until_empty(self) -> None:
+    async def run(
+        self, job: Job, make_work: Callable[[list[Any]], Work[Any]], item: Any
+    ) -> tuple[Any, Timing]:
+        """The item's result. Cancelling this withdraws the job."""
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[tuple[Any, Timing]] = loop.create_future()
+        job.payload = _Order(make_work, item, answer, time.monotonic())
+        with self._lock:
+            self._policy.add(job)
+        if not self._dispatch_due:  # after the other requests that have already arrived
+            self._dispatch_due = True
+            loop.call_soon(self._dispatch)
         try:
-            await self._linger()
-            while batch := self._take():
-                self._running, began = batch, time.monotonic()
-                await self._run(batch)
-                self._last_seconds = time.monotonic() - began
-                await self._linger()
-        finally:
-            self._task, self._running = None, []
+            return await answer
+        except BaseException:
+            with self._lock:
+                self._policy.withdraw(job)
+            raise
 
-    async def _linger(self) -> None:
-        """Let a burst of requests finish arriving, if the cores have other work or two groups take turns.
+    def picture_work(self) -> tuple[int, int]:
+        """The pixels that are being decoded, and the views that are being encoded."""
+        with self._lock:
+            return self._policy.running_size("decode"), self._policy.running_size("encode")
 
-        Every batch reads all the weights. Without this, the first of several clients that were
-        answered together would pay for that alone, and they would stay apart from then on.
-        """
-        seconds = min(LINGER * self._last_seconds, LONGEST_LINGER)
-        if seconds < SHORTEST_LINGER or len(self._waiting) >= self._budget or self._others_busy is None:
-            return
-        if self._others_busy() or (self._running and self._waiting):
-            await asyncio.sleep(seconds)
+    def watch(self, seconds: float, hang_seconds: float) -> None:
+        """Time is counted in calls of this, so that a process that was paused does not seem hung."""
+        with self._lock:
+            self.hung = self._policy.is_hung(seconds, hang_seconds)
+            if not self.hung:
+                return
+            jobs = [job for part in self._policy.running for job in part.batch.jobs]
+            for queue in self._policy.queues.values():
+                jobs += queue.batch.jobs if queue.batch else []
+                jobs += [job for own in queue.turns.values() for job in own]
+        for job in jobs:
+            _fail(job, Refused("hung", HUNG))
 
-    async def _run(self, batch: list[Job[Item, Result]]) -> None:
-        began = time.monotonic()
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        with self._lock:
+            self._hand_out(self._due_parts())
+
+    def _due_parts(self) -> list[Part]:
+        parts = list(iter(lambda: self._policy.next_part(time.monotonic()), None))
+        for part in parts:
+            if part.index == 0:
+                part.batch.payload = _Progress(parts_left=part.batch.workload.parts)
+        return parts
+
+    def _hand_out(self, parts: list[Part]) -> None:
+        while self._threads < len(self._policy.running):
+            self._threads += 1
+            Thread(target=self._work, name="worker", daemon=True).start()
+        for part in parts:
+            self._parts.put(part)
+
+    def _work(self) -> None:
+        while True:
+            part: Part | None = self._parts.get()
+            while part:
+                part = self._run_part(part)
+
+    def _run_part(self, part: Part) -> Part | None:
+        """Returns this thread's next part, so that its core does not wait for the event loop."""
+        batch, progress = part.batch, part.batch.payload
+        orders: list[_Order] = [job.payload for job in batch.jobs]
         try:
-            results = await asyncio.get_running_loop().run_in_executor(
-                self._worker, self._work, batch[0].served, [job.item for job in batch]
-            )
+            with progress.making:
+                progress.work = progress.work or orders[0].make_work([order.item for order in orders])
+            progress.results[part.index] = progress.work.parts[part.index]()
         except Exception as error:
-            self.busy_seconds = 0.0
-            log("batch_failed", logging.ERROR, error, kind=self.kind, size=len(batch))
-            if len(batch) > 1:  # find the episode at fault, so that the others go on
-                for job in batch:
-                    await self._run([job])
-            elif not batch[0].answer.done():
-                message = f"The model raised {type(error).__name__} on this {self.kind}."
-                batch[0].answer.set_exception(Refused("model_failure", message))
-            return
-        self.busy_seconds = 0.0
-        seconds = time.monotonic() - began
-        self._batch_size.observe(len(batch))
-        for job, result in zip(batch, results, strict=True):
-            self._queue_wait.observe(began - job.queued_at)
-            if not job.answer.done():
-                job.answer.set_result((result, Timing(began - job.queued_at, seconds, len(batch))))
+            progress.error = error
+        with self._lock:
+            progress.parts_left -= 1
+            if progress.parts_left:
+                self._policy.end(part, time.monotonic())
+                due = self._due_parts()
+                self._hand_out(due[1:])
+                return due[0] if due else None
+        results = []
+        try:
+            if progress.error is None:
+                results = progress.work.finish([result for _, result in sorted(progress.results.items())])
+        except Exception as error:
+            progress.error = error
+        orders[0].answer.get_loop().call_soon_threadsafe(self._finish, part, results)
+        return None
+
+    def _finish(self, last: Part, results: list[Any]) -> None:
+        batch, now = last.batch, time.monotonic()
+        with self._lock:
+            self._policy.end(last, now)
+        if batch.payload.error is None:
+            self._answer(batch, results, now)
+        else:
+            self._retry(batch, batch.payload.error)
+        batch.payload = None  # an error's traceback leads back to the batch
+        self._dispatch()
+        if batch.workload.kind == "step" and self._policy.gather_until > now:
+            asyncio.get_running_loop().call_later(self._policy.gather_until - now + 1e-4, self._dispatch)
+
+    def _answer(self, batch: Batch, results: list[Any], now: float) -> None:
+        kind, count = batch.workload.kind, len(batch.jobs)
+        self._metrics.batch_size[kind].observe(count)
+        for job, result in zip(batch.jobs, results, strict=True):
+            order: _Order = job.payload
+            waited = max(0.0, batch.began - order.queued_at)
+            self._metrics.queue_wait[kind].observe(waited)
+            if not order.answer.done():
+                order.answer.set_result((result, Timing(waited, now - batch.began, count)))
+
+    def _retry(self, batch: Batch, error: Exception) -> None:
+        """One job at a time, so that only the episode at fault gets the error."""
+        kind = batch.workload.kind
+        log("batch_failed", logging.ERROR, error, kind=kind, size=len(batch.jobs))
+        for job in batch.jobs:
+            if len(batch.jobs) == 1:
+                _fail(
+                    job, Refused("model_failure", f"The model raised {type(error).__name__} on this {kind}.")
+                )
+            elif not job.payload.answer.done():
+                job.alone = True
+                with self._lock:
+                    self._policy.add(job)
+
+
+def _fail(job: Job, refusal: Refused) -> None:
+    if not job.payload.answer.done():
+        job.payload.answer.set_exception(refusal)

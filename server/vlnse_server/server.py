@@ -11,7 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from vlnse.base.errors import InputError
-from vlnse_server.episode import WINDOW_BYTES
+from vlnse_server.limits import WINDOW_BYTES
 from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http
 from vlnse_server.replica import Replica
@@ -70,15 +70,16 @@ class Server:
             address=address,
             metrics=metrics_address,
             bundle=replica.bundles.current.id,
-            members=len(replica.bundles.current.spec.members),
+            members=len(replica.bundles.current.loaded.spec.members),
             provider=replica.bundles.current.ensemble.provider,
             tls=self._security.credentials is not None,
             mutual_tls=self._security.mutual,
             token=bool(self._security.tokens),
         )
-        reloads = asyncio.create_task(self._reload_when_asked())
+        chores = [asyncio.create_task(each) for each in (self._reload_when_asked(), replica.guard.run())]
         await self._watch_until_drained(server)
-        reloads.cancel()
+        for chore in chores:
+            chore.cancel()
         log("stopped", episodes_cut_off=replica.admission.episodes)
         await server.stop(TICK_SECONDS)  # lets the last replies out
 
@@ -87,7 +88,8 @@ class Server:
         server = grpc.aio.server(
             handlers=[navigator(replica)],
             interceptors=[TokenGate(security.tokens, replica.note)] if security.tokens else [],
-            options=[*OPTIONS, ("grpc.max_receive_message_length", replica.limits.max_message_bytes)],
+            # This cannot change later, so it is the most that any bundle takes. Each checks its own limit.
+            options=[*OPTIONS, ("grpc.max_receive_message_length", replica.limits.max_picture_message_bytes)],
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
@@ -139,7 +141,7 @@ class Server:
     async def _reload_when_asked(self) -> None:
         while await self._reload_wanted.wait():
             self._reload_wanted.clear()
-            await self._replica.bundles.reload(self._replica.admission.nbytes)
+            await self._replica.bundles.reload(self._replica.admission.committed_bytes)
 
     def _drain(self) -> None:
         """A second signal ends the wait."""

@@ -10,17 +10,19 @@ from vlnse.protocol.replies import description
 from vlnse.protocol.requests import read_request
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.episode import Episode
+from vlnse_server.inbox import check_size
 from vlnse_server.logs import log
-from vlnse_server.peer import Peer
 from vlnse_server.refusals import STATUS
 from vlnse_server.replica import Replica
+from vlnse_server.stream import ClientStream, StreamEnded
 
 SERVICE: str = wire.DESCRIPTOR.services_by_name["Navigator"].full_name
 
 
 def navigator(replica: Replica) -> grpc.GenericRpcHandler:
-    async def describe(_: bytes, context: object) -> bytes:
-        limits, described = replica.limits, description(replica.bundles.current.loaded, replica.limits)
+    async def describe(_: object, context: object) -> bytes:
+        limits = replica.bundles.current.limits
+        described = description(replica.bundles.current.loaded, limits)
         own = wire.Limits(
             max_episodes=limits.max_episodes,
             episode_memory_bytes=max(replica.bundles.episode_budget, 0),
@@ -33,10 +35,11 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
         return described.SerializeToString()
 
     async def navigate(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-        peer = Peer(context)
-        replica.peers.add(peer)
+        stream = ClientStream(context)
+        replica.streams.add(stream)
         try:
-            await _converse(replica, peer)
+            await (await _open_episode(replica, stream)).run()
+        except StreamEnded:
             return
         except Refused as error:
             cause, message = error.cause, str(error)
@@ -44,23 +47,24 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
             log("internal_error", logging.ERROR, error)
             cause, message = "internal", "The server failed. Its log says where."
         finally:
-            replica.peers.discard(peer)
+            replica.streams.discard(stream)
         replica.note(cause)
         context.set_code(STATUS[cause])
         context.set_details(message)
 
     handlers: dict[str, Any] = {
-        "Describe": grpc.unary_unary_rpc_method_handler(describe),
+        # The same on the wire as a unary call, but its request, which may be of any size, is never read.
+        "Describe": grpc.stream_unary_rpc_method_handler(describe),
         "Navigate": grpc.stream_stream_rpc_method_handler(navigate),
     }
     return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
 
-async def _converse(replica: Replica, peer: Peer) -> None:
-    data = await peer.exchange(None, min(replica.limits.start_seconds, replica.limits.idle_seconds))
-    if data is None:
-        return
-    request = read_request(data)
+async def _open_episode(replica: Replica, stream: ClientStream) -> Episode:
+    limits = replica.bundles.current.limits
+    data = await stream.read(min(limits.start_seconds, limits.idle_seconds))
+    check_size(len(data), limits.max_message_bytes)
+    request = read_request(data, limits)
     if not request.HasField("start"):
         raise invalid("The first request on a stream must be a Start. A step cannot come before it.")
-    await Episode(replica, peer, request.start).run()
+    return Episode(replica, stream, request.start)

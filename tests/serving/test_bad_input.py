@@ -175,12 +175,13 @@ def test_malformed_requests_never_crash_or_hang_the_server(server, client, ensem
 
 
 def test_the_server_refuses_to_start_with_the_cause(server, bundle, tmp_path):
-    def start(*flags):
+    def start(*flags, bundle=bundle):
         return refusal("vlnse-server", "--bundle", bundle, "--port", 0, *flags, timeout=120)
 
     damaged = shutil.copytree(bundle, tmp_path / "damaged")
     (damaged / "member-1" / "step.onnx").write_bytes(b"cut off")
-    assert "step.onnx does not match its checksum" in start("--bundle", damaged)
+    assert "step.onnx does not match its checksum" in start(bundle=damaged)
+    assert "--bundle was given 2 times" in start("--bundle", damaged)
     assert "already in use" in start("--port", port_of(server.address), "--host", "localhost")
     assert "--metrics-port" in start("--metrics-port", port_of(server.metrics_address))
     assert "will not fit" in start("--memory-mb", 50)

@@ -7,7 +7,7 @@ from tests.commands import command_line, refusal, run
 from tests.servers import serving, wait_until
 from tests.serving.episodes import free_port
 from vlnse_client.load import run as load_run
-from vlnse_client.load.traffic import Plan
+from vlnse_client.load.traffic import LoadSettings
 
 BRIEF = ("--duration", 1, "--warmup", 0.3)
 
@@ -48,14 +48,14 @@ def test_load_reports_errors_by_cause_and_fails(server):
 
 
 def test_the_sweep_closes_in_on_the_highest_rate(monkeypatch):
-    def measure(plan, _):
-        latency = {"p99": 10 if plan.rate <= 37 else 500}
-        return {"rate": plan.rate, "errors": {}, "start_ms": latency, "step_ms": {"p99": 1}}
+    def measure(settings, _):
+        latency = {"p99": 10 if settings.rate <= 37 else 500}
+        return {"rate": settings.rate, "errors": {}, "start_ms": latency, "step_ms": {"p99": 1}}
 
     monkeypatch.setattr(load_run, "measure", measure)
     for first in (1, 200):
-        assert 37 / 1.1 <= load_run.sweep(Plan("", rate=first), 1, 100, id)["best_rate"] <= 37
-    assert load_run.sweep(Plan("", rate=8), 1, 5, id)["best_rate"] is None
+        assert 37 / 1.1 <= load_run.sweep(LoadSettings("", rate=first), 1, 100, id)["best_rate"] <= 37
+    assert load_run.sweep(LoadSettings("", rate=8), 1, 5, id)["best_rate"] is None
 
 
 def test_the_sweep_stops_where_a_server_starts_refusing(bundle):

@@ -91,6 +91,7 @@ def test_an_endless_episode_keeps_a_bounded_history(client):
 
 def test_panoramas_and_growing_state(mixed_bundle):
     script = make_script(4, width=16, panorama=True)
+    script = script._replace(observations=script.observations[:1] * 5)
     with serving(mixed_bundle) as server, Client(server.address) as client:
         assert client.describe().needs_panorama
         with client.episode(script.text) as episode:
@@ -99,7 +100,7 @@ def test_panoramas_and_growing_state(mixed_bundle):
             decisions, held = [], []
             for seen in script.observations:
                 decisions.append(episode.step(seen))
-                held.append(server.metrics()["vlnse_episode_memory_bytes"] - 3 * len(encode_step(seen, 1, 1)))
+                held.append(server.metrics()["vlnse_episode_memory_bytes"])
     assert_scores(decisions, expected_scores(load_bundle(mixed_bundle, "cpu").ensemble, script))
     assert (np.diff(held) > 0).all()
 

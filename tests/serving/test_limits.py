@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import itertools
+import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +15,22 @@ from benchmarks.servers import load
 from tests.commands import command_line
 from tests.servers import serving, wait_until
 from tests.serving.episodes import START, assert_scores, expected_scores, make_script, play, raw_stream
+from vlnse.base import terminal
+from vlnse.base.machine import cpu_quota
+from vlnse.bundle.loading import open_graphs
+from vlnse.bundle.manifest import read_manifest
 from vlnse.protocol.refusals import Refused
+from vlnse.protocol.sources import Contents, LoadedEnsemble
 from vlnse_client import Client, DeadlineExceeded, ServerFull
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.observation import encode_step
 from vlnse_client.transport import NAVIGATE
-from vlnse_server.admission import Admission, Place
+from vlnse_server import bundles
+from vlnse_server.admission import Admission, GpuTables, Reservation
+from vlnse_server.episode import Episode
 from vlnse_server.limits import Limits
 from vlnse_server.memory import MB, memory_limit
-from vlnse_server.metrics import Metrics
-from vlnse_server.scheduler import Lane
+from vlnse_server.replica import Replica
 
 SCRIPT = make_script(0)
 
@@ -71,60 +79,110 @@ def test_a_full_server_refuses_new_episodes_but_not_open_ones_or_replays(bundle,
 )
 def test_each_limit_leaves_headroom_for_replays_and_is_given_back(limits, cause, admitted):
     admission = Admission(limits, lambda: 100 * MB)
-    places = [Place(MB, 0.01, replay=False) for _ in range(100)]
+    places = [Reservation(MB, 0.01, replay=False) for _ in range(100)]
     with pytest.raises(Refused) as refusal:
         for place in places:
             admission.admit(place, wait=False)
     assert (refusal.value.cause, admission.episodes) == (cause, admitted)
-    places.append(Place(MB, 0.01, replay=True))
+    places.append(Reservation(MB, 0.01, replay=True))
     admission.admit(places[-1], wait=False)
     with pytest.raises(Refused, match="no memory left"):
-        admission.resize(places[0], 100 * MB)
+        admission.resize(places[0], 100 * MB, 0)
     for place in places:
         admission.release(place)
     assert (admission.episodes, admission.nbytes) == (0, 0)
 
 
-def test_batches_keep_to_one_bundle_and_the_budget_and_replays_go_first():
-    old, new, batches = SimpleNamespace(), SimpleNamespace(), []
+def test_gpu_tables_count_as_doubled_and_as_never_shrinking():
+    def fill(tables, host_bytes, gpu_bytes):
+        admitted = []
+        with pytest.raises(Refused, match="memory"):
+            for _ in range(1000):
+                admission.admit(wanted := Reservation(host_bytes, 0, False, gpu_bytes, tables), wait=False)
+                admitted.append(wanted)
+        for each in admitted:
+            admission.release(each)
+        return len(admitted)
 
-    def work(_, items):
-        batches.append("".join(items))
-        return items
+    admission, tables = Admission(Limits(), lambda: 100 * MB), GpuTables()
+    assert fill(tables, 0, MB) == fill(tables, 0, MB) == 37  # rows that were left are used again
+    assert fill(GpuTables(), MB, 0) == 100 - 2 * 37  # but not for anything else
+    del tables  # as when their bundle is unloaded
+    gc.collect()
+    assert fill(GpuTables(), MB, 0) == 75
+    assert fill(GpuTables(limit=16 * MB), 0, MB) == 6
 
-    async def schedule():
-        with ThreadPoolExecutor(1) as worker:
-            lane = Lane("start", work, worker, 10, Metrics())
-            jobs = [
-                (old, "a", 4),
-                (new, "b", 4),
-                (old, "c", 4),
-                (old, "d", 4),
-                (new, "e", 50),
-                (old, "r", 1, True),
-            ]
-            answers = [lane.submit(*job) for job in jobs]
-            lane.submit(old, "withdrawn").cancel()
-            return [result for result, _ in await asyncio.gather(*answers)]
 
-    assert asyncio.run(schedule()) == list("abcder")
-    assert batches == ["rac", "b", "d", "e"]
+def test_what_is_counted_for_the_gpu_covers_its_real_tables(bundle, monkeypatch):
+    monkeypatch.setattr(bundles, "free_gpu_bytes", lambda: 1000 * MB)
+    ensemble = open_graphs(bundle, read_manifest(bundle).ensemble, "cpu", on_device=True)
+    source = SimpleNamespace(
+        contents=lambda: Contents("id", 0),
+        load=lambda: LoadedEnsemble(Contents("id", 0), "fp32", ensemble, None),
+    )
+    stores = [runtime.memories for runtime in ensemble.runtimes]
+
+    async def fill():
+        replica = Replica(source, Limits())
+        stream = SimpleNamespace(write=lambda *_: asyncio.sleep(0), read=lambda *_: asyncio.Event().wait())
+        tasks, tables = [], replica.bundles.current.tables
+        for count in range(1, 121):
+            episode = Episode(replica, stream, wire.Start(instruction="go left " * 35))
+            tasks.append(asyncio.create_task(episode.run()))
+            while replica.metrics.registry.get_sample_value("vlnse_start_seconds_count") < count:
+                await asyncio.sleep(0.001)
+        real = sum(table.numpy().nbytes for store in stores for table in store._tables.values())
+        assert tables.peak / 2 < real <= tables.peak < tables.limit < 800 * MB
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        assert (replica.admission.nbytes, replica.admission.committed_bytes) == (0, tables.peak)
+
+    asyncio.run(fill())
 
 
 @pytest.mark.parametrize(
-    ("line", "folder", "name", "unlimited"),
+    ("groups", "files"),
     [
-        ("0::/pod/box", "", "memory.max", "max"),
-        ("4:memory:/pod/box", "memory", "memory.limit_in_bytes", 2**63),
+        ("0::/", {"memory.max": 300 * MB, "cpu.max": "350000 100000"}),
+        (
+            "0::/pod/box",
+            {"pod/box/memory.max": "max", "pod/memory.max": 300 * MB}
+            | {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "400000 100000", "cpu.max": "9 1"},
+        ),
+        (
+            "4:memory:/pod/box\n3:cpuset:/other\n2:cpu,cpuacct:/pod/box\n0::/",
+            {"memory/pod/box/memory.limit_in_bytes": 2**63, "memory/pod/memory.limit_in_bytes": 300 * MB}
+            | {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}
+            | {"cpu/pod/box/cpu.cfs_quota_us": 200000, "cpu/pod/box/cpu.cfs_period_us": 50000},
+        ),
+        (  # in a container, the group's own folder is mounted as the root
+            "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",
+            {"memory/memory.limit_in_bytes": 300 * MB}
+            | {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000},
+        ),
     ],
 )
-def test_the_budget_respects_the_containers_limit(tmp_path, line, folder, name, unlimited):
-    box = tmp_path / folder / "pod" / "box"
-    box.mkdir(parents=True)
-    (box / name).write_text(f"{unlimited}\n")
-    (box.parent / name).write_text(f"{300 * MB}\n")
-    (tmp_path / "own").write_text(f"2:cpu:/\n{line}\n")
-    assert memory_limit(tmp_path, tmp_path / "own") == 300 * MB
+def test_a_containers_limits_are_found_in_any_control_group(tmp_path, groups, files):
+    assert cpu_quota(tmp_path) is None
+    for name, text in {"../../../proc/self/cgroup": groups, **files}.items():
+        (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+    assert (memory_limit(tmp_path), cpu_quota(tmp_path)) == (300 * MB, 4)
+
+
+@pytest.mark.parametrize(("chosen", "threads"), [({}, "4"), ({"OMP_NUM_THREADS": "9"}, "9")])
+def test_commands_keep_torch_to_the_quota_unless_the_user_chose(monkeypatch, chosen, threads):
+    monkeypatch.setattr(os, "environ", dict(chosen))
+    for name, stand_in in {
+        "usable_cores": lambda: 4,
+        "visible_cores": lambda: 64,
+        "reuse_freed_memory": int,
+    }.items():
+        monkeypatch.setattr(terminal, name, stand_in)
+    seen = []
+    terminal.run(lambda: seen.append(os.environ["OMP_NUM_THREADS"]))
+    assert seen == [threads]
 
 
 def test_clients_that_flood_stall_or_vanish_leak_nothing(bundle, ensemble):
@@ -152,11 +210,15 @@ def test_clients_that_flood_stall_or_vanish_leak_nothing(bundle, ensemble):
         assert server.metrics()["vlnse_episode_memory_bytes"] == 0
         assert server.memory_mb() < before + 40
         assert silent.code() == grpc.StatusCode.UNAVAILABLE
-        assert len(floods) == 2 and all(line.startswith("{") for line in server.lines)
+        for flood in floods:
+            with pytest.raises(grpc.RpcError):
+                list(flood)
+        assert server.metrics()['vlnse_refusals_total{cause="idle"}'] >= 3  # the floods, and the silent one
+        assert all(line.startswith("{") for line in server.lines)
 
 
 def test_under_overload_admitted_episodes_finish_within_the_memory_limit(bundle, server):
-    limit = round(server.memory_mb("VmRSS") + 64)
+    limit = round(server.memory_mb("VmRSS") + 128)
     with serving(bundle, "--memory-mb", limit) as small:
         with Client(small.address) as client:
             places = client.describe().limits.episode_memory_bytes / (200 * 1024)

@@ -56,7 +56,7 @@ class Navigator:
             raise vlnse_client.UsageError("The navigator is closed.")
         return self._loaded
 
-    def describe(self, timeout: float | None = None) -> vlnse_client.Description:
+    def describe(self, timeout: float | None = None, wait: bool = False) -> vlnse_client.Description:
         return decode_description(replies.description(self.loaded, _LIMITS))
 
     def episode(
@@ -131,7 +131,7 @@ class Episode:
         )
         fill_observation(seen, observation)
         if has_pictures(seen):
-            _encode_pictures(Pictures(seen, loaded, _LIMITS), loaded)
+            seen = _encode_pictures(Pictures(seen, loaded, _LIMITS), loaded)
             message.encoded.CopyFrom(seen)
         space = requests.advance(state.space, requests.read_observation(seen, loaded, _LIMITS))
         [outcome] = loaded.ensemble.run(loaded.ensemble.step_work([state], [space]))
@@ -143,7 +143,7 @@ class Episode:
         return decode_decision(message, self._started, message.compute_seconds)
 
 
-def _encode_pictures(pictures: Pictures, loaded: LoadedEnsemble) -> None:
+def _encode_pictures(pictures: Pictures, loaded: LoadedEnsemble) -> wire.Observation:
     assert loaded.encoder
     try:
         read = [(each, each.read(_LIMITS.max_picture_pixels)) for each in pictures.sent]
@@ -153,7 +153,7 @@ def _encode_pictures(pictures: Pictures, loaded: LoadedEnsemble) -> None:
     except InputError as error:
         raise invalid(str(error)) from None
     batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
-    pictures.fill_in([row for batch in batches for row in loaded.encoder.encode(batch)])
+    return pictures.encoded([row for batch in batches for row in loaded.encoder.encode(batch)])
 
 
 @contextmanager

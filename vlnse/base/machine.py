@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -10,14 +11,37 @@ from pathlib import Path
 @cache
 def usable_cores() -> int:
     """Cores after affinity and a container's quota: more threads than that only get throttled."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+    return min(visible_cores(), cpu_quota() or visible_cores())
+
+
+def visible_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """In cores, rounded up: the tightest quota of this process's control group and those above it."""
+    quotas = []
+    for folder in cgroup_folders("cpu", root):
+        for names in (["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"]):  # versions 1 and 2
+            if (folder / names[0]).exists():
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if quota not in ("max", "-1"):
+                    quotas.append(math.ceil(int(quota) / int(period)))
+    return min(quotas, default=None)
+
+
+def cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """Of this process's control groups and those above them. A container sees only some of these."""
+    own = root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # version 2 names none
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (mount / folder.relative_to("/") for folder in (Path(group), *Path(group).parents))
 
 
 def member_threads(members: int) -> list[int]:
-    """Members run side by side, a core each. Those of a last, partial round share out all the cores."""
+    """A core each. With three members on two cores, two run side by side, and the third then uses both."""
     cores = usable_cores()
     last = members % cores
     return [1] * (members - last) + [cores // max(1, last)] * last

@@ -1,15 +1,35 @@
 """What every command shares. Results go to standard output; all else goes to standard error."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from vlnse import __version__
 from vlnse.base.errors import InputError
-from vlnse.base.machine import reuse_freed_memory
+from vlnse.base.machine import reuse_freed_memory, usable_cores, visible_cores
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option(
+        "--version",
+        callback=_print_version,
+        is_eager=True,
+        allow_from_autoenv=False,
+        help="Print the version.",
+    ),
+]
 
 
 def new_app(summary: str | None = None) -> typer.Typer:
@@ -25,6 +45,8 @@ def new_app(summary: str | None = None) -> typer.Typer:
 def run(app: typer.Typer) -> None:
     """Run a command, turning faults of its input into one line and exit status 1."""
     reuse_freed_memory()
+    if usable_cores() < visible_cores():  # torch, once imported, would start a thread for every core it sees
+        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
     try:
         app()
     except InputError as error:

@@ -1,6 +1,5 @@
 """A bundle's picture encoder, under ONNX Runtime. One serves all the members."""
 
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +16,13 @@ GRAPH, RECORDING = "encoder/encoder.onnx", "encoder/view.npz"
 
 
 class OnnxEncoder:
-    seconds_per_view = 0.0  # in the last batch
-
     def __init__(self, bundle: Path, spec: EncoderSpec, device: str) -> None:
         self.spec = spec
         self._session = open_session(bundle / GRAPH, device, usable_cores())
 
     def encode(self, pixels: Pixels) -> Floats:
         """(N, height, width, 3) to (N, D)."""
-        began = time.monotonic()
         features: Floats = self._session.run(None, {"pixels": pixels})[0]
-        self.seconds_per_view = (time.monotonic() - began) / len(pixels)
         return features
 
     def error(self, pixels: Pixels, expected: Floats) -> float:

@@ -8,6 +8,7 @@ from functools import partial
 import vlnse_client
 from vlnse.base.errors import InputError
 from vlnse.base.files import parse
+from vlnse.base.terminal import note
 from vlnse.ensemble.action_space import first_action_space
 from vlnse.evaluation.walks import Evaluation, check_familiar, follow, instruction_text
 from vlnse.world.feature_identity import FeatureIdentity
@@ -17,6 +18,7 @@ from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
 
 STEP_SECONDS = 600  # a batch job would rather wait for a busy server than fail
+LOADING_SECONDS = 120  # for which a server that does not answer yet is waited for
 
 
 class RemoteEnsemble:
@@ -26,7 +28,7 @@ class RemoteEnsemble:
         self.address = address
         try:
             with vlnse_client.Client(address) as client:
-                self.description = client.describe()
+                self.description = _describe_when_ready(client, address)
         except vlnse_client.VlnseError as error:
             raise InputError(str(error)) from None
         self.features = parse(FeatureIdentity, json.loads(self.description.features_identity), address)
@@ -81,6 +83,14 @@ class RemoteEnsemble:
 
         asyncio.run(fleet())
         return Evaluation(split, world.walks, truncated, len(unfamiliar))
+
+
+def _describe_when_ready(client: vlnse_client.Client, address: str) -> vlnse_client.Description:
+    try:
+        return client.describe()
+    except vlnse_client.Unavailable:
+        note(f"No server answers at {address}. Waiting up to {LOADING_SECONDS} s, in case one is loading.")
+        return client.describe(LOADING_SECONDS, wait=True)
 
 
 def to_client(seen: Observation, served: vlnse_client.Description) -> vlnse_client.Observation:

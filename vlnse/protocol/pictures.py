@@ -15,7 +15,7 @@ from vlnse_client import navigator_pb2 as wire
 
 
 @dataclass(frozen=True)
-class Sent:
+class SentPicture:
     """One candidate's picture, or a panorama and the views to cut from it."""
 
     name: str
@@ -54,24 +54,24 @@ class Pictures:
                 "members' own would give confident nonsense. Send features, or serve a bundle whose members "
                 "were trained on a file from `vlnse features` and exported with their encoder."
             )
-        self._seen, self.sent = seen, list[Sent]()
-        self._own: list[wire.Candidate] = []  # those with pictures
-        self._cut: list[wire.Candidate] = []  # those that the panorama must show
+        self.sent: list[SentPicture] = []
+        self._own: list[int] = []  # the candidates with pictures
+        self._cut: list[int] = []  # those that the panorama must show
         panorama, heading = seen.panorama_picture, _panorama_heading(seen)
         seen.ClearField("panorama_picture")
         seen.ClearField("panorama_heading")
 
         blank = bytes(FLOAT32.itemsize * loaded.spec.features.width)
-        for candidate in seen.candidates[: limits.max_candidates]:  # more are refused below
+        for index, candidate in enumerate(seen.candidates[: limits.max_candidates]):  # more are refused below
             name = repr(candidate.id[: limits.max_id_chars])
             if data := candidate.picture:
                 if candidate.features:
                     raise invalid(f"Candidate {name} has both features and a picture. Send one of them.")
-                self.sent.append(Sent(f"The picture of candidate {name}", data))
-                self._own.append(candidate)
+                self.sent.append(SentPicture(f"The picture of candidate {name}", data))
+                self._own.append(index)
                 candidate.picture, candidate.features = b"", blank
             elif panorama and not candidate.features:
-                self._cut.append(candidate)
+                self._cut.append(index)
                 candidate.features = blank
         self._whole = bool(panorama) and loaded.needs_panorama
         if self._whole:
@@ -79,23 +79,32 @@ class Pictures:
         read_observation(seen, loaded, limits)
 
         # As in training, a candidate is shown by the nearest of the 36 views in the map's frame.
-        self._showing = [int(nearest_view(seen.heading + each.heading, each.elevation)) for each in self._cut]
+        cut = (seen.candidates[index] for index in self._cut)
+        self._showing = [int(nearest_view(seen.heading + each.heading, each.elevation)) for each in cut]
         self._views = sorted(range(VIEWS) if self._whole else set(self._showing))
         if panorama:
-            self.sent.append(Sent("The panorama", panorama, heading, self._views))
-        width, height = loaded.encoder.spec.preprocessing.crop
-        self.nbytes = 3 * width * height * sum(each.count for each in self.sent)  # waiting for the encoder
-
-    def fill_in(self, features: list[Floats]) -> None:
-        """`features` has a row for each view of `sent`."""
-        rows = [row.astype(FLOAT32).tobytes() for row in features]
-        for candidate, row in zip(self._own, rows, strict=False):
-            candidate.features = row
-        by_view = dict(zip(self._views, rows[len(self._own) :], strict=True))
-        for candidate, view in zip(self._cut, self._showing, strict=True):
-            candidate.features = by_view[view]
+            self.sent.append(SentPicture("The panorama", panorama, heading, self._views))
+        # As bytes and without the blanks, because a message keeps the memory of all that it ever held.
+        for index in (*self._own, *self._cut):
+            seen.candidates[index].features = b""
         if self._whole:
-            self._seen.panorama = b"".join(by_view.values())
+            seen.panorama = b""
+        seen.viewpoint = seen.viewpoint[: limits.max_id_chars]  # unchecked, if no member reads it
+        seen.DiscardUnknownFields()
+        self._rest = seen.SerializeToString()
+
+    def encoded(self, features: list[Floats]) -> wire.Observation:
+        """The observation, given a row of `features` for each view of `sent`."""
+        seen = wire.Observation.FromString(self._rest)
+        rows = [row.astype(FLOAT32).tobytes() for row in features]
+        for index, row in zip(self._own, rows, strict=False):
+            seen.candidates[index].features = row
+        by_view = dict(zip(self._views, rows[len(self._own) :], strict=True))
+        for index, view in zip(self._cut, self._showing, strict=True):
+            seen.candidates[index].features = by_view[view]
+        if self._whole:
+            seen.panorama = b"".join(by_view.values())
+        return seen
 
 
 def _panorama_heading(seen: wire.Observation) -> float:

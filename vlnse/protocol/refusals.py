@@ -7,5 +7,13 @@ class Refused(Exception):
         self.cause = cause
 
 
+class OversizedStep(Refused):
+    """One that was refused before it was parsed."""
+
+    def __init__(self, tag: int, message: str) -> None:
+        super().__init__("invalid_input", message)
+        self.tag = tag
+
+
 def invalid(message: str) -> Refused:
     return Refused("invalid_input", message)

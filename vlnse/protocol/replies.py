@@ -30,6 +30,7 @@ def started(
         words=instruction.words if start.attention else [],
         unknown_words=instruction.unknown_words,
         unfamiliar=instruction.unfamiliar or "",
+        features_only=loaded.encoder is None,
     )
 
 

@@ -9,6 +9,7 @@ from vlnse.base.arrays import Doubles, Floats
 from vlnse.base.errors import InputError
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.instruction import Instruction
+from vlnse.protocol.framing import check_field_count
 from vlnse.protocol.limits import RequestLimits
 from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.sources import LoadedEnsemble
@@ -17,15 +18,18 @@ from vlnse.world.observation import VIEWS, Observation, nearest_view
 from vlnse_client import navigator_pb2 as wire
 
 FLOAT32 = np.dtype("<f4")
+HARMLESS_BYTES = 64 * 1024  # whatever a message this small holds, it is parsed in a millisecond or two
 MAX_REACH = 100  # metres to a candidate, along any axis. R2R's longest edge is far shorter
 ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
 MAX_HEADING, MAX_ELEVATION = 4 * math.pi + ROUNDING, math.pi / 2 + ROUNDING
 
 
-def read_request(data: bytes) -> wire.Request:
+def read_request(data: bytes, limits: RequestLimits) -> wire.Request:
     try:
+        if len(data) > HARMLESS_BYTES:
+            check_field_count(data, limits.max_candidates)
         return wire.Request.FromString(data)
-    except DecodeError:
+    except (DecodeError, ValueError):
         raise invalid("The message is not a vlnse.v1.Request.") from None
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from vlnse.base.precisions import Precision
-from vlnse.bundle.encoder import OnnxEncoder, bundled_encoder, open_encoder
+from vlnse.bundle.encoder import OnnxEncoder, open_encoder
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import read_manifest, verify_files
 from vlnse.ensemble.engine import Ensemble
@@ -30,8 +30,6 @@ class LoadedEnsemble:
 
 
 class Source(Protocol):
-    def takes_pictures(self) -> bool: ...
-
     def contents(self) -> Contents:
         """What `load` would give now."""
 
@@ -44,9 +42,6 @@ class Source(Protocol):
 class BundleSource:
     path: Path
     device: str
-
-    def takes_pictures(self) -> bool:
-        return bundled_encoder(read_manifest(self.path)) is not None
 
     def contents(self) -> Contents:
         manifest = read_manifest(self.path)

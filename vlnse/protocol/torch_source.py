@@ -26,9 +26,6 @@ class TorchSource:
     min_agreement: float
     tell: Callable[..., None]  # hears of an event by name, with its fields as keywords
 
-    def takes_pictures(self) -> bool:
-        return False
-
     def contents(self) -> Contents:
         return self._contents_of(self._pinned())
 

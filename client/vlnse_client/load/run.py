@@ -1,4 +1,4 @@
-"""Runs a plan on one or more processes, and sums up what they saw."""
+"""Runs a load test on one or more processes, and sums up what they saw."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, Callable
 import numpy as np
 
 from vlnse_client import AsyncClient
-from vlnse_client.load.traffic import Plan, Samples, Traffic
+from vlnse_client.load.traffic import LoadSettings, Samples, Traffic
 from vlnse_client.tuning import tune_for_messages
 
 Report = dict[str, Any]
@@ -20,30 +20,32 @@ Report = dict[str, Any]
 _all_ready: Callable[[], object] = object  # in a worker process, the wait at a barrier
 
 
-def measure(plan: Plan, processes: int = 1) -> Report:
-    processes = min(processes, plan.concurrency or processes)
+def measure(settings: LoadSettings, processes: int = 1) -> Report:
+    processes = min(processes, settings.concurrency or processes)
     if processes == 1:
-        return _report(plan, [_drive(plan)])
+        return _report(settings, [_drive(settings)])
     shares = [
         replace(
-            plan,
-            concurrency=plan.concurrency and len(range(index, plan.concurrency, processes)),
-            rate=plan.rate and plan.rate / processes,
-            seed=plan.seed * processes + index,
+            settings,
+            concurrency=settings.concurrency and len(range(index, settings.concurrency, processes)),
+            rate=settings.rate and settings.rate / processes,
+            seed=settings.seed * processes + index,
         )
         for index in range(processes)
     ]
     spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
     with ProcessPoolExecutor(processes, spawn, _join, (spawn.Barrier(processes),)) as pool:
-        return _report(plan, list(pool.map(_drive, shares)))
+        return _report(settings, list(pool.map(_drive, shares)))
 
 
-def sweep(plan: Plan, processes: int, limit_ms: float, on_trial: Callable[[Report], None]) -> Report:
+def sweep(
+    settings: LoadSettings, processes: int, limit_ms: float, on_trial: Callable[[Report], None]
+) -> Report:
     """Double the rate until a trial fails, then bisect to within 10%. The report is the best trial's."""
-    rate, low, high = plan.rate or 1.0, 0.0, float("inf")
+    rate, low, high = settings.rate or 1.0, 0.0, float("inf")
     trials: list[Report] = []
-    while len(trials) < 16 and high > 1.1 * low and rate * plan.duration >= 1:
-        trial = measure(replace(plan, rate=rate), processes)
+    while len(trials) < 16 and high > 1.1 * low and rate * settings.duration >= 1:
+        trial = measure(replace(settings, rate=rate), processes)
         # Steps go first, so an overloaded server shows in the starts, or in refusals.
         worst = [trial[call]["p99"] for call in ("start_ms", "step_ms") if trial[call]]
         trial["within_limit"] = not trial["errors"] and all(each <= limit_ms for each in worst)
@@ -67,23 +69,23 @@ def _join(barrier: Any) -> None:
     tune_for_messages()
 
 
-def _drive(plan: Plan) -> Samples:
+def _drive(settings: LoadSettings) -> Samples:
     async def drive() -> Samples:
-        async with AsyncClient(plan.address, timeout=plan.timeout) as client:
-            return await Traffic(plan, client, await client.describe()).run()
+        async with AsyncClient(settings.address, timeout=settings.timeout) as client:
+            return await Traffic(settings, client, await client.describe()).run()
 
     _all_ready()
     return asyncio.run(drive())
 
 
-def _report(plan: Plan, shares: list[Samples]) -> Report:
+def _report(settings: LoadSettings, shares: list[Samples]) -> Report:
     counts: Counter[str] = sum((share.counts for share in shares), Counter())
     return {
-        **asdict(plan),
+        **asdict(settings),
         "processes": len(shares),
-        "offered_per_s": counts["offered"] / plan.duration,
-        "episodes_per_s": counts["episodes"] / plan.duration,
-        "steps_per_s": counts["steps"] / plan.duration,
+        "offered_per_s": counts["offered"] / settings.duration,
+        "episodes_per_s": counts["episodes"] / settings.duration,
+        "steps_per_s": counts["steps"] / settings.duration,
         "start_ms": _percentiles([each for share in shares for each in share.starts]),
         "step_ms": _percentiles([each for share in shares for each in share.steps]),
         "refusal_ms": _percentiles([each for share in shares for each in share.refusals]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import math
 import random
 import time
@@ -22,10 +23,12 @@ PHRASES = (
     "follow the hall to its end",
     "wait next to the table",
 )
+RING = 16  # places that a synthetic walk goes round
+SMALL_MAGNITUDE = 0.01  # of features, where the bundle records no scale: small values are never refused
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadSettings:
     address: str
     concurrency: int | None = None  # robots that each start an episode when their last one ends
     rate: float | None = None  # or episodes a second, as Poisson arrivals
@@ -53,21 +56,21 @@ class Samples:
 
 
 class Traffic:
-    def __init__(self, plan: Plan, client: AsyncClient, served: Description) -> None:
-        self.plan, self.client = plan, client
-        self.random = random.Random(plan.seed)
+    def __init__(self, settings: LoadSettings, client: AsyncClient, described: Description) -> None:
+        self.settings, self.client = settings, client
+        self.random = random.Random(settings.seed)
         self.samples = Samples()
-        self.observations = [synthetic_observation(served, plan.candidates, seed) for seed in range(16)]
-        self.opens = time.monotonic() + plan.warmup
-        self.closes = self.opens + plan.duration
+        self.observations = synthetic_walk(described, settings.candidates)
+        self.opens = time.monotonic() + settings.warmup
+        self.closes = self.opens + settings.duration
 
     async def run(self) -> Samples:
-        if self.plan.rate is None:
-            await asyncio.gather(*(self._robot() for _ in range(self.plan.concurrency or 0)))
+        if self.settings.rate is None:
+            await asyncio.gather(*(self._robot() for _ in range(self.settings.concurrency or 0)))
             return self.samples
         running: set[asyncio.Task[bool]] = set()
         due = time.monotonic()
-        while (due := due + self.random.expovariate(self.plan.rate)) < self.closes:
+        while (due := due + self.random.expovariate(self.settings.rate)) < self.closes:
             await asyncio.sleep(due - time.monotonic())
             task = asyncio.create_task(self._episode(due))
             running.add(task)
@@ -82,20 +85,24 @@ class Traffic:
 
     async def _episode(self, due: float) -> bool:
         """Latency runs from when a call was due, so a tester that falls behind cannot hide a delay."""
-        plan, samples = self.plan, self.samples
+        settings, samples = self.settings, self.samples
         self._count("offered", due)
         try:
             async with self.client.episode(
-                self._instruction(), truncate=True, wait=plan.wait, timeout=plan.timeout
+                self._instruction(),
+                truncate=True,
+                allow_unfamiliar=True,
+                wait=settings.wait,
+                timeout=settings.timeout,
             ) as episode:
                 now = self._timed(samples.starts, due)
-                for _ in range(plan.steps):
-                    due = now + plan.think
+                for step in range(settings.steps):
+                    due = now + settings.think
                     if due >= self.closes:
                         return True
-                    if plan.think:
-                        await asyncio.sleep(plan.think)
-                    await episode.step(self.random.choice(self.observations))
+                    if settings.think:
+                        await asyncio.sleep(settings.think)
+                    await episode.step(self.observations[step % len(self.observations)])
                     now = self._timed(samples.steps, due)
                     self._count("steps", now)
                 self._count("episodes", now)
@@ -118,15 +125,45 @@ class Traffic:
             self.samples.counts[event] += 1
 
     def _instruction(self) -> str:
-        phrases = self.random.choices(PHRASES, k=self.plan.words)
-        return " ".join(", ".join(phrases).split()[: self.plan.words]).rstrip(",") + "."
+        phrases = self.random.choices(PHRASES, k=self.settings.words)
+        return " ".join(", ".join(phrases).split()[: self.settings.words]).rstrip(",") + "."
 
 
-def synthetic_observation(served: Description, candidates: int, seed: int) -> Observation:
-    draw = np.random.default_rng(seed)
-    views = draw.random((VIEWS, served.feature_width), np.float32)
-    towards = [
-        Candidate(f"c{index}", draw.uniform(-math.pi, math.pi), 0.0, views[index % VIEWS])
-        for index in range(candidates)
+def synthetic_walk(described: Description, candidates: int) -> list[Observation]:
+    """Observations for any bundle, to be sent in order, round and round.
+
+    Their places form a ring. From each, one candidate leads on, one back, and the rest to dead ends.
+    """
+    scale = json.loads(described.features_identity).get("scale")
+    magnitude = scale["typical"] if scale else SMALL_MAGNITUDE
+    count = max(3, min(RING, described.limits.max_map_nodes // max(candidates, 1) or RING))
+    draw, turns = np.random.default_rng(0), np.linspace(0, math.tau, count, endpoint=False)
+    ring = [
+        (f"p{index}", count / 3 * np.array([math.sin(turn), math.cos(turn), 0]))
+        for index, turn in enumerate(turns)
     ]
-    return Observation(draw.uniform(0, 2 * math.pi), 0.0, towards, views if served.needs_panorama else None)
+    walk = []
+    for index, (name, here) in enumerate(ring):
+        ends = [(f"{name}-{end}", here + draw.uniform(-2, 2, 3) * (1, 1, 0)) for end in range(candidates - 2)]
+        # Uniform values up to the square root of 3 have a root mean square of 1.
+        views = draw.random((VIEWS, described.feature_width), np.float32) * np.float32(
+            magnitude * math.sqrt(3)
+        )
+        heading, towards = draw.uniform(0, math.tau), []
+        for view, (other, there) in enumerate(
+            [ring[(index + 1) % count], ring[index - 1], *ends][:candidates]
+        ):
+            turn = math.remainder(math.atan2(*(there - here)[:2]) - heading, math.tau)
+            position = there.tolist() if described.keeps_map else None
+            towards.append(Candidate(other, turn, 0.0, views[view % VIEWS], position=position))
+        walk.append(
+            Observation(
+                heading,
+                0.0,
+                towards,
+                views if described.needs_panorama else None,
+                viewpoint=name if described.needs_viewpoint else None,
+                position=here.tolist() if described.keeps_map else None,
+            )
+        )
+    return walk

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
@@ -12,14 +13,23 @@ from vlnse_client.errors import DeadlineExceeded, Unavailable, from_status
 from vlnse_client.transport import Ended, Transport
 
 START = 0  # the tag of the Start; those of steps count up from 1
+PIECES = 32  # of a large request. If it can arrive within a usual deadline, one arrives every few seconds
 
 
-class Link:
+def _pieces(request: bytes, first_bytes: int) -> Iterator[bytes]:
+    """They are made as they are sent, so that a photo is not held twice."""
+    edges = [0, *range(first_bytes, len(request), max(first_bytes, len(request) // PIECES)), len(request)]
+    for start, end in zip(edges, edges[1:]):
+        piece = wire.Piece(request_bytes=len(request), data=request[start:end])
+        yield wire.Request(piece=piece).SerializeToString()
+
+
+class EpisodeStream:
     def __init__(self, transport: Transport, address: str) -> None:
         self.address = address
         self.started: wire.Started | None = None
         self.unanswered: deque[int] = deque()  # tags, rising
-        self._stream = transport.open_stream(address)
+        self._call = transport.open_stream(address)
         self._stall_timeout = transport.stall_timeout
         # It outlives a call, so that a caller with short deadlines still leaves a stalled server.
         self._silent_since = time.monotonic()
@@ -28,13 +38,14 @@ class Link:
         if not self.unanswered:
             self._silent_since = time.monotonic()
         self.unanswered.append(tag)
-        self._stream.send(request)
+        whole = self.started.max_whole_bytes if self.started else 0
+        self._call.send(_pieces(request, whole // 2) if 0 < whole < len(request) else [request])
 
     async def receive(self, deadline: float) -> tuple[int, wire.Reply]:
-        """The next answer and its tag. Any error but DeadlineExceeded means that this link is dead."""
+        """The next answer and its tag. Any error but DeadlineExceeded means that this stream is dead."""
         while True:
             stalled_at = self._silent_since + self._stall_timeout
-            data = await self._stream.receive(max(0.0, min(deadline, stalled_at) - time.monotonic()))
+            data = await self._call.receive(max(0.0, min(deadline, stalled_at) - time.monotonic()))
             if data is None and deadline < stalled_at:
                 raise DeadlineExceeded(f"{self.address} did not answer within the call's deadline.")
             if data is None:
@@ -61,14 +72,16 @@ class Link:
         """End in good order, and wait briefly for that: the episode's place is then free for the next."""
         try:
             if not self.unanswered:
-                self._stream.send(None)
-                await self._stream.receive(0.5)
+                self._call.send([None])
+                until = time.monotonic() + 0.5
+                while isinstance(await self._call.receive(max(0.0, until - time.monotonic())), bytes):
+                    pass  # Working
         finally:
             self.cancel()
 
     def cancel(self) -> None:
-        self._stream.cancel()
+        self._call.cancel()
 
     def __del__(self) -> None:
-        if hasattr(self, "_stream"):  # an episode that is dropped unclosed must not keep its place
+        if hasattr(self, "_call"):  # an episode that is dropped unclosed must not keep its place
             self.cancel()

@@ -1,0 +1,78 @@
+"""From a step's pictures to their features, through the scheduler."""
+
+import asyncio
+from collections.abc import Hashable
+from functools import partial
+
+import numpy as np
+
+from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
+from vlnse.bundle.encoder import OnnxEncoder
+from vlnse.ensemble.engine import Work
+from vlnse.pictures.decoding import Picture
+from vlnse.pictures.spec import Pixels
+from vlnse.protocol.pictures import SentPicture
+from vlnse.protocol.refusals import invalid
+from vlnse_server.allowance import Allowance
+from vlnse_server.bundles import CUTTING_PIXELS, WAITING_VIEWS, ServedBundle
+from vlnse_server.policy import Job
+from vlnse_server.scheduler import Scheduler
+
+
+class PicturePipeline:
+    def __init__(self, scheduler: Scheduler, max_pixels: int) -> None:
+        self._scheduler, self._max_pixels = scheduler, max_pixels
+        self._views = Allowance(lambda: WAITING_VIEWS)
+
+    async def features(
+        self, bundle: ServedBundle, episode: Hashable, sent: list[SentPicture]
+    ) -> list[Floats]:
+        """(D,) for each view of each picture, in order."""
+        tasks: list[asyncio.Task[list[Floats]]] = []
+        try:
+            # Not through the scheduler, so that a refusal waits behind no decoding.
+            pictures = await asyncio.to_thread(lambda: [each.read(self._max_pixels) for each in sent])
+            for each, picture in zip(sent, pictures, strict=True):
+                if count := each.count:
+                    await self._views.take(count)
+                    tasks.append(asyncio.create_task(self._features(bundle, episode, each, picture)))
+                    tasks[-1].add_done_callback(lambda _, count=count: self._views.give_back(count))  # type: ignore[misc]
+            return [row for task in tasks for row in await task]
+        except InputError as error:
+            raise invalid(str(error)) from None
+        finally:
+            for task in tasks:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # only the first failure is reported
+
+    async def _features(
+        self, bundle: ServedBundle, episode: Hashable, sent: SentPicture, picture: Picture
+    ) -> list[Floats]:
+        run, encoder = self._scheduler.run, bundle.loaded.encoder
+        assert encoder
+        decoding = Job(bundle.decodes, episode, picture.width * picture.height + CUTTING_PIXELS, alone=True)
+        views, _ = await run(decoding, partial(_decode_work, encoder), (sent, picture))
+        if isinstance(views, str):
+            raise invalid(views)
+        encoding = (
+            run(Job(bundle.encodes, episode, 1), partial(_encode_work, encoder), view) for view in views
+        )
+        return [features for features, _ in await asyncio.gather(*encoding)]
+
+
+def _decode_work(encoder: OnnxEncoder, items: list[tuple[SentPicture, Picture]]) -> Work[list[Pixels] | str]:
+    [(sent, picture)] = items
+
+    def decode() -> list[Pixels] | str:
+        """Its views, or why it is refused: a damaged file is no failure of the server's."""
+        try:
+            return sent.cut(picture, encoder.spec.preprocessing)
+        except InputError as error:
+            return str(error)
+
+    return Work([decode], list)
+
+
+def _encode_work(encoder: OnnxEncoder, views: list[Pixels]) -> Work[Floats]:
+    return Work([lambda: encoder.encode(np.stack(views))], lambda results: list(results[0]))

@@ -1,0 +1,213 @@
+"""What runs next. There are no tensors, threads or clocks here: the caller says what time it is.
+
+A job is one episode's step or start, one picture to decode, or one view to encode. Waiting jobs form a
+batch, and a batch runs as parts, one for each member. The rules are:
+
+1. Steps never wait for other kinds of work. They get all the cores, even those on which a part of another
+   kind is still running. The operating system shares such a core until that part ends.
+2. Starts and pictures get the cores that steps leave, and always at least one part at a time. Of their
+   kinds, the one that has had the least time goes next.
+3. Within a kind, owners take turns, a job each.
+4. A batch takes jobs until, at the speed lately measured, a part of it will take PART_SECONDS.
+5. Every batch reads all the weights, so a small batch of steps waits for the running one to end, and then
+   briefly for those of its episodes that are known to come straight back.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Kind = Literal["step", "start", "decode", "encode"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+PART_SECONDS = 0.2  # long enough for reading a full-size member's weights to be a small share of it
+GATHER_SHARE = 0.25  # of the last batch's time, for rule 5
+SHORTEST_GATHER, LONGEST_GATHER = 0.002, 0.015  # seconds
+STUCK_PATIENCE = 4  # one part may take this many times as long as a standstill, if others go on ending
+
+
+@dataclass(eq=False)
+class Workload:
+    """One kind of work on one bundle. Only jobs of the same workload share a batch."""
+
+    kind: Kind
+    parts: int  # of a batch
+    cores: float  # that a part keeps busy
+    max_size: int  # of a batch, for memory's sake. For "decode", of all that run at once
+    recent_seconds: float = 0.0  # that recent parts took, and the sizes of their batches
+    recent_size: float = 0.0
+
+    @property
+    def batch_size(self) -> float:
+        if not self.recent_seconds:
+            return 1
+        return min(self.max_size, PART_SECONDS * self.recent_size / self.recent_seconds)
+
+    def measure(self, size: int, seconds: float) -> None:
+        if self.recent_seconds:  # one pause must not shrink the batches, or shut the door on new episodes
+            seconds = min(seconds, 3 * self.recent_seconds * max(1, size / self.recent_size))
+        self.recent_seconds = 0.8 * self.recent_seconds + seconds
+        self.recent_size = 0.8 * self.recent_size + size
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    workload: Workload
+    owner: Hashable
+    size: int  # in steps, tokens, pixels or views
+    payload: Any = None  # the caller's
+    alone: bool = False  # it shares no batch
+    returns: bool = False  # its episode is expected to send another step as soon as this one is answered
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    workload: Workload
+    jobs: list[Job]
+    size: int
+    began: float
+    parts_begun: int = 0
+    parts_ended: int = 0
+    payload: Any = None  # the caller's
+
+
+@dataclass(eq=False, slots=True)
+class Part:
+    batch: Batch
+    index: int
+    began: float
+    watched_seconds: float = 0.0
+
+
+@dataclass
+class Queue:
+    """The waiting jobs of one kind, by owner, in the order of the owners' turns."""
+
+    turns: OrderedDict[Hashable, deque[Job]] = field(default_factory=OrderedDict)
+    count: int = 0
+    size: int = 0
+    batch: Batch | None = None  # one with parts that have not begun
+    core_seconds: float = 0.0  # that this kind has had
+
+    def add(self, job: Job) -> None:
+        self.turns.setdefault(job.owner, deque()).append(job)
+        self.count += 1
+        self.size += job.size
+
+    def remove(self, job: Job) -> None:
+        if job in (own := self.turns.get(job.owner, deque())):
+            own.remove(job)
+            self.count -= 1
+            self.size -= job.size
+            if not own:
+                del self.turns[job.owner]
+
+    @property
+    def first(self) -> Job:
+        return next(iter(self.turns.values()))[0]
+
+    def take(self, now: float) -> Batch:
+        """The first job, and as many more of its workload as fit."""
+        first, passed = self.first, list[Hashable]()
+        batch, limit = Batch(first.workload, [], 0, now), first.workload.batch_size
+        while len(self.turns) > len(passed) and batch.size < limit:
+            job = self.first
+            if job.workload is not first.workload:
+                passed.append(job.owner)
+            elif batch.jobs and (first.alone or job.alone or batch.size + job.size > first.workload.max_size):
+                break
+            else:
+                self.remove(job)
+                batch.jobs.append(job)
+                batch.size += job.size
+            if job.owner in self.turns:
+                self.turns.move_to_end(job.owner)
+        for owner in reversed(passed):  # they keep their turns
+            self.turns.move_to_end(owner, last=False)
+        return batch
+
+
+class Policy:
+    def __init__(self, cores: int) -> None:
+        self._cores = cores + 1e-6  # parts' shares of them are rounded
+        self.queues = {kind: Queue() for kind in KINDS}
+        self._steps, *self._others = self.queues.values()
+        self.running: list[Part] = []
+        self.gather_until = 0.0  # ask `next_part` again then
+        self._returning = 0
+        self._least_core_seconds = 0.0
+        self._standstill_seconds = 0.0
+
+    def add(self, job: Job) -> None:
+        self.queues[job.workload.kind].add(job)
+        self._returning -= job.workload.kind == "step"
+
+    def withdraw(self, job: Job) -> None:
+        self.queues[job.workload.kind].remove(job)
+
+    def next_part(self, now: float) -> Part | None:
+        """Call it until it gives None, whenever a job has been added or a part has ended."""
+        gathering = self._returning > 0 and now < self.gather_until
+        queue = self._steps if self._steps_may_run(gathering) else self._other_that_may_run(gathering)
+        if queue is None:
+            return None
+        batch = queue.batch or queue.take(now)
+        self.running.append(part := Part(batch, batch.parts_begun, now))
+        batch.parts_begun += 1
+        queue.batch = batch if batch.parts_begun < batch.workload.parts else None
+        return part
+
+    def end(self, part: Part, now: float) -> None:
+        batch, workload = part.batch, part.batch.workload
+        self.running.remove(part)
+        self._standstill_seconds = 0.0
+        workload.measure(batch.size, now - part.began)
+        self.queues[workload.kind].core_seconds += workload.cores * (now - part.began)
+        batch.parts_ended += 1
+        if workload.kind == "step" and batch.parts_ended == workload.parts:
+            seconds = min(GATHER_SHARE * (now - batch.began), LONGEST_GATHER)
+            if seconds >= SHORTEST_GATHER:
+                self.gather_until, self._returning = now + seconds, sum(job.returns for job in batch.jobs)
+
+    def is_hung(self, passed_seconds: float, hang_seconds: float) -> bool:
+        """Whether parts are running and none ends. However long the queues are, that is no hang."""
+        self._standstill_seconds = self._standstill_seconds + passed_seconds if self.running else 0.0
+        for part in self.running:
+            part.watched_seconds += passed_seconds
+        return self._standstill_seconds > hang_seconds or any(
+            part.watched_seconds > STUCK_PATIENCE * hang_seconds for part in self.running
+        )
+
+    def running_size(self, kind: Kind) -> int:
+        return sum(part.batch.size for part in self.running if part.batch.workload.kind == kind)
+
+    def _busy_cores(self, steps: bool) -> float:
+        workloads = (part.batch.workload for part in self.running)
+        return sum(each.cores for each in workloads if (each.kind == "step") == steps)
+
+    def _steps_may_run(self, gathering: bool) -> bool:
+        queue = self._steps
+        if not (queue.batch or queue.count):
+            return False
+        workload, busy = (queue.batch or queue.first).workload, self._busy_cores(steps=True)
+        if busy + workload.cores > self._cores:
+            return False
+        return bool(queue.batch) or queue.size >= workload.batch_size or not (busy or gathering)
+
+    def _other_that_may_run(self, gathering: bool) -> Queue | None:
+        if not (waiting := [queue for queue in self._others if queue.batch or queue.count]):
+            return None
+        for queue in waiting:  # a kind saves up no time while it has no work
+            queue.core_seconds = max(queue.core_seconds, self._least_core_seconds)
+        queue = min(waiting, key=lambda each: each.core_seconds)
+        self._least_core_seconds = queue.core_seconds
+        if not (busy := self._busy_cores(steps=False)):
+            return queue
+        following = queue.batch or queue.first
+        workload = following.workload
+        if gathering or busy + self._busy_cores(steps=True) + workload.cores > self._cores:
+            return None
+        if workload.kind == "decode" and self.running_size("decode") + following.size > workload.max_size:
+            return None
+        return queue

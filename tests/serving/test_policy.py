@@ -1,0 +1,189 @@
+"""The scheduler's policy alone, in simulated time."""
+
+import heapq
+import itertools
+import random
+
+import pytest
+
+from vlnse_server.policy import LONGEST_GATHER, PART_SECONDS, STUCK_PATIENCE, Job, Policy, Workload
+
+MAX_PIXELS = 30
+
+
+def drain(policy, now=0.0):
+    return list(iter(lambda: policy.next_part(now), None))
+
+
+def quick(kind, parts=1, max_size=10):
+    """A workload that has been measured, and whose batches only `max_size` bounds."""
+    return Workload(kind, parts, 1, max_size, recent_seconds=1e-6, recent_size=1)
+
+
+class Simulation:
+    """Owners that never stop asking: each has a number of jobs out, and replaces each that is done."""
+
+    def __init__(self, seed):
+        self.random = draw = random.Random(seed)
+        self.cores, self.members = draw.choice([1, 2, 4, 16]), draw.choice([1, 2, 3, 4, 8])
+        self.policy, self.now = Policy(self.cores), 0.0
+        self.events, self.order = [], itertools.count()
+        width = self.cores / min(self.cores, self.members)
+        self.seconds = {  # of a part: fixed, and for each unit of its batch's size
+            Workload("step", self.members, width, 32): (0.007, draw.choice([0.002, 0.05])),
+            Workload("start", self.members, width, 320): (0.015, 0.0007),
+            Workload("decode", 1, 1, MAX_PIXELS): (0.001, 0.01),
+            Workload("encode", 1, self.cores, 4): (0.002, draw.choice([0.01, 0.1])),
+        }
+        self.steps, self.starts, self.decodes, self.encodes = self.seconds
+        self.owners = {}
+        for workload, most in zip(self.seconds, (80, 2, 5, 5), strict=True):
+            self.owners[workload] = draw.randint(1, most)
+            for owner in range(self.owners[workload]):
+                for _ in range(1 if workload is self.steps else draw.choice([1, 64])):
+                    self.later(draw.random(), self.submit, workload, owner)
+        self.taken = dict.fromkeys(self.seconds, 0)  # jobs so far
+        self.core_seconds = dict.fromkeys(self.seconds, 0.0)
+        self.waiting = {}  # by workload and owner: its jobs, and `taken` and the time when its turn began
+
+    def later(self, seconds, *event):
+        heapq.heappush(self.events, (self.now + seconds, next(self.order), event))
+
+    def submit(self, workload, owner):
+        size = {"start": self.random.randint(5, 80), "decode": self.random.randint(1, 20)}.get(
+            workload.kind, 1
+        )
+        self.policy.add(Job(workload, owner, size, alone=workload is self.decodes, returns=owner % 2 == 0))
+        self.waiting.setdefault((workload, owner), [0, self.taken[workload], self.now])[0] += 1
+
+    def end(self, part):
+        self.policy.end(part, self.now)
+        batch = part.batch
+        self.core_seconds[batch.workload] += batch.workload.cores * (self.now - part.began)
+        if batch.parts_ended == batch.workload.parts:
+            self.later(max(0, self.policy.gather_until - self.now) + 1e-9, int)
+            for job in batch.jobs:
+                thinks = batch.workload is self.steps and not job.returns
+                self.later(
+                    self.random.random() * (2 if thinks else 0.003), self.submit, batch.workload, job.owner
+                )
+
+    def begin(self, part):
+        batch, workload = part.batch, part.batch.workload
+        fixed, each = self.seconds[workload]
+        if len(batch.jobs) > 1:  # sized by what it costs
+            assert (
+                batch.size <= workload.max_size
+                and each * (batch.size - batch.jobs[-1].size) <= 1.25 * PART_SECONDS
+            )
+        for job in batch.jobs if part.index == 0 else ():
+            count, taken, _ = self.waiting.pop((workload, job.owner))
+            # Its turn came before anybody's second.
+            assert self.taken[workload] - taken < self.owners[workload]
+            self.taken[workload] += 1
+            if count > 1:
+                self.waiting[workload, job.owner] = [count - 1, self.taken[workload], self.now]
+        self.later((fixed + each * batch.size) * self.random.uniform(0.9, 1.1), self.end, part)
+
+    def check(self):
+        policy = self.policy
+        running = {
+            workload: [p for p in policy.running if p.batch.workload is workload] for workload in self.seconds
+        }
+        others = [part for part in policy.running if part not in running[self.steps]]
+        # A step waits only for other steps, or for the moment in which they gather.
+        if policy.queues["step"].count and not running[self.steps]:
+            assert self.now < policy.gather_until <= self.now + LONGEST_GATHER + 1e-9
+        assert others or not any(policy.queues[kind].count for kind in ("start", "decode", "encode"))
+        for parts in (running[self.steps], others):
+            assert sum(part.batch.workload.cores for part in parts) <= self.cores + 1e-3
+        assert policy.running_size("decode") <= MAX_PIXELS
+
+    def run(self, seconds):
+        while self.now < seconds:
+            before = self.now
+            self.now, _, (action, *arguments) = heapq.heappop(self.events)
+            assert not self.policy.is_hung(self.now - before, hang_seconds=0.3)
+            action(*arguments)
+            for part in drain(self.policy, self.now):
+                self.begin(part)
+            self.check()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_under_endless_load_nothing_starves_and_steps_wait_only_for_steps(seed):
+    simulation = Simulation(seed)
+    simulation.run(seconds=30)
+    assert min(simulation.taken.values()) > 10
+    # The worst case: three kinds share one slot, in which two owners' starts each need eight parts.
+    assert all(simulation.now - since < 48 * PART_SECONDS for *_, since in simulation.waiting.values())
+
+
+def test_kinds_that_always_have_work_get_equal_time_beside_endless_steps():
+    policy, steps, had = Policy(1), quick("step"), {"start": 0.0, "encode": 0.0}
+    policy.add(Job(steps, "robot", 1))
+    for kind, _ in itertools.product(had, range(400)):
+        policy.add(Job(quick(kind), kind, 1))
+    now = 0.0
+    while now < 5:
+        [part] = [each for each in drain(policy, now) if each.batch.workload is not steps]
+        seconds = {"start": 0.01, "encode": 0.2}[part.batch.workload.kind]
+        policy.end(part, now := now + seconds)
+        had[part.batch.workload.kind] += seconds
+    assert had["start"] == pytest.approx(had["encode"], abs=0.21)
+
+
+def test_batches_keep_to_one_bundle_and_owners_take_turns():
+    policy, old, new = Policy(1), quick("start"), quick("start")
+    jobs = [
+        (old, "a", 4),
+        (new, "b", 4),
+        (old, "c", 4),
+        (old, "a", 1),
+        (old, "d", 4),
+        (new, "e", 50),
+        (old, "x", 1),
+    ]
+    for job in (jobs := [Job(*job) for job in jobs]):
+        policy.add(job)
+    policy.withdraw(jobs[-1])
+    batches = []
+    while parts := drain(policy):
+        batches.append("".join(job.owner for job in parts[0].batch.jobs))
+        policy.end(parts[0], 0.0)
+    assert batches == ["ac", "b", "da", "e"]
+
+
+def test_a_full_batch_takes_a_free_core_at_once_and_a_small_one_gathers():
+    policy, steps = Policy(2), Workload("step", 2, 1, 3, recent_seconds=1e-6, recent_size=10)
+    policy.add(Job(steps, "a", 1, returns=True))
+    first, second = drain(policy)
+    policy.add(Job(steps, "b", 1))
+    policy.end(first, 0.02)
+    policy.end(second, 0.02)
+    assert not drain(policy, 0.021)
+    policy.add(Job(steps, "a", 1))
+    first, second = drain(policy, 0.022)
+    assert len(first.batch.jobs) == 2
+
+    policy.end(first, 0.04)
+    for owner in "cde":
+        assert not drain(policy, 0.04)
+        policy.add(Job(steps, owner, 1))
+    assert len(drain(policy, 0.04)) == 1
+
+
+def test_hung_means_that_nothing_ends_or_that_one_part_never_does():
+    policy = Policy(2)
+    assert not policy.is_hung(100, hang_seconds=1)
+    policy.add(Job(quick("step"), "stuck", 1))
+    [stuck] = drain(policy)
+    assert [policy.is_hung(0.6, hang_seconds=1) for _ in range(2)] == [False, True]
+    verdicts = []
+    for _ in range(STUCK_PATIENCE):
+        policy.add(Job(quick("start"), "sound", 1))
+        policy.end(*drain(policy), 0.0)
+        verdicts.append(policy.is_hung(0.9, hang_seconds=1))
+    assert verdicts == [False, False, False, True]
+    policy.end(stuck, 0.0)
+    assert not policy.is_hung(0.9, hang_seconds=1)
