@@ -32,7 +32,10 @@ def test_the_serve_group_is_a_part_of_the_full_list():
 
 def test_the_image_has_our_server_and_nothing_for_training(image):
     assert image.run("python", "-c", "import vlnse.runtimes.bound_backend").returncode == 0  # for CUDA
-    assert "needs torch" in image.run("vlnse-server", "--ensemble", "best.json").stderr
+    assert (
+        "needs torch"
+        in image.run("env", "-u", "VLNSE_BUNDLE", "vlnse-server", "--ensemble", "best.json").stderr
+    )
     for module in ("torch", "transformers", "scipy", "matplotlib"):
         assert f"No module named '{module}'" in image.run("python", "-c", f"import {module}").stderr
     where = image.run("python", "-c", "import vlnse_server; print(vlnse_server.__file__)").stdout
@@ -43,8 +46,9 @@ def test_the_image_has_our_server_and_nothing_for_training(image):
     "arguments", [compose_arguments(), pod()["containers"][0]["args"]], ids=["compose", "pod"]
 )
 def test_it_serves_with_tls_and_a_token_and_is_healthy_until_it_drains(image, arguments, tmp_path):
-    command = image.command(*arguments)
-    bundle = next(word for word in command if word.startswith("--bundle=")).partition("=")[2]
+    [named] = [word for word in arguments if word.startswith("--bundle=")]  # `serving` gives it again
+    command = image.command(*(word for word in arguments if word != named))
+    bundle = image.place(named).partition("=")[2]
     trust = {"ca_file": image.root / "secrets/tls.crt"}
     env = image.env | dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME", "VLNSE_CACHE"), str(tmp_path))
     with serving(bundle, *LOOPBACK, program=command, env=env) as server:
