@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-gpu lint stubs
+.PHONY: demo test test-all test-gpu test-ros lint stubs
 
 demo: .venv/installed
 	$(BIN)/vlnse demo
@@ -17,6 +17,10 @@ test-gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks serving --device cuda
+
+test-ros: .venv/installed-dev
+	PYTHON=$(PYTHON) tests/robot/install-ros.sh .venv/ros
+	VLNSE_ROS_PYTHON=$(CURDIR)/.venv/ros/bin/python $(BIN)/pytest tests/robot
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

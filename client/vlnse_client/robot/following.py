@@ -1,0 +1,100 @@
+"""Following one instruction: look, decide, drive, and again."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from vlnse_client.answers import Decision
+from vlnse_client.client import Client
+from vlnse_client.errors import InvalidInput, VlnseError
+from vlnse_client.frames import observation_from_pose
+from vlnse_client.observation import Observation
+from vlnse_client.robot.interface import NeedsHelp
+from vlnse_client.robot.trip import VIEW_ANGLE, Trip
+
+_OFF_GRAPH = 3.0  # metres from a waypoint
+
+
+def follow(trip: Trip, client: Client, instruction: str) -> None:
+    trip.update(state="looking", instruction=instruction)
+    timeout = trip.settings.server_timeout
+    try:
+        _check_bundle(trip, client)
+        with client.episode(instruction, timeout=timeout) as episode:
+            here = _join_graph(trip)
+            while True:
+                trip.update(state="looking")
+                decision = episode.step(_observe(trip, here), timeout)
+                trip.check_cancelled()
+                _check_decision(trip, decision, episode.max_moves)
+                for number, there in enumerate(decision.path):
+                    trip.update(state="driving", path=tuple(decision.path[number:]))
+                    # Facing along the edge, however the planner got there, as the members did in training.
+                    trip.drive(there, trip.site.bearing(here, there))
+                    trip.update(visited=(*trip.status.visited, there), path=())
+                    here = there
+                if decision.stop:
+                    return trip.update(state="arrived", message=f"Stopped at {trip.site.label(here)}.")
+    except VlnseError as error:
+        raise NeedsHelp("refused" if isinstance(error, InvalidInput) else "server", str(error)) from None
+
+
+def _check_bundle(trip: Trip, client: Client) -> None:
+    described = client.describe(trip.settings.server_timeout)
+    if not described.encoder:
+        raise InvalidInput("The server's bundle takes no pictures. Train on features from `vlnse features`.")
+    if described.needs_panorama and trip.settings.camera == "forward":
+        raise InvalidInput("The server's members read whole panoramas, so they need a 360 camera.")
+
+
+def _join_graph(trip: Trip) -> str:
+    """Drive to the nearest waypoint. The robot keeps its yaw, which "turn left" is counted from."""
+    pose = trip.pose()
+    here = trip.site.nearest(pose.x, pose.y)
+    gap = math.dist(pose[:2], trip.site.positions[here])
+    if gap > _OFF_GRAPH:
+        raise NeedsHelp(
+            "off_graph", f"The robot is {gap:.1f} m from {trip.site.label(here)}. Bring it nearer."
+        )
+    if gap > trip.settings.goal_tolerance:
+        trip.update(state="driving", path=(here,))
+        trip.drive(here, pose.yaw)
+    trip.update(visited=(here,), path=())
+    return here
+
+
+def _observe(trip: Trip, here: str) -> Observation:
+    """Every neighbour is offered, blocked or not. Without the right one, members choose a wrong one."""
+    site, pose, picture = trip.site, *trip.look()
+    seen = observation_from_pose(
+        site.positions[
+            here
+        ],  # the waypoint's own, so that each candidate gets the view that it had in training
+        (0.0, 0.0, math.sin(pose.yaw / 2), math.cos(pose.yaw / 2)),
+        {there: site.positions[there] for there in site.neighbours[here]},
+        picture,
+        trip.settings.camera_yaw,
+        here,
+    )
+    if trip.settings.camera == "panorama":
+        return seen
+    pictures = {}
+    for candidate in sorted(seen.candidates, key=lambda each: each.heading % math.tau):  # one turn clockwise
+        heading = VIEW_ANGLE * math.floor((seen.heading + candidate.heading) / VIEW_ANGLE + 0.5 + 1e-6)
+        pictures[candidate.id] = trip.look_towards(here, math.pi / 2 - heading)[1]
+    candidates = [replace(each, picture=pictures[each.id]) for each in seen.candidates]
+    return replace(seen, candidates=candidates, panorama_picture=None, panorama_heading=None)
+
+
+def _check_decision(trip: Trip, decision: Decision, max_moves: int) -> None:
+    confidence: float | None = getattr(decision, "confidence", None)
+    trip.update(confidence=confidence)
+    if decision.stop_reason == "move_limit":
+        raise NeedsHelp("move_limit", f"It has made {max_moves} moves, and has not found the goal.")
+    if decision.stop_reason == "no_candidates":
+        raise NeedsHelp("no_candidates", "There is no waypoint left to go to.")
+    what, sure = ("agreement", decision.agreement) if confidence is None else ("confidence", confidence)
+    if sure < trip.settings.min_confidence:
+        plan = f"go to {trip.site.label(decision.candidate)}" if decision.candidate else "stop"
+        raise NeedsHelp("low_confidence", f"It would {plan}, but the members' {what} is only {sure:.0%}.")

@@ -1,0 +1,90 @@
+"""What passes between the loop and a robot. Metres and radians in the map's frame, with ROS's yaw."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from vlnse_client.errors import UsageError
+from vlnse_client.pictures import Picture
+
+
+class Pose(NamedTuple):
+    x: float
+    y: float
+    yaw: float  # anticlockwise from +x
+    stamp: float  # when it was measured, by `Robot.now`
+
+
+class Photo(NamedTuple):
+    picture: Picture
+    stamp: float  # when it was taken, by `Robot.now`
+
+
+class Robot(Protocol):
+    """The loop calls these from a thread of its own. Only `stop` may take long."""
+
+    def now(self) -> float:
+        """Seconds, on the clock that stamps poses and photos."""
+
+    def pose(self) -> Pose | None:
+        """The latest, if there has been any."""
+
+    def photo(self) -> Photo | None:
+        """The latest, if there has been any."""
+
+    def start_driving(self, x: float, y: float, yaw: float) -> None:
+        """Give the planner this goal. It finds its own way, round obstacles too."""
+
+    def arrived(self) -> bool | None:
+        """None while it drives, and then whether the planner reached its goal."""
+
+    def stop(self) -> None:
+        """Give up the goal, and stand still."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    camera: str = "panorama"  # or "forward"
+    camera_yaw: float = 0.0  # how far the middle of the picture is to the left of the robot's front
+    min_confidence: float = 0.5
+    max_age: float = 2.0  # seconds that a pose may be old, and that a new pose or photo may take to come
+    goal_tolerance: float = 0.5  # metres from a waypoint that count as being there
+    goal_timeout: float = 120.0  # seconds for one goal
+    server_timeout: float = 10.0  # seconds for one decision
+
+    def __post_init__(self) -> None:
+        if self.camera not in ("panorama", "forward"):
+            raise UsageError(f"camera is {self.camera!r}. Give panorama, for a 360 camera, or forward.")
+        if not abs(self.camera_yaw) <= math.tau:
+            raise UsageError(f"camera_yaw is {self.camera_yaw:g}, past 2 pi: is it in degrees? Give radians.")
+        if not 0 <= self.min_confidence <= 1:
+            raise UsageError(f"min_confidence is {self.min_confidence:g}. Give a number from 0 to 1.")
+        for name in ("max_age", "goal_tolerance", "goal_timeout", "server_timeout"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise UsageError(f"{name} is {getattr(self, name):g}. Give a number above 0.")
+
+
+@dataclass(frozen=True)
+class Status:
+    # At work: looking, driving or surveying. At rest: idle, arrived, surveyed, cancelled or needs_help.
+    state: str = "idle"
+    # Why it needs help: low_confidence, move_limit, no_candidates, server, refused, stale_pose,
+    # stale_picture, unreachable, off_graph or error.
+    reason: str | None = None
+    message: str = ""  # for a person
+    instruction: str | None = None
+    visited: tuple[str, ...] = ()  # the waypoints reached so far
+    path: tuple[str, ...] = ()  # those that it is about to drive through
+    confidence: float | None = None  # of the last decision; None unless the bundle is calibrated
+
+
+class NeedsHelp(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Cancelled(Exception):
+    pass

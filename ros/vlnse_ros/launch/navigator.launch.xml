@@ -1,0 +1,33 @@
+<launch>
+  <arg name="site" description="The folder that vlnse site map wrote"/>
+  <arg name="server" default="localhost:50051" description="The vlnse server, or several with commas between them"/>
+  <arg name="camera" default="panorama" description="panorama, for a 360 camera, or forward"/>
+  <arg name="camera_yaw" default="0.0" description="Radians that the picture's middle is to the left of the robot's front"/>
+  <arg name="image_topic" default="camera/image_raw/compressed" description="A CompressedImage if the name ends in compressed, or else an Image"/>
+  <arg name="pose_topic" default="tf" description="A PoseStamped in the map's frame, or tf to read the transform"/>
+  <arg name="map_frame" default="map" description="The frame of the graph"/>
+  <arg name="base_frame" default="base_link" description="The robot's frame"/>
+  <arg name="min_confidence" default="0.5" description="Below this, it asks for a person"/>
+  <arg name="max_age" default="2.0" description="Seconds after which a pose or picture is stale"/>
+  <arg name="goal_tolerance" default="0.5" description="Metres from a waypoint that count as being there"/>
+  <arg name="goal_timeout" default="120.0" description="Seconds for one Nav2 goal"/>
+  <arg name="server_timeout" default="10.0" description="Seconds for one decision"/>
+  <arg name="use_sim_time" default="false" description="Follow the clock of a simulator"/>
+
+  <node pkg="vlnse_ros" exec="navigator" name="vlnse" output="screen">
+    <param name="site" value="$(var site)"/>
+    <param name="server" value="$(var server)"/>
+    <param name="camera" value="$(var camera)"/>
+    <param name="camera_yaw" value="$(var camera_yaw)"/>
+    <param name="image_topic" value="$(var image_topic)"/>
+    <param name="pose_topic" value="$(var pose_topic)"/>
+    <param name="map_frame" value="$(var map_frame)"/>
+    <param name="base_frame" value="$(var base_frame)"/>
+    <param name="min_confidence" value="$(var min_confidence)"/>
+    <param name="max_age" value="$(var max_age)"/>
+    <param name="goal_tolerance" value="$(var goal_tolerance)"/>
+    <param name="goal_timeout" value="$(var goal_timeout)"/>
+    <param name="server_timeout" value="$(var server_timeout)"/>
+    <param name="use_sim_time" value="$(var use_sim_time)"/>
+  </node>
+</launch>

@@ -1,0 +1,117 @@
+"""The node: instructions and services in, state out. `vlnse_client.robot` makes every choice."""
+
+from __future__ import annotations
+
+import json
+import math
+import signal
+import sys
+import threading
+from dataclasses import asdict
+from typing import Any
+
+import rclpy
+from rcl_interfaces.msg import ParameterDescriptor
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile
+from rclpy.signals import SignalHandlerOptions
+from std_msgs.msg import Float32, String
+from std_srvs.srv import Trigger
+from visualization_msgs.msg import MarkerArray
+
+from vlnse_client import Client, UsageError
+from vlnse_client.robot import Pilot, Settings, Site, Status
+from vlnse_ros.markers import markers
+from vlnse_ros.nav2_robot import Nav2Robot
+
+_SOURCES = {
+    "image_topic": "camera/image_raw/compressed",
+    "pose_topic": "tf",
+    "map_frame": "map",
+    "base_frame": "base_link",
+}
+_LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+
+
+class Navigator:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._site = Site.load(self._parameter("site", "."))
+        settings = Settings(
+            **{name: self._parameter(name, value) for name, value in asdict(Settings()).items()}
+        )
+        sources = {name: self._parameter(name, value) for name, value in _SOURCES.items()}
+        self._frame = sources["map_frame"]
+        self.client = Client(self._parameter("server", "localhost:50051"))
+        self.pilot = Pilot(Nav2Robot(node, **sources), self._site, settings, self._publish)
+
+        self._state = node.create_publisher(String, "~/state", _LATCHED)
+        self._confidence = node.create_publisher(Float32, "~/confidence", _LATCHED)
+        self._markers = node.create_publisher(MarkerArray, "~/markers", _LATCHED)
+        node.create_subscription(String, "~/instruction", self._follow, 10)
+        node.create_service(Trigger, "~/cancel", self._cancel)
+        node.create_service(Trigger, "~/survey", self._survey)
+        self._last = Status()
+        self._publish(Status(message=f"{self._site.scan} has {len(self._site.positions)} waypoints."))
+
+    def _parameter(self, name: str, default: Any) -> Any:
+        """Of any type, so that 1 does for 1.0."""
+        descriptor = ParameterDescriptor(read_only=True, dynamic_typing=True)
+        value = self._node.declare_parameter(name, default, descriptor).value
+        try:
+            return type(default)(value)
+        except (TypeError, ValueError):
+            raise UsageError(f"{name} is {value!r}. Give a number.") from None
+
+    def _follow(self, instruction: Any) -> None:
+        self.pilot.follow(self.client, instruction.data)
+
+    def _cancel(self, _: Any, response: Any) -> Any:
+        self.pilot.cancel()
+        response.success = True
+        return response
+
+    def _survey(self, _: Any, response: Any) -> Any:
+        self.pilot.survey(photos := self._site.folder / "photos")
+        response.success, response.message = True, f"Saving photos in {photos}."
+        return response
+
+    def _publish(self, status: Status) -> None:
+        self._confidence.publish(Float32(data=math.nan if status.confidence is None else status.confidence))
+        self._markers.publish(markers(self._site, status, self._frame))
+        self._state.publish(String(data=json.dumps(asdict(status), ensure_ascii=False)))
+        if status.reason:
+            self._node.get_logger().warning(f"{status.state} ({status.reason}): {status.message}")
+        elif (status.state, status.message) != (self._last.state, self._last.message):
+            self._node.get_logger().info(
+                f"{status.state}: {status.message or ' '.join(status.path)}".strip(": ")
+            )
+        self._last = status
+
+
+def main() -> None:
+    # rclpy's own handlers would shut ROS down at once, and leave Nav2 driving to its goal.
+    rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
+    ending = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: ending.set())
+    node, executor = Node("vlnse"), SingleThreadedExecutor()
+    executor.add_node(node)
+    try:
+        navigator = Navigator(node)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    try:
+        while not ending.is_set():
+            executor.spin_once(0.1)
+    finally:
+        while navigator.pilot.busy:
+            navigator.pilot.cancel()
+            executor.spin_once(0.1)
+        navigator.client.close()
+        rclpy.shutdown()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""A site in the simulated building, and a way to run ROS where it can reach nothing else."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from benchmarks.building import ROOMS, Building
+from vlnse.site.mapping import map_site
+
+ROOT = Path(__file__).parents[2]
+# DDS sends multicast, so ROS gets a network namespace of its own, with only loopback.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def write_site(folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "places.yaml").write_text(yaml.dump({"add": {name: list(at) for name, at in ROOMS.items()}}))
+    map_site(Building().write_map(folder / "office.yaml"), folder, 0.25)
+    return folder
+
+
+def require_ros():
+    if not os.environ.get("VLNSE_ROS_PYTHON"):
+        pytest.skip("VLNSE_ROS_PYTHON is unset: `make test-ros` installs ROS, and sets it")
+    try:
+        subprocess.run([*ISOLATED, "true"], check=True, capture_output=True, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"cannot make a network namespace: {getattr(error, 'stderr', error)}")
+
+
+def run_with_ros(folder, *arguments, **variables):
+    """Run ROS's Python in the namespace. Returns its standard output."""
+    paths = [ROOT, ROOT / "client", ROOT / "ros" / "vlnse_ros", ROOT / "tests" / "robot" / "inside"]
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, [*paths, os.environ.get("PYTHONPATH", ROOT)])),
+        "ROS_HOME": str(folder),
+        "VLNSE_SERVER": str(Path(sys.executable).with_name("vlnse-server")),
+        **{name: str(value) for name, value in variables.items()},
+    }
+    command = [*ISOLATED, os.environ["VLNSE_ROS_PYTHON"], *map(str, arguments)]
+    result = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-8000:]
+    return result.stdout

@@ -1,0 +1,182 @@
+"""The loop without ROS, against a scripted server."""
+
+import json
+import math
+from contextlib import nullcontext
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from tests.robot.simulated import SimulatedRobot
+from tests.servers import wait_until
+from vlnse.world.graph import load_graph
+from vlnse.world.observation import VIEW_HEADINGS
+from vlnse_client import Unavailable, UsageError
+from vlnse_client.robot import Pilot, Settings, Site
+
+
+class Script:
+    """A client whose steps answer with these changes to a confident STOP, or raise them."""
+
+    max_moves, encoder, needs_panorama = 15, "tiny", False
+
+    def __init__(self, *answers):
+        self.answers, self.seen = [*answers, {}], []
+
+    def describe(self, timeout):
+        return self
+
+    def episode(self, instruction, timeout):
+        return nullcontext(self)
+
+    def step(self, observation, timeout):
+        self.seen.append(observation)
+        if isinstance(answer := self.answers.pop(0), Exception):
+            raise answer
+        stop = {"stop": True, "stop_reason": "chosen", "candidate": None, "path": []}
+        return SimpleNamespace(**stop | {"confidence": 0.9, "agreement": 1.0} | answer)
+
+
+def move(*path, **changes):
+    return {"stop": False, "stop_reason": None, "candidate": path[-1], "path": list(path)} | changes
+
+
+@pytest.fixture(scope="module")
+def site(site_folder):
+    return Site.load(site_folder)
+
+
+@pytest.fixture(scope="module")
+def graph(site_folder):
+    return load_graph(site_folder, "office")
+
+
+@pytest.fixture
+def route(graph):
+    return [
+        graph.viewpoints[each]
+        for each in graph.shortest_path(graph.index["kitchen"], graph.index["workshop"])
+    ]
+
+
+def robot_at(site, waypoint, **options):
+    robot = SimulatedRobot(**options)
+    robot.at = (*site.positions[waypoint], 0.3)
+    return robot
+
+
+def followed(robot, site, script, **settings):
+    pilot = Pilot(robot, site, Settings(camera=robot.camera, camera_yaw=robot.camera_yaw, **settings))
+    pilot.follow(script, "Go.")
+    return pilot.wait(30)
+
+
+def test_every_waypoint_of_a_path_is_a_goal_and_so_is_the_way_back(site, route):
+    robot, script = robot_at(site, route[0]), Script(move(*route[1:4]), {"path": [route[2]]})
+    status = followed(robot, site, script)
+    assert (status.state, status.visited, status.confidence) == ("arrived", (*route[:4], route[2]), 0.9)
+    assert [seen.viewpoint for seen in script.seen] == [route[0], route[3]]
+    for (here, there), (x, y, yaw) in zip(pairwise(status.visited), robot.goals, strict=True):
+        start = site.positions[here]
+        assert (x, y) == site.positions[there] and yaw == pytest.approx(
+            math.atan2(y - start[1], x - start[0])
+        )
+
+
+def test_a_forward_camera_turns_to_the_view_that_each_candidate_had_in_training(site, graph):
+    robot, script = robot_at(site, "office", camera="forward", camera_yaw=0.4), Script()
+    assert followed(robot, site, script).state == "arrived"
+    [seen], expected = script.seen, graph.neighbours[graph.index["office"]]
+    assert seen.heading == pytest.approx(math.pi / 2 - 0.3) and seen.panorama_picture is None
+    for candidate, view, heading in zip(seen.candidates, expected.views, expected.headings, strict=True):
+        assert math.remainder(seen.heading + candidate.heading - heading, math.tau) == pytest.approx(0)
+        robot.at = (*site.positions["office"], math.pi / 2 - VIEW_HEADINGS[view] - 0.4)
+        assert candidate.picture == robot.photo().picture
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        (move("lounge", confidence=0.4), "low_confidence"),
+        ({"confidence": 0.4}, "low_confidence"),
+        (move("lounge", confidence=None, agreement=0.25), "low_confidence"),
+        ({"stop_reason": "move_limit", "path": ["lounge"]}, "move_limit"),
+        ({"stop_reason": "no_candidates"}, "no_candidates"),
+        (Unavailable("gone"), "server"),
+    ],
+)
+def test_it_stands_still_and_asks_for_a_person(site, answer, reason):
+    status = followed(robot := robot_at(site, "office"), site, Script(answer))
+    assert (status.state, status.reason, robot.goals) == ("needs_help", reason, [])
+
+
+@pytest.mark.parametrize("offset", [-0.01, 3600])
+@pytest.mark.parametrize(("source", "reason"), [("pose", "stale_pose"), ("photo", "stale_picture")])
+def test_nothing_from_before_the_stop_or_from_another_clock_is_sent(site, source, reason, offset):
+    robot, script = robot_at(site, "office"), Script()
+    robot.frozen = {source: robot.now() + offset}
+    assert (followed(robot, site, script, max_age=0.2).reason, script.seen) == (reason, [])
+
+
+@pytest.mark.parametrize(("door", "state"), [(0, "arrived"), (3, "needs_help")])
+def test_a_blocked_way_is_still_offered_and_then_driven_round_or_reported(site, route, door, state):
+    robot, script = robot_at(site, "kitchen"), Script(*map(move, route[1:]))
+    robot.close_door(door)
+    assert followed(robot, site, script).state == state
+    assert all(
+        [each.id for each in seen.candidates] == site.neighbours[seen.viewpoint] for seen in script.seen
+    )
+
+
+def test_a_planner_that_stops_short_or_never_ends_has_not_arrived(site, route):
+    robot = robot_at(site, "kitchen")
+    robot.stuck = True
+    status = followed(robot, site, Script(move(route[1])), goal_timeout=0.1)
+    assert (status.reason, robot.goal) == ("unreachable", None)
+    robot.arrived = lambda: True
+    assert "The planner stopped" in followed(robot, site, Script(move(route[1]))).message
+
+
+def test_a_robot_far_from_the_graph_does_not_set_off(site):
+    robot = SimulatedRobot()
+    robot.at = (40.0, 0.0, 0.0)
+    assert (followed(robot, site, Script()).reason, robot.goals) == ("off_graph", [])
+
+
+def test_of_many_quick_instructions_only_the_last_is_followed(site, route):
+    robot = robot_at(site, "kitchen")
+    pilot, robot.stuck = Pilot(robot, site), True
+    pilot.follow(Script(move(route[1])), "First.")
+    wait_until(lambda: robot.goal)
+    for number in range(20):
+        pilot.follow(Script(), f"Number {number}.")
+    status = pilot.wait(30)
+    assert (status.state, status.instruction, robot.goal, robot.stops) == ("arrived", "Number 19.", None, 1)
+
+
+def test_a_survey_goes_on_past_a_shut_door_and_the_next_adds_only_what_is_missing(site, tmp_path):
+    robot = SimulatedRobot(camera_yaw=0.5)
+    robot.close_door(3)
+    (pilot := Pilot(robot, site, Settings(camera_yaw=0.5))).survey(tmp_path)
+    assert pilot.wait(60).reason == "unreachable"
+    missing = site.positions.keys() - {path.stem for path in tmp_path.glob("office/*.jpg")}
+    assert missing == {id for id, (x, y) in site.positions.items() if x < 6 and y < 5.2}
+
+    note = tmp_path / "office" / "kitchen.json"
+    [yaw] = (yaw for x, y, yaw in robot.goals if (x, y) == site.positions["kitchen"])
+    assert math.remainder(json.loads(note.read_text())["yaw"] - yaw, math.tau) == pytest.approx(0.5)
+    note.write_text(json.dumps({"yaw": 0, "waypoint": [2, 9]}))  # as if the kitchen had been moved since
+    robot.close_door(None)
+    pilot.survey(tmp_path)
+    status = pilot.wait(60)
+    assert (status.state, set(status.visited)) == ("surveyed", missing | {"kitchen"})
+    assert len(list(tmp_path.glob("office/*"))) == 2 * len(site.positions)
+
+
+def test_wrong_settings_and_folders_are_named(tmp_path):
+    for settings in ({"camera": "360"}, {"camera_yaw": 90}, {"min_confidence": 50}, {"max_age": math.nan}):
+        with pytest.raises(UsageError, match=next(iter(settings))):
+            Settings(**settings)
+    with pytest.raises(UsageError, match="0 graphs"):
+        Site.load(tmp_path)
