@@ -67,7 +67,7 @@ class Episode:
             await turn
         began, kind = time.monotonic(), "replay" if reservation.replay else "new"
         # Replays take turns with new episodes, so a long queue of those does not hold them up.
-        job = Job(bundle.starts, kind, self._instruction.length)
+        job = Job(bundle.starts, kind, self._instruction.length, returns=True)
         state, _ = await replica.scheduler.run(job, bundle.ensemble.start_work, self._instruction)
         self._keep(state)
         replica.admission.started(reservation)

@@ -5,12 +5,12 @@ batch, and a batch runs as parts, one for each member. The rules are:
 
 1. Steps never wait for other kinds of work. They get all the cores, even those on which a part of another
    kind is still running. The operating system shares such a core until that part ends.
-2. Starts and pictures get the cores that steps leave, and always at least one part at a time. Of their
-   kinds, the one that has had the least time goes next.
+2. Starts and pictures get all the cores while there are no steps. Beside steps they run one part at a time,
+   with a bounded rest after each. Of their kinds, the one that has had the least time goes next.
 3. Within a kind, owners take turns, a job each.
 4. A batch takes jobs until, at the speed lately measured, a part of it will take PART_SECONDS.
 5. Every batch reads all the weights, so a small batch of steps waits for the running one to end, and then
-   briefly for those of its episodes that are known to come straight back.
+   briefly for the episodes that were just answered and are expected to come straight back.
 """
 
 from collections import OrderedDict, deque
@@ -24,6 +24,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 PART_SECONDS = 0.2  # long enough for reading a full-size member's weights to be a small share of it
 GATHER_SHARE = 0.25  # of the last batch's time, for rule 5
 SHORTEST_GATHER, LONGEST_GATHER = 0.002, 0.015  # seconds
+REST_FACTOR, LONGEST_REST = 4, 0.3  # for rule 2: times the part's own time, and seconds
 STUCK_PATIENCE = 4  # one part may take this many times as long as a standstill, if others go on ending
 
 
@@ -58,7 +59,7 @@ class Job:
     size: int  # in steps, tokens, pixels or views
     payload: Any = None  # the caller's
     alone: bool = False  # it shares no batch
-    returns: bool = False  # its episode is expected to send another step as soon as this one is answered
+    returns: bool = False  # its episode is expected to send a step as soon as this one is answered
 
 
 @dataclass(eq=False, slots=True)
@@ -88,7 +89,7 @@ class Queue:
     count: int = 0
     size: int = 0
     batch: Batch | None = None  # one with parts that have not begun
-    core_seconds: float = 0.0  # that this kind has had
+    served_seconds: float = 0.0  # that this kind has had
 
     def add(self, job: Job) -> None:
         self.turns.setdefault(job.owner, deque()).append(job)
@@ -136,7 +137,8 @@ class Policy:
         self.running: list[Part] = []
         self.gather_until = 0.0  # ask `next_part` again then
         self._returning = 0
-        self._least_core_seconds = 0.0
+        self._rest_until = 0.0
+        self._least_served_seconds = 0.0
         self._standstill_seconds = 0.0
 
     def add(self, job: Job) -> None:
@@ -149,7 +151,7 @@ class Policy:
     def next_part(self, now: float) -> Part | None:
         """Call it until it gives None, whenever a job has been added or a part has ended."""
         gathering = self._returning > 0 and now < self.gather_until
-        queue = self._steps if self._steps_may_run(gathering) else self._other_that_may_run(gathering)
+        queue = self._steps if self._steps_may_run(gathering) else self._other_that_may_run(gathering, now)
         if queue is None:
             return None
         batch = queue.batch or queue.take(now)
@@ -163,12 +165,16 @@ class Policy:
         self.running.remove(part)
         self._standstill_seconds = 0.0
         workload.measure(batch.size, now - part.began)
-        self.queues[workload.kind].core_seconds += workload.cores * (now - part.began)
+        self.queues[workload.kind].served_seconds += now - part.began
         batch.parts_ended += 1
-        if workload.kind == "step" and batch.parts_ended == workload.parts:
+        if workload.kind != "step":
+            self._rest_until = now + min(REST_FACTOR * (now - part.began), LONGEST_REST)
+        returning = sum(job.returns for job in batch.jobs) if batch.parts_ended == workload.parts else 0
+        if returning:
             seconds = min(GATHER_SHARE * (now - batch.began), LONGEST_GATHER)
             if seconds >= SHORTEST_GATHER:
-                self.gather_until, self._returning = now + seconds, sum(job.returns for job in batch.jobs)
+                self._returning = returning + (max(self._returning, 0) if now < self.gather_until else 0)
+                self.gather_until = now + seconds
 
     def is_hung(self, passed_seconds: float, hang_seconds: float) -> bool:
         """Whether parts are running and none ends. However long the queues are, that is no hang."""
@@ -195,19 +201,21 @@ class Policy:
             return False
         return bool(queue.batch) or queue.size >= workload.batch_size or not (busy or gathering)
 
-    def _other_that_may_run(self, gathering: bool) -> Queue | None:
+    def _other_that_may_run(self, gathering: bool, now: float) -> Queue | None:
         if not (waiting := [queue for queue in self._others if queue.batch or queue.count]):
             return None
         for queue in waiting:  # a kind saves up no time while it has no work
-            queue.core_seconds = max(queue.core_seconds, self._least_core_seconds)
-        queue = min(waiting, key=lambda each: each.core_seconds)
-        self._least_core_seconds = queue.core_seconds
-        if not (busy := self._busy_cores(steps=False)):
-            return queue
+            queue.served_seconds = max(queue.served_seconds, self._least_served_seconds)
+        queue = min(waiting, key=lambda each: each.served_seconds)
+        self._least_served_seconds = queue.served_seconds
+        busy = self._busy_cores(steps=False)
+        if gathering or self._busy_cores(steps=True):
+            return None if busy or now < self._rest_until else queue
         following = queue.batch or queue.first
         workload = following.workload
-        if gathering or busy + self._busy_cores(steps=True) + workload.cores > self._cores:
+        if busy + workload.cores > self._cores:
             return None
-        if workload.kind == "decode" and self.running_size("decode") + following.size > workload.max_size:
+        pixels = self.running_size("decode")
+        if workload.kind == "decode" and pixels and pixels + following.size > workload.max_size:
             return None
         return queue

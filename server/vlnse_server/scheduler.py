@@ -81,6 +81,7 @@ class Scheduler:
 
     def watch(self, seconds: float, hang_seconds: float) -> None:
         """Time is counted in calls of this, so that a process that was paused does not seem hung."""
+        self._dispatch()  # a rest may have ended during a long step
         with self._lock:
             self.hung = self._policy.is_hung(seconds, hang_seconds)
             if not self.hung:
@@ -153,7 +154,7 @@ class Scheduler:
             self._retry(batch, batch.payload.error)
         batch.payload = None  # an error's traceback leads back to the batch
         self._dispatch()
-        if batch.workload.kind == "step" and self._policy.gather_until > now:
+        if self._policy.gather_until > now:
             asyncio.get_running_loop().call_later(self._policy.gather_until - now + 1e-4, self._dispatch)
 
     def _answer(self, batch: Batch, results: list[Any], now: float) -> None:

@@ -6,7 +6,15 @@ import random
 
 import pytest
 
-from vlnse_server.policy import LONGEST_GATHER, PART_SECONDS, STUCK_PATIENCE, Job, Policy, Workload
+from vlnse_server.policy import (
+    LONGEST_GATHER,
+    LONGEST_REST,
+    PART_SECONDS,
+    STUCK_PATIENCE,
+    Job,
+    Policy,
+    Workload,
+)
 
 MAX_PIXELS = 30
 
@@ -43,7 +51,7 @@ class Simulation:
                 for _ in range(1 if workload is self.steps else draw.choice([1, 64])):
                     self.later(draw.random(), self.submit, workload, owner)
         self.taken = dict.fromkeys(self.seconds, 0)  # jobs so far
-        self.core_seconds = dict.fromkeys(self.seconds, 0.0)
+        self.other_ended = 0.0
         self.waiting = {}  # by workload and owner: its jobs, and `taken` and the time when its turn began
 
     def later(self, seconds, *event):
@@ -53,13 +61,22 @@ class Simulation:
         size = {"start": self.random.randint(5, 80), "decode": self.random.randint(1, 20)}.get(
             workload.kind, 1
         )
-        self.policy.add(Job(workload, owner, size, alone=workload is self.decodes, returns=owner % 2 == 0))
+        self.policy.add(
+            Job(
+                workload,
+                owner,
+                size,
+                alone=workload is self.decodes,
+                returns=owner % 2 == 0 and workload in (self.steps, self.starts),
+            )
+        )
         self.waiting.setdefault((workload, owner), [0, self.taken[workload], self.now])[0] += 1
 
     def end(self, part):
         self.policy.end(part, self.now)
         batch = part.batch
-        self.core_seconds[batch.workload] += batch.workload.cores * (self.now - part.began)
+        if batch.workload is not self.steps:
+            self.other_ended = self.now
         if batch.parts_ended == batch.workload.parts:
             self.later(max(0, self.policy.gather_until - self.now) + 1e-9, int)
             for job in batch.jobs:
@@ -94,7 +111,9 @@ class Simulation:
         # A step waits only for other steps, or for the moment in which they gather.
         if policy.queues["step"].count and not running[self.steps]:
             assert self.now < policy.gather_until <= self.now + LONGEST_GATHER + 1e-9
-        assert others or not any(policy.queues[kind].count for kind in ("start", "decode", "encode"))
+        if not others and any(policy.queues[kind].count for kind in ("start", "decode", "encode")):
+            assert running[self.steps] or self.now < policy.gather_until  # no core is idle for nothing
+            assert self.now < self.other_ended + LONGEST_REST
         for parts in (running[self.steps], others):
             assert sum(part.batch.workload.cores for part in parts) <= self.cores + 1e-3
         assert policy.running_size("decode") <= MAX_PIXELS
@@ -113,10 +132,13 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(30))
 def test_under_endless_load_nothing_starves_and_steps_wait_only_for_steps(seed):
     simulation = Simulation(seed)
-    simulation.run(seconds=30)
+    simulation.run(seconds=60)
     assert min(simulation.taken.values()) > 10
     # The worst case: three kinds share one slot, in which two owners' starts each need eight parts.
-    assert all(simulation.now - since < 48 * PART_SECONDS for *_, since in simulation.waiting.values())
+    assert all(
+        simulation.now - since < 48 * (PART_SECONDS + LONGEST_REST)
+        for *_, since in simulation.waiting.values()
+    )
 
 
 def test_kinds_that_always_have_work_get_equal_time_beside_endless_steps():
@@ -125,11 +147,13 @@ def test_kinds_that_always_have_work_get_equal_time_beside_endless_steps():
     for kind, _ in itertools.product(had, range(400)):
         policy.add(Job(quick(kind), kind, 1))
     now = 0.0
-    while now < 5:
+    while now < 50:
         [part] = [each for each in drain(policy, now) if each.batch.workload is not steps]
         seconds = {"start": 0.01, "encode": 0.2}[part.batch.workload.kind]
         policy.end(part, now := now + seconds)
         had[part.batch.workload.kind] += seconds
+        assert not drain(policy, now)
+        now += LONGEST_REST
     assert had["start"] == pytest.approx(had["encode"], abs=0.21)
 
 
