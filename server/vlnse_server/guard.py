@@ -6,7 +6,6 @@ import math
 import time
 
 from vlnse.base.machine import return_freed_memory
-from vlnse.protocol.refusals import Refused
 from vlnse_server.allowance import Allowance
 from vlnse_server.bundles import Bundles
 from vlnse_server.logs import log
@@ -58,7 +57,7 @@ class MemoryGuard:
             if not suspects and resident > bundles.limit - bundles.slack:  # somebody has broken the rules
                 suspects = reading
             for stream in suspects:
-                stream.interrupt(Refused("moved", NO_ROOM))
+                stream.interrupt("moved", NO_ROOM)
             if suspects:
                 self.note_full()
                 log("memory_full", logging.WARNING, streams_ended=len(suspects), resident_mb=resident // MB)

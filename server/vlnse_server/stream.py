@@ -10,9 +10,11 @@ import grpc
 
 from vlnse.protocol.refusals import Refused
 from vlnse_client import navigator_pb2 as wire
+from vlnse_server.refusals import STATUS
 
 WORKING = wire.Reply(working=wire.Working()).SerializeToString()
 WORKING_SECONDS = 1.0
+ABORT_SECONDS = 1.0  # for a status to get out, to a client that may not be reading
 
 T = TypeVar("T")
 
@@ -31,7 +33,8 @@ class ClientStream:
         self.unannounced = False  # whether a large message may arrive for which no memory is set aside
         self._patience = self._seconds_left = math.inf  # finite while it is the client's turn
         self._silent_seconds = 0.0
-        self._interruption: Refused | None = None
+        self._interruption: tuple[str, str] | None = None  # its cause and message
+        self._abort: asyncio.Task[None] | None = None
         self._notice: asyncio.Task[None] | None = None
 
     async def write(self, reply: wire.Reply, seconds: float) -> None:
@@ -57,34 +60,44 @@ class ClientStream:
             self._silent_seconds = 0.0
         return data
 
-    def interrupt(self, refusal: Refused) -> None:
-        """End the stream, while it waits for its client."""
-        if self._interruption is None and self._handler is not None:
-            self._interruption, self.reading = refusal, False
-            self._handler.cancel()
+    def interrupt(self, cause: str, message: str) -> None:
+        """End a stream that is being read. Cancelling the read would leak a message that had arrived."""
+        if self.reading:
+            self._interruption, self.reading = (cause, message), False
+            self._patience = self._seconds_left = ABORT_SECONDS
+            self._abort = asyncio.create_task(self._send_status(cause, message))
 
     def tick(self, seconds: float) -> None:
         self._silent_seconds += seconds
         self._seconds_left -= seconds
         if self._seconds_left == math.inf:
             self._break_silence()
-        elif self._seconds_left < 0:
-            self.interrupt(
-                Refused("idle", f"The stream lay idle for {self._patience:g} s. Replay the episode.")
-            )
+        elif self._seconds_left < 0 and self._handler is not None:
+            idle = "idle", f"The stream lay idle for {self._patience:g} s. Replay the episode."
+            self._interruption = self._interruption or idle
+            self._handler.cancel()
 
     async def _wait_for_client(self, event: Awaitable[T], seconds: float) -> T:
         self._patience = self._seconds_left = seconds
         try:
-            return await event
+            result = await event
+            if self._interruption is None:
+                return result
+            del result  # a traceback may keep this frame for a while
         except asyncio.CancelledError:
             if self._interruption is None:
                 raise
-            raise self._interruption from None
         except grpc.aio.BaseError:
-            raise StreamEnded from None
+            if self._interruption is None:
+                raise StreamEnded from None
         finally:
             self._seconds_left = math.inf
+        raise Refused(*self._interruption)
+
+    async def _send_status(self, cause: str, message: str) -> None:
+        if self._seconds_left < math.inf:  # or the read has ended meanwhile, and the handler sends it
+            with suppress(grpc.aio.BaseError):
+                await self._context.abort(STATUS[cause], message)
 
     def _break_silence(self) -> None:
         """So that the client can tell a slow server or link from a stalled one."""

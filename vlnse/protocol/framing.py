@@ -3,6 +3,8 @@
 An empty candidate is 2 bytes on the wire and about 80 once parsed, and protobuf has no limit on their number.
 """
 
+from collections.abc import Iterator
+
 from google.protobuf.descriptor import Descriptor
 
 from vlnse.protocol.refusals import OversizedStep
@@ -15,31 +17,29 @@ _TAG = wire.Step.DESCRIPTOR.fields_by_name["tag"]
 
 def check_field_count(data: bytes, max_candidates: int) -> None:
     """Raises OversizedStep, or ValueError where the bytes are no message."""
-    fields_left, tag = FIELDS_PER_CANDIDATE * (max_candidates + 2), 0
+    tag = 0
+    for count, (field, value) in enumerate(_fields(data, wire.Request.DESCRIPTOR, 0, len(data))):
+        if count > FIELDS_PER_CANDIDATE * (max_candidates + 2):
+            raise OversizedStep(
+                tag, f"There are too many candidates or fields. The limit is {max_candidates} candidates."
+            )
+        if field is _TAG:
+            tag = value % 2**64
 
-    def walk(message: Descriptor, at: int, end: int) -> None:
-        nonlocal fields_left, tag
-        while at < end:
-            if (fields_left := fields_left - 1) < 0:
-                raise OversizedStep(
-                    tag, f"There are too many candidates or fields. The limit is {max_candidates} candidates."
-                )
-            key, at = _varint(data, at)
-            field, kind = message.fields_by_number.get(key >> 3), key & 7
-            if kind in _FIXED_BYTES:
-                at += _FIXED_BYTES[kind]
-                continue
-            if kind not in (_VARINT, _BYTES):
-                raise ValueError
-            value, at = _varint(data, at)
-            if kind == _BYTES:
-                if field and field.message_type:
-                    walk(field.message_type, at, at + value)
-                at += value
-            elif field is _TAG:
-                tag = value % 2**64
 
-    walk(wire.Request.DESCRIPTOR, 0, len(data))
+def _fields(data: bytes, message: Descriptor, at: int, end: int) -> Iterator[tuple[object, int]]:
+    """Each field's descriptor and its number or length, with those of the messages inside."""
+    while at < end:
+        key, at = _varint(data, at)
+        field, kind = message.fields_by_number.get(key >> 3), key & 7
+        if kind not in (_VARINT, _BYTES, *_FIXED_BYTES):
+            raise ValueError
+        value, at = (0, at + _FIXED_BYTES[kind]) if kind in _FIXED_BYTES else _varint(data, at)
+        yield field, value
+        if kind == _BYTES:
+            if field and field.message_type:
+                yield from _fields(data, field.message_type, at, at + value)
+            at += value
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
