@@ -31,6 +31,8 @@ def test_the_lowest_stated_versions_run_the_demo_and_encode_pictures(tmp_path):
     inputs = ["--data", "demo/data", "--features", "demo/features.tsv", "--split", "val_unseen:a"]
     report = succeed("vlnse", "report", "--ensemble", "demo/best.json", *inputs, "--json", **outside)
     assert len(json.loads(report)["members"]) == len(demo["members"])
+    int8 = ["--precision", "int8", "--min-agreement", "0", "--out", "int8"]  # only that it loads and runs
+    assert "in int8" in succeed("vlnse-export", "--ensemble", "demo/best.json", *int8, **outside)
 
     (tmp_path / "photos/flat").mkdir(parents=True)
     scenery(64, 32).save(tmp_path / "photos/flat/hall.jpg")

@@ -111,7 +111,10 @@ def load_encoder(source: str) -> TorchEncoder:
 
 def load_processor(source: str) -> Any:
     """The one that resizes with Pillow, as the server does, whether or not torchvision is installed."""
-    return transformers.AutoImageProcessor.from_pretrained(source, backend="pil", trust_remote_code=False)
+    # Older releases may refuse the name `transformers.AutoImageProcessor` without torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor.from_pretrained(source, backend="pil", trust_remote_code=False)
 
 
 def _preprocessing(processor: Any, crop: tuple[int, int]) -> Preprocessing:
