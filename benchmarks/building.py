@@ -55,8 +55,8 @@ class Building:
         """As ROS's map saver would. Several buildings side by side are joined by doors."""
         solid = self.solid.copy()
         if across * down > 1:
-            solid[_cells(0, 5.7, WIDTH, 6.7)] = solid[_cells(10.2, 0, 11.2, 0.2)] = False
-            solid[_cells(10.2, DEPTH - 0.2, 11.2, DEPTH)] = False
+            solid[_cells(0, 5.7, WIDTH, 6.7)] = solid[_cells(8.4, 0, 9.4, 0.2)] = False
+            solid[_cells(8.4, DEPTH - 0.2, 9.4, DEPTH)] = False
         solid = np.pad(np.tile(solid, (down, across)), 20, constant_values=True)
         seen = ndimage.binary_dilation(~solid, iterations=2)
         pixels = np.where(solid, np.where(seen, 0, 205), 254).astype(np.uint8)

@@ -39,13 +39,14 @@ def extract_features(
 
     chosen = choose_device(device)
     encoder = load_encoder(source).to(chosen)
-    batches = VIEWS // _CPU_BATCH if chosen.type == "cpu" else 1
+    size = _CPU_BATCH if chosen.type == "cpu" else VIEWS
     store = Store(out, encoder.spec)
     with store.held():
         waiting = [each for each in viewpoints if not store.has(each.key, checksums[each.key])]
         with progress("Encoding viewpoints", len(viewpoints), len(viewpoints) - len(waiting)) as advance:
             for viewpoint, pixels in zip(waiting, _cut(waiting, encoder.spec.preprocessing), strict=True):
-                views = np.concatenate([encoder.encode(batch) for batch in np.split(pixels, batches)])
+                batches = np.split(pixels, range(size, len(pixels), size))
+                views = np.concatenate(list(map(encoder.encode, batches)))[viewpoint.shown]
                 if not np.isfinite(views).all():
                     raise InputError(f"{source} gives NaN or infinity for {viewpoint.key}. Choose another.")
                 store.add(checksums[viewpoint.key], views)
@@ -70,7 +71,7 @@ def _check(viewpoints: Sequence[Viewpoint]) -> dict[str, str]:
 
 
 def _cut(viewpoints: Sequence[Viewpoint], preprocessing: Preprocessing) -> Iterator[Pixels]:
-    """Each one's (36, height, width, 3) pixels. Threads keep a few ahead of the encoder."""
+    """Each one's (views, height, width, 3) pixels. Threads keep a few ahead of the encoder."""
 
     def cut(viewpoint: Viewpoint) -> Pixels:
         return np.stack([preprocessing.prepare(view) for view in viewpoint.views(preprocessing.window)])

@@ -1,4 +1,4 @@
-"""Finding each viewpoint's pictures in a folder: a panorama, or Matterport's skybox."""
+"""Finding each viewpoint's pictures in a folder: a panorama, a ring of photos, or Matterport's skybox."""
 
 import hashlib
 import re
@@ -13,13 +13,15 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from vlnse.base.arrays import Doubles
+from vlnse.base.arrays import Doubles, Ints
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import parse, read_json, refuse_placeholder
 from vlnse.base.terminal import note
-from vlnse.pictures.decoding import Picture, read_panorama, read_picture
+from vlnse.pictures.decoding import Picture, read_panorama, read_picture, read_view
+from vlnse.pictures.headings import heading_file, photos_of_views, read_heading
 from vlnse.pictures.projection import WHOLE, Box, cut_panorama, cut_skybox
 from vlnse.world.graph import graph_file
+from vlnse.world.observation import VIEWS
 
 # Those after the first three are found only to be refused by name.
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".avif", ".bmp", ".gif", ".heic", ".tif", ".tiff", ".webp"}
@@ -34,19 +36,31 @@ _STRIP = "_small"  # the six side by side, as the simulator's downsizing script 
 class Viewpoint:
     key: str  # <scan>_<viewpoint>
     files: list[Path]
-    rotation: Doubles | None = None  # (3, 3), a skybox's pose; None for a panorama
+    rotation: Doubles | None = None  # (3, 3), a skybox's pose; None for other pictures
+    heading: float = 0.0  # of a panorama's centre column
+    ring: Ints | None = None  # (36,), the file that stands for each view
 
     def checksum(self) -> str:
         """Of all that decides its views. It refuses pictures whose headers are wrong."""
         digest = hashlib.sha256(b"" if self.rotation is None else self.rotation.tobytes())
+        if self.heading or self.ring is not None:
+            digest.update(repr((self.heading, self.shown.tolist())).encode())
         for picture in self._read():
             digest.update(picture.data)
         return digest.hexdigest()
 
+    @property
+    def shown(self) -> Ints:
+        """(36,): each view's place among `views()`."""
+        return np.arange(VIEWS) if self.ring is None else self.ring
+
     def views(self, window: Box = WHOLE) -> Iterator[Image.Image]:
+        """A ring's photos stay as they are, like those that a forward camera sends to the server."""
+        if self.ring is not None:
+            return (picture.decode() for picture in self._read())
         images = [picture.decode() for picture in self._read()]
         if self.rotation is None:
-            return cut_panorama(images[0], window=window)
+            return cut_panorama(images[0], self.heading, window=window)
         if len(images) == 1:
             size = images[0].height
             images = [images[0].crop((face * size, 0, (face + 1) * size, size)) for face in range(6)]
@@ -55,7 +69,9 @@ class Viewpoint:
     def _read(self) -> list[Picture]:
         for file in self.files:
             refuse_placeholder(file)
-        read = read_panorama if self.rotation is None else read_picture
+        read = (
+            read_view if self.ring is not None else read_panorama if self.rotation is None else read_picture
+        )
         pictures = [read(file.read_bytes(), str(file)) for file in self.files]
         size = max(pictures[0].height, 2)
         for picture in pictures if self.rotation is not None else []:
@@ -75,7 +91,8 @@ def find_viewpoints(images: Path, data: Path | None) -> list[Viewpoint]:
     if not found:
         raise InputError(
             f"{images} has no pictures at <scan>/<viewpoint>.jpg or .png, and no skyboxes at "
-            "<scan>/matterport_skybox_images/. Put each building's pictures in a folder named after it."
+            "<scan>/matterport_skybox_images/. Put each building's pictures in a folder named after it. "
+            "A ring is a folder <scan>/<viewpoint>/ of photos, each with its heading in a .json beside it."
         )
     by_key: dict[str, Viewpoint] = {}
     for viewpoint in found:
@@ -86,19 +103,23 @@ def find_viewpoints(images: Path, data: Path | None) -> list[Viewpoint]:
 
 def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
     skyboxes: dict[str, dict[str, Path]] = defaultdict(dict)
-    panoramas = []
+    taken = []  # panoramas, and the folders of rings
     for file in sorted([*scan.glob("[!.]*"), *scan.glob("matterport_skybox_images/[!.]*")]):
-        if file.suffix.lower() not in _SUFFIXES:
+        if file.is_dir():  # Matterport's scans have other folders of pictures, with no headings
+            taken += [file] * any(heading_file(photo).exists() for photo in _photos_in(file))
+        elif file.suffix.lower() not in _SUFFIXES:
             continue
-        if match := _SKYBOX.fullmatch(file.stem):
+        elif match := _SKYBOX.fullmatch(file.stem):
             skyboxes[match[1]][match[2]] = file
         else:
-            panoramas.append(file)
+            taken.append(file)
+    # Panoramas with no headings face +y. But where others have one, it has more likely been lost.
+    turned = any(path.is_file() and heading_file(path).exists() for path in taken)
     if data is None and not skyboxes:
-        if marked := [file for file in panoramas if _PANORAMA.search(file.stem)]:
+        if marked := [file for file in taken if _PANORAMA.search(file.stem)]:
             note(f"Taking {marked[0]} as viewpoint {marked[0].stem}. --data takes the graph's names instead.")
-        yield from (Viewpoint(f"{scan.name}_{file.stem}", [file]) for file in panoramas)
-    if not skyboxes and (data is None or not panoramas):
+        yield from (_viewpoint(f"{scan.name}_{_stem(path)}", path, turned) for path in taken)
+    if not skyboxes and (data is None or not taken):
         return
     if data is None:
         raise InputError(
@@ -108,8 +129,8 @@ def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
     if not (graph := graph_file(data, scan.name)).is_file():
         raise InputError(f"{scan} names a building that has no graph: {graph} is missing. Check --data.")
     poses = {node.image_id: node.pose for node in parse(list[_Pose], read_json(graph), graph)}
-    for file, name in zip(panoramas, _viewpoint_names(panoramas, poses.keys(), graph), strict=True):
-        yield Viewpoint(f"{scan.name}_{name}", [file])
+    for path, name in zip(taken, _viewpoint_names(taken, poses.keys(), graph), strict=True):
+        yield _viewpoint(f"{scan.name}_{name}", path, turned)
     for name, parts in skyboxes.items():
         if name not in poses:
             continue  # the simulator has no such viewpoint either
@@ -120,12 +141,28 @@ def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
         yield Viewpoint(f"{scan.name}_{name}", files, np.reshape(poses[name], (4, 4))[:3, :3])
 
 
+def _viewpoint(key: str, path: Path, turned: bool) -> Viewpoint:
+    if not path.is_dir():
+        return Viewpoint(key, [path], heading=read_heading(path) if turned else 0.0)
+    photos = _photos_in(path)
+    used, ring = np.unique(photos_of_views(list(map(read_heading, photos)), path), return_inverse=True)
+    return Viewpoint(key, [photos[number] for number in used], ring=ring)
+
+
+def _photos_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in _SUFFIXES)
+
+
+def _stem(path: Path) -> str:
+    return path.name if path.is_dir() else path.stem
+
+
 def _viewpoint_names(panoramas: list[Path], viewpoints: Collection[str], graph: Path) -> list[str]:
     """The viewpoint that each shows. A Mac stores "küche" in other code points than an editor types."""
     known = {unicodedata.normalize("NFC", viewpoint): viewpoint for viewpoint in viewpoints}
     names, strangers = [], []
     for file in panoramas:
-        stem = unicodedata.normalize("NFC", file.stem)
+        stem = unicodedata.normalize("NFC", _stem(file))
         if name := known.get(stem) or known.get(_PANORAMA.sub("", stem)):
             names.append(name)
         else:

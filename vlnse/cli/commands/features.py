@@ -9,7 +9,7 @@ from vlnse.cli.options import AsJson, Device
 
 def command(
     images: Annotated[
-        Path, Argument(help="Holds 2:1 panoramas as <scan>/<viewpoint>.jpg or .png, or Matterport's scans.")
+        Path, Argument(help="Holds panoramas as <scan>/<viewpoint>.jpg, rings of photos, or skyboxes.")
     ],
     encoder: Annotated[
         str, Option(help="A transformers vision model's name or folder, such as facebook/dinov2-small.")

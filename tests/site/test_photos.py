@@ -1,0 +1,83 @@
+"""Photos that face any way, as a survey saves them."""
+
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.building import ROOMS, Building
+from benchmarks.painting import scenery
+from tests.pictures.support import turned, write_encoder
+from tests.robot.simulated import SimulatedRobot
+from tests.robot.support import write_site
+from vlnse.base.errors import InputError
+from vlnse.pictures.extraction import extract_features
+from vlnse.pictures.folders import find_viewpoints
+from vlnse.world.features import open_features
+from vlnse.world.observation import VIEW_HEADINGS
+from vlnse_client.robot import Pilot, Settings, Site
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return str(write_encoder(tmp_path_factory.mktemp("encoder")))
+
+
+def save(path, image, **facing):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+    if facing:
+        path.with_suffix(".json").write_text(json.dumps(facing))
+
+
+def test_a_heading_turns_a_panorama_back_and_a_corrected_one_encodes_it_again(encoder, tmp_path):
+    scan, out, north = tmp_path / "photos" / "lab", tmp_path / "views.hdf5", scenery(360, 180)
+    save(scan / "north.png", north, heading=0)
+    save(scan / "ours.png", turned(north, 100), heading=math.radians(100))
+    save(scan / "ros.png", turned(north, 100), yaw=1.0)
+
+    def same_as_north():
+        encoded = extract_features(scan.parent, encoder, out).encoded
+        views = {name: open_features(out).panorama("lab", name) for name in ("north", "ours", "ros")}
+        return encoded, [name for name in views if np.array_equal(views[name], views["north"])]
+
+    assert same_as_north() == (3, ["north", "ours"])
+    (scan / "ros.json").write_text(json.dumps({"yaw": math.radians(90 - 100)}))
+    assert same_as_north() == (1, ["north", "ours", "ros"])
+
+
+@pytest.mark.parametrize(("camera", "views"), [("panorama", range(12, 24)), ("forward", range(36))])
+def test_each_view_of_a_survey_shows_what_lies_that_way(encoder, tmp_path, camera, views):
+    site = Site.load(write_site(tmp_path))
+    site = replace(site, positions={"office": site.positions["office"]}, neighbours={"office": []})
+    pilot = Pilot(SimulatedRobot(camera, 0.8), site, Settings(camera=camera, camera_yaw=0.8))
+    pilot.survey(tmp_path / "photos")
+    assert pilot.wait(60).state == "surveyed"
+    [viewpoint] = find_viewpoints(tmp_path / "photos", tmp_path)
+    found = [np.asarray(view.resize((128, 96)), float) for view in viewpoint.views()]
+    truth = np.array([Building().photo(*ROOMS["office"], math.pi / 2 - each) for each in VIEW_HEADINGS[:12]])
+    for view in views:
+        assert np.abs(truth - found[viewpoint.shown[view]]).mean((1, 2, 3)).argmin() == view % 12
+    extract_features(tmp_path / "photos", encoder, tmp_path / "views.hdf5", tmp_path)
+    assert open_features(tmp_path / "views.hdf5").panorama("office", "office").shape == (36, 32)
+
+
+@pytest.mark.parametrize(
+    ("photos", "message"),
+    [
+        ({"a.png": {"yaw": 90}}, "probably in degrees"),
+        ({"a.png": {"yaw": 1, "heading": 1}}, "needs either"),
+        ({"a.png": {"angle": 1}}, "needs either"),
+        ({"a.png": {"yaw": 1, "version": 2}}, "Upgrade vlnse"),
+        ({"a.png": {"yaw": 1}, "b.png": {}}, r"which way .*b\.png faces"),
+        ({f"a/{turn}.png": {"heading": turn / 2} for turn in range(8)}, "no photo within 30 degrees"),
+        ({"a/0.png": {"yaw": 0}, "a/1.png": {}}, r"which way .*1\.png faces"),
+    ],
+)
+def test_an_unknown_heading_is_refused(tmp_path, photos, message):
+    for name, facing in photos.items():
+        save(tmp_path / "lab" / name, scenery(16, 8), **facing)
+    with pytest.raises(InputError, match=message):
+        find_viewpoints(tmp_path, None)
