@@ -81,7 +81,7 @@ def test_halves_depend_on_the_buildings_alone(data):
     assert (a.name, len(a.scans), sorted(a.scans + b.scans)) == ("even:a", 3, scans)
     assert load_split(data, "uneven:a").scans == a.scans
     assert load_split(data, f"{data / 'uneven.json'}:b").scans == b.scans
-    with pytest.raises(InputError, match="one building"):
+    with pytest.raises(InputError, match="one building and too few routes"):
         load_split(data, "val:a")
 
 

@@ -28,6 +28,14 @@ class History(Record):
     metrics: dict[str, float] = {}
     notes: dict[str, JsonValue] = {}
 
+    def routes_in(self, scan: str) -> set[str] | None:
+        """The routes of a building that it was trained or selected on. None if that is not known."""
+        buildings = union([self.trained_on, self.selected_on])
+        if buildings is not None and scan not in buildings:
+            return set()
+        recorded: Any = self.notes.get("routes", {})  # kept for splits of one building
+        return set(recorded[scan]) if scan in recorded else None
+
 
 @dataclass(frozen=True)
 class Member:

@@ -7,10 +7,12 @@ import numpy as np
 from vlnse.base.files import Record
 from vlnse.members.member import History
 from vlnse.world.metrics import Scores, summarise
+from vlnse.world.routes import routes_of
 from vlnse.world.splits import Split
 
 RESAMPLES = 10_000
 _BLOCK = 250
+ONLY_ROUTES = "these routes are new to the members, but the building is not"
 
 
 class Interval(Record):
@@ -59,3 +61,16 @@ def why_not_held_out(
             part = "" if len(shared) == len(buildings) else f"{len(shared)} of "
             return f"{use} on {part}these buildings"
     return next((f"it is not known on which buildings {use}" for use, scans in uses if scans is None), None)
+
+
+def routes_are_held_out(
+    split: Split, chosen_on: Split, histories: Sequence[History], chosen_before: Collection[str] | None
+) -> bool:
+    """Whether a split of one building is known to share no route with training, selection or this choice."""
+    if len(split.scans) > 1 or chosen_before is None or (scan := split.scans[0]) in chosen_before:
+        return False
+    used = [
+        routes_of(e for e in chosen_on.episodes if e.scan == scan),
+        *(h.routes_in(scan) for h in histories),
+    ]
+    return all(routes is not None and routes.isdisjoint(routes_of(split.episodes)) for routes in used)

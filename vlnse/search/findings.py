@@ -9,7 +9,7 @@ from pathlib import Path
 from vlnse.base.files import write_json
 from vlnse.members.ensemble_file import EnsembleFile, write_ensemble_file
 from vlnse.members.member import union
-from vlnse.search.comparison import Interval, paired_gain, why_not_held_out
+from vlnse.search.comparison import ONLY_ROUTES, Interval, paired_gain, routes_are_held_out, why_not_held_out
 from vlnse.search.contenders import Contenders
 from vlnse.search.evaluator import SharedEvaluator
 from vlnse.search.results import (
@@ -75,6 +75,8 @@ def gather_findings(
             (contenders.names[place], contenders.histories[place]) for place in sorted({*chosen, *single})
         ]
         caveat = why_not_held_out(on.split.scans, selection.split.scans, compared, chosen_before)
+        if caveat and routes_are_held_out(on.split, selection.split, [h for _, h in compared], chosen_before):
+            caveat = ONLY_ROUTES
         return Side(
             split=on.split.name,
             digest=on.split.digest,

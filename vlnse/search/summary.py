@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from vlnse.search.comparison import ONLY_ROUTES
 from vlnse.search.findings import Findings
 from vlnse.search.results import Side, table_path
 
@@ -45,7 +46,8 @@ def as_text(findings: Findings, out: Path) -> str:
 
 
 def _comparison(side: Side, single: str) -> list[str]:
-    status = "held out" if side.held_out else f"not held out: {side.caveat}"
+    extent = "only routes held out" if side.caveat == ONLY_ROUTES else "not held out"
+    status = "held out" if side.held_out else f"{extent}: {side.caveat}"
     lines = [f"On {side.split} ({side.ensemble['episodes']:,.0f} episodes; {status}):"]
     lines += [
         f"  {key.upper():3} {side.ensemble[key]:6.2f} against {side.single[key]:.2f} for {single}: "

@@ -16,9 +16,10 @@ from vlnse.site.edges import connect
 from vlnse.site.floor import Floor
 from vlnse.site.graph_files import Waypoint, connectivity, only_scan, read_waypoints
 from vlnse.site.occupancy import OccupancyMap, read_map
-from vlnse.site.places import TEMPLATE, Places, id_for, places_file, read_places
+from vlnse.site.places import TEMPLATE, Places, id_for, read_places
 from vlnse.site.waypoints import spread_waypoints
 from vlnse.world.graph import graph_file
+from vlnse.world.layout import places_file
 
 MAX_FLOOR = 20_000  # square metres: some 5,000 waypoints. A graph's file grows with their square
 DRAWN_BY = "vlnse site map"

@@ -8,6 +8,7 @@ from pydantic import Field, FiniteFloat, StringConstraints, model_validator
 
 from vlnse.base.files import Record, check_version, parse
 from vlnse.site.yaml_files import read_yaml
+from vlnse.world.layout import places_file
 
 VERSION = 1
 TEMPLATE = f"""\
@@ -47,10 +48,6 @@ class Places(Record):
     @classmethod
     def _without_empty_parts(cls, value: Any) -> Any:
         return {key: part for key, part in value.items() if part} if isinstance(value, dict) else value
-
-
-def places_file(site: Path) -> Path:
-    return site / "places.yaml"
 
 
 def read_places(site: Path) -> Places:

@@ -11,6 +11,7 @@ import torch
 
 from vlnse.base.errors import InputError, unknown_name
 from vlnse.base.files import parse
+from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
 from vlnse.members.member import History, union
 from vlnse.members.snapshot import is_safetensors, read_header
 from vlnse.models.past_action import PastAction
@@ -20,9 +21,11 @@ from vlnse.training.config import TrainConfig, preset_sizes
 from vlnse.training.guidance import with_clauses
 from vlnse.training.origins import Origin, read_origin, vocabulary_named
 from vlnse.training.run_folder import RunRecord
+from vlnse.training.site_words import with_new_rows, with_words
 from vlnse.training.teacher import Teacher
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.features import ViewFeatures, check_features, check_scale
+from vlnse.world.routes import routes_of
 from vlnse.world.splits import Split, load_split
 from vlnse.world.text import Tokenizer, tokenizer_from_texts
 
@@ -46,7 +49,9 @@ class Setup:
         kind = architecture(self.config.arch)
         policy = kind(kind.Config(**self.config.model))
         policy.initialise()
-        return policy, self.origin.load_into(policy) if self.origin else ["Starting from random weights."]
+        if not self.origin:
+            return policy, ["Starting from random weights."]
+        return policy, with_new_rows(self.origin, policy, self.tokenizer.size).load_into(policy)
 
     def history(self) -> History:
         """Members that training starts or learns from bring their buildings, or our ignorance of them."""
@@ -57,8 +62,19 @@ class Setup:
             trained_on=union([trained, *(history.trained_on for history in before)]),
             selected_on=union([selected, *(history.selected_on for history in before)]),
             val_split=self.validation.name,
-            notes=self._notes() | {"config": self.config.model_dump(mode="json")},
+            notes=self._notes() | {"config": self.config.model_dump(mode="json")} | self._routes(before),
         )
+
+    def _routes(self, before: list[History]) -> dict[str, Any]:
+        """For each building that has a split to itself, all the routes there that have been used."""
+        used = [*self.splits, *[self.validation] * (self.config.snapshots == "best")]
+        routes = {}
+        for scan in {split.scans[0] for split in used if len(split.scans) == 1}:
+            parts = [history.routes_in(scan) for history in before]
+            if None not in parts:
+                own = routes_of(e for split in used for e in split.episodes if e.scan == scan)
+                routes[scan] = sorted(own.union(*filter(None, parts)))
+        return {"routes": dict(sorted(routes.items()))} if routes else {}
 
     def record(self) -> RunRecord:
         contents = dict(
@@ -106,6 +122,9 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
     else:
         texts = (episode.instruction for episode in real.episodes)
         tokenizer = tokenizer_from_texts(kind.text_kind, texts, config.min_word_count)
+    sites = [split for split in splits if split.of_site]
+    for site in sites:
+        tokenizer = with_words(tokenizer, kind.text_kind, (episode.instruction for episode in site.episodes))
 
     inherited = {
         name: size
@@ -114,9 +133,22 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
     }
     given = {"feature_width": features.width, "vocab_size": tokenizer.size}
     base = parse(kind.Config, preset_sizes(config) | inherited | given, "Model settings").model_dump()
-    model = parse(kind.Config, base | _limits(real, tokenizer, base) | config.model | given, "Model settings")
+    for split in (real, *sites):
+        base |= _limits(split, tokenizer, base)
+    model = parse(kind.Config, base | config.model | given, "Model settings")
     config = config.model_copy(update={"model": model.model_dump()})
     return Setup(config, splits, validation, features, tokenizer, origin, guidance, teacher)
+
+
+def architecture_to_continue(init: str) -> str | None:
+    """That of the member at `init`, or None for other weights."""
+    path = Path(init).expanduser()
+    if not path.is_file():
+        return None
+    if is_safetensors(path):
+        return read_header(path).arch
+    kind = architecture_of(authors_weights(read_pickle(path)))
+    return kind.arch if kind else None
 
 
 def _check_scale(init: Path, features: ViewFeatures) -> None:

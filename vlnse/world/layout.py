@@ -37,5 +37,10 @@ def find_split(data: Path, split: str) -> tuple[str, Path]:
     raise InputError(f"{split!r} is neither a file nor a split in {data}. {known}. {remedy}")
 
 
+def places_file(site: Path) -> Path:
+    """A folder that has it is a site: one building, whose graph `vlnse site map` made."""
+    return site / "places.yaml"
+
+
 def _name(file: Path) -> str:
     return Path(file.name.removesuffix(".gz")).stem.removeprefix("R2R_")

@@ -14,8 +14,9 @@ from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
 from vlnse.world.annotations import read_episodes
 from vlnse.world.episodes import Episode
-from vlnse.world.graph import Graph, load_graph
-from vlnse.world.layout import find_split
+from vlnse.world.graph import Graph, graph_file, load_graph
+from vlnse.world.layout import find_split, places_file
+from vlnse.world.routes import route_of
 
 # R2R's paths in a building grow with its viewpoints up to about this many, and then level off.
 # Changing it would move buildings between the halves that saved results name.
@@ -30,6 +31,7 @@ class Split:
     episodes: list[Episode]
     graphs: Mapping[str, Graph]  # by scan
     has_goals: bool  # False for a test split, whose paths hold only the start
+    of_site: bool = False  # its file lies in a site's folder
 
     @cached_property
     def scans(self) -> list[str]:
@@ -92,7 +94,11 @@ def load_split(
             blank += 1
             continue
         if episode.scan not in graphs:
-            graphs[episode.scan] = load_graph(data, episode.scan)
+            # A split from another data folder, such as a site's, brings its own graphs.
+            elsewhere = (
+                graph_file(file.parent, episode.scan).exists() > graph_file(data, episode.scan).exists()
+            )
+            graphs[episode.scan] = load_graph(file.parent if elsewhere else data, episode.scan)
         without_goal += len(episode.path) == 1
         episodes.append(_on_graph(episode, graphs[episode.scan], fill_paths, file))
 
@@ -102,26 +108,32 @@ def load_split(
         note(f"{file}: left out {blank:,} episodes that have no instruction.")
     if not fill_paths:
         _check_scorable(episodes, without_goal, file)
-    return Split(name, episodes, graphs, has_goals=without_goal < len(episodes))
+    return Split(name, episodes, graphs, without_goal < len(episodes), places_file(file.parent).exists())
 
 
 def halves(split: Split) -> tuple[Split, Split]:
-    """Two parts with no building in common.
+    """Two parts with no building in common, or with no route in common if there is only one building.
 
     Only the graphs decide, so that R2R and R4R files over the same buildings are divided alike.
     """
-    if len(split.scans) < 2:
-        raise InputError(f"Split {split.name} has one building, so it has no halves. Use a larger split.")
     sizes = {scan: len(split.graphs[scan].viewpoints) for scan in split.scans}
     totals = {"a": 0, "b": 0}
     side = {}
     for scan in sorted(split.scans, key=lambda scan: -sizes[scan]):
         side[scan] = min(totals, key=totals.__getitem__)
         totals[side[scan]] += min(sizes[scan], _FULL_BUILDING)
+
+    def half_of(episode: Episode) -> str:
+        return side[episode.scan] if len(side) > 1 else "ab"[int(route_of(episode), 16) % 2]
+
     a, b = (
-        replace(split.subset(e for e in split.episodes if side[e.scan] == half), name=f"{split.name}:{half}")
+        replace(split.subset(e for e in split.episodes if half_of(e) == half), name=f"{split.name}:{half}")
         for half in "ab"
     )
+    if not (a.episodes and b.episodes):
+        raise InputError(
+            f"Split {split.name} has one building and too few routes to halve. Use a larger split."
+        )
     return a, b
 
 

@@ -26,7 +26,11 @@ def command(
     metric: Annotated[Literal["sr", "spl"], Option(help="What to maximise. The other breaks ties.")] = "sr",
     vote: Annotated[Literal["sum", "mean-probability"], Option(help="How members' scores combine.")] = "sum",
     holdout: Annotated[
-        bool, Option("--holdout", help="Choose on half of the split's buildings, and report on the others.")
+        bool,
+        Option(
+            "--holdout",
+            help="Choose on half of the buildings, or of one building's routes; report on the rest.",
+        ),
     ] = False,
     report_on: Annotated[
         str | None, Option(help="Choose on all of --split, and report on this split.")

@@ -23,8 +23,8 @@ def map_(
     from vlnse.site.coverage import areas, coverage
     from vlnse.site.drawing import draw_site
     from vlnse.site.mapping import drawing_file, map_site
-    from vlnse.site.places import places_file
     from vlnse.site.waypoints import COVER
+    from vlnse.world.layout import places_file
 
     site, graph, earlier = map_site(map_file, out, robot_radius)
     covered = coverage(site)

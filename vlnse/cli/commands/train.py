@@ -21,7 +21,9 @@ def command(
     data: Data,
     features_file: Features,
     out: RunFolder,
-    arch: Annotated[str | None, Option(help="prevalent, oscar, past-action or envdrop.")] = None,
+    arch: Annotated[
+        str | None, Option(help="prevalent, oscar, past-action or envdrop.  [default: that of --init]")
+    ] = None,
     preset: Annotated[str | None, Option(help="paper, small or tiny.")] = None,
     config_file: Annotated[
         Path | None, Option("--config", help="Settings over the preset's: TOML or JSON.")
@@ -32,7 +34,7 @@ def command(
         str | None, Option(help="Chooses the snapshots; val_unseen:a is a fixed half.  [default: val_unseen]")
     ] = None,
     augmented: Annotated[
-        str | None, Option(help="A split whose batches alternate with the real ones.")
+        str | None, Option(help="A split whose batches alternate with the real ones, such as a site's file.")
     ] = None,
     init: Annotated[
         str | None, Option(help="Start from a member, pretraining weights, or a BERT by name.")
@@ -51,7 +53,7 @@ def command(
     """Train a policy, keeping one snapshot from each period. Runs data-parallel under torchrun."""
     from vlnse.base.distributed import process_group
     from vlnse.training.config import chosen_settings, resolve_config
-    from vlnse.training.setup import set_up
+    from vlnse.training.setup import architecture_to_continue, set_up
     from vlnse.training.trainer import train
     from vlnse.world.features import open_features
 
@@ -70,6 +72,8 @@ def command(
         seed=seed,
         language=language,
     )
+    if "arch" not in chosen and isinstance(chosen.get("init"), str):
+        chosen["arch"] = architecture_to_continue(chosen["init"])
     config = resolve_config(chosen)
     with process_group() as group:
         chosen_device = group.device(device)
