@@ -1,19 +1,26 @@
 import json
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.commands import run_json
+from tests.members import make_member
 from vlnse.base.distributed import Group
 from vlnse.members.loading import load_members
 from vlnse.members.snapshot import save_snapshot
+from vlnse.report.page import write_report
+from vlnse.report.study import Options, study
+from vlnse.report.subject import load_subject
 from vlnse.search import findings
 from vlnse.search.run import search
 from vlnse.search.sources import find_contenders
 from vlnse.search.strategy import Settings, ranked
 from vlnse.world.features import open_features
 from vlnse.world.splits import halves, load_split
+from vlnse.world.text import tokenizer_from_texts
 
 MARKUP = """</script><img src=x onerror="document.title='ran'"> <b>Walk</b> &amp; {{ 7 * 7 }} <!-- 去厨房"""
 
@@ -63,3 +70,35 @@ def made(world, trained_run, tmp_path_factory):
         features=features,
         markup=MARKUP,
     )
+
+
+@pytest.fixture(scope="session")
+def seeded_report(world, tmp_path_factory):
+    """Makes the report of members with seeded weights, on a dozen episodes."""
+    split, features = load_split(world.data, "val_unseen"), open_features(world.features)
+    split = split.subset(split.episodes[:: len(split.episodes) // 12])
+    text = [episode.instruction for episode in split.episodes]
+
+    @cache
+    def make(arch, count):
+        folder, tokenizer = tmp_path_factory.mktemp(arch), tokenizer_from_texts("word-pieces", text, 1)
+        for seed in range(count):
+            member = make_member(
+                arch, width=features.width, seed=seed, vocab_size=tokenizer.size, max_moves=6
+            )
+            save_snapshot(folder / f"{arch}-{seed}.safetensors", replace(member, tokenizer=tokenizer))
+        (folder / "all.json").write_text(
+            json.dumps({"members": sorted(each.name for each in folder.iterdir())})
+        )
+        subject = load_subject(folder / "all.json")
+        report = study(subject, split, features, torch.device("cpu"), Options(line_points=0))
+        write_report(folder / "report.html", report)
+        return SimpleNamespace(
+            page=folder / "report.html",
+            report=report,
+            members=subject.members,
+            split=split,
+            features=features,
+        )
+
+    return make

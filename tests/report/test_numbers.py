@@ -1,6 +1,7 @@
 """The report's numbers, each worked out again in the plainest way."""
 
 import json
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_an_edited_file_loses_the_search_and_the_held_out_label(made, tmp_path):
     file = json.loads(made.ensemble.read_text())
     file["members"] = [str(made.ensemble.parent / file["members"][0]["path"])]
     (tmp_path / "one.json").write_text(json.dumps(file))
-    subject, few = load_subject(tmp_path / "one.json"), made.split.subset(made.split.episodes[:6])
+    subject, few = load_subject(tmp_path / "one.json"), made.split.subset(made.split.episodes[1:7])
     report = study(subject, few, made.features, CPU, Options(episodes=0, episode_ids=[few.episodes[3].id]))
     assert (report.search, report.line, report.comparison.held_out) == (None, None, False)
     assert [each.id for each in report.viewer.episodes] == [few.episodes[3].id]
@@ -114,3 +115,23 @@ def test_bad_options_are_refused_before_any_walk(made):
 def test_long_is_the_papers_15_on_r2r_and_more_on_r4r(made, viewpoints, limit, expected):
     split = made.split.subset([replace(made.split.episodes[0], path=("a",) * viewpoints)])
     assert long_moves(split, limit) == expected
+
+
+def test_a_duets_moves_are_not_its_hops(seeded_report):
+    made, decisions = seeded_report("duet", 2), defaultdict(list)
+
+    def watch(place, outcome):
+        decisions[place].append((outcome.state.space.seen.viewpoint, outcome.decide(6)))
+
+    walks = evaluate(torch_ensemble(made.members), made.split, made.features, on_step=watch).walks
+    moves = [sum(not decision.stop for _, decision in decisions[place]) for place in range(len(walks))]
+    assert moves != [len(walk) - 1 for walk in walks]
+    assert [each.ensemble.moves for each in made.report.viewer.episodes] == moves
+    assert made.report.ensemble.long_navigations.count == sum(
+        each >= made.report.long_moves for each in moves
+    )
+    for place, episode in enumerate(made.report.viewer.episodes):
+        names = made.report.viewer.maps[episode.scan].viewpoints
+        for step, (viewpoint, decision) in zip(episode.steps, decisions[place], strict=True):
+            assert names[episode.ensemble.viewpoints[step.at]] == viewpoint
+            assert [names[each] for each in step.options] == list(decision.options)

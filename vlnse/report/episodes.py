@@ -1,31 +1,41 @@
 """What the episode viewer draws. Viewpoints are numbered as in their building's graph."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vlnse.base.arrays import Bools
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import Record
+from vlnse.ensemble.action_space import Decision
 from vlnse.ensemble.engine import Outcome
-from vlnse.evaluation.walks import Evaluation
+from vlnse.report.walked import Walked
 from vlnse.world.graph import Graph
-from vlnse.world.metrics import Scores
+from vlnse.world.metrics import SUCCESS_RADIUS
 from vlnse.world.splits import Split
 
 
+# Fields with defaults are those that a report of version 1 lacks.
 class Step(Record):
-    """The choices are the viewpoint's neighbours, in the order of `Map.neighbours`, then STOP."""
+    """Scores follow `options`, and end with STOP's."""
 
     vote: list[float]
     member_scores: list[list[float]]
     attention: list[float]  # to each word
+    at: int | None = None  # where in the walk's viewpoints it was taken. In version 1, the step's own number
+    options: list[int] | None = None  # in version 1, the viewpoint's `Map.neighbours`
+    path: list[int] | None = None  # the way to the choice; on STOP, any way back
+    stop_reason: str | None = None
+    confidence: float | None = None
 
 
 class Walk(Record):
     viewpoints: list[int]
     success: bool
     error: float
+    moves: int | None = None  # a DUET's move may pass several viewpoints, and its walk back is no move
 
 
 class Shown(Record):
@@ -36,6 +46,7 @@ class Shown(Record):
     members: list[Walk]  # each on its own
     ensemble: Walk
     steps: list[Step]  # of the ensemble
+    near_goal: list[int] = []  # where a walk must end to succeed
 
 
 class Map(Record):
@@ -65,33 +76,38 @@ def sample(differ: Bools, count: int) -> set[int]:
     return set(list(dict.fromkeys([*differing.tolist(), *order.tolist()]))[:count])
 
 
-def step_of(outcome: Outcome) -> Step:
-    def rounded(values: np.ndarray) -> np.ndarray:
-        return values.astype(float).round(3)
+def rounded(values: ArrayLike) -> Any:
+    return np.asarray(values, float).round(3).tolist()
 
+
+def step_of(outcome: Outcome, decision: Decision, graph: Graph, earlier: Sequence[Step]) -> Step:
     return Step(
-        vote=rounded(outcome.scores).tolist(),
-        member_scores=rounded(outcome.member_scores).tolist(),
-        attention=rounded(outcome.attention()).tolist(),
+        vote=rounded(outcome.scores),
+        member_scores=rounded(outcome.member_scores),
+        attention=rounded(outcome.attention()),
+        at=sum(len(step.path or ()) for step in earlier),
+        options=[graph.index[each] for each in decision.options],
+        path=[graph.index[each] for each in decision.path],
+        stop_reason=decision.stop_reason,
     )
 
 
-def viewer(
-    split: Split, steps: dict[int, list[Step]], walked: Sequence[tuple[Evaluation, list[Scores]]]
-) -> Viewer:
+def viewer(split: Split, steps: dict[int, list[Step]], walked: Sequence[Walked]) -> Viewer:
     """`walked` has each member's walks, and last the ensemble's."""
     episodes = []
     for place in sorted(steps):
         episode = split.episodes[place]
         *members, ensemble = (
             Walk(
-                viewpoints=[pose.viewpoint for pose in evaluation.walks[place]],
-                success=bool(scores[place].sr),
-                error=round(scores[place].ne, 2),
+                viewpoints=[pose.viewpoint for pose in each.evaluation.walks[place]],
+                success=bool(each.succeeded[place]),
+                error=round(each.scores[place].ne, 2),
+                moves=each.moves.item(place),
             )
-            for evaluation, scores in walked
+            for each in walked
         )
-        path = [split.graphs[episode.scan].index[viewpoint] for viewpoint in episode.path]
+        graph = split.graphs[episode.scan]
+        path = [graph.index[viewpoint] for viewpoint in episode.path]
         episodes.append(
             Shown(
                 id=episode.id,
@@ -101,6 +117,7 @@ def viewer(
                 members=members,
                 ensemble=ensemble,
                 steps=steps[place],
+                near_goal=np.flatnonzero(graph.distances[path[-1]] < SUCCESS_RADIUS).tolist(),
             )
         )
     scans = sorted({episode.scan for episode in episodes})

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlnse.base.arrays import Bools
+from vlnse.base.arrays import Bools, Ints
 from vlnse.base.files import Record
 from vlnse.ensemble.engine import Outcome
 from vlnse.ensemble.vote import softmax
-from vlnse.evaluation.walks import Evaluation
 from vlnse.world.splits import Split
 
 
@@ -86,8 +85,8 @@ def long_moves(split: Split, max_moves: int) -> int:
     return min(max_moves, math.ceil(2.5 * max(len(episode.path) - 1 for episode in split.episodes)))
 
 
-def long_navigations(evaluation: Evaluation, succeeded: Bools, moves: int) -> LongNavigations:
-    long = np.array([len(walk) > moves for walk in evaluation.walks])
+def long_navigations(moves: Ints, succeeded: Bools, least: int) -> LongNavigations:
+    long = moves >= least
     return LongNavigations(count=int(long.sum()), failed=int((long & ~succeeded).sum()))
 
 

@@ -2,14 +2,20 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vlnse.base.files import atomic, check_output, first_bytes, holds_keys, write_json
 from vlnse.report.charts import line_chart, search_chart
+from vlnse.report.episodes import Shown
 from vlnse.report.record import Report
+from vlnse.world.metrics import SUCCESS_RADIUS
 
 _POLICY = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
 
@@ -31,10 +37,45 @@ def _is_page(path: Path) -> bool:
 
 
 def render(report: Report) -> str:
-    style, script = (
-        (files(__package__) / "templates" / name).read_text(encoding="utf-8")
-        for name in ("page.css", "viewer.js")
+    viewer = report.viewer.model_dump() | {
+        "names": [each.name for each in report.members],
+        "vote": report.vote,
+        "filters": _filters(report.viewer.episodes),
+        "success_radius": SUCCESS_RADIUS,
+    }
+    return fill(
+        "page.html",
+        report=report,
+        viewer=viewer,
+        line_chart=report.line and line_chart(report.line, report.ensemble.metrics["sr"]),
+        search_chart=report.search and search_chart(report.search),
     )
+
+
+def _filters(episodes: Sequence[Shown]) -> dict[str, tuple[str, list[bool]]]:
+    """By its name in the page's address: a filter's label, and whether each episode passes it."""
+    ensemble = np.array([each.ensemble.success for each in episodes], bool)
+    some, every = (
+        np.array([count(walk.success for walk in each.members) for each in episodes], bool)
+        for count in (any, all)
+    )
+    filters = {
+        "differ": ("members' outcomes differ", some & ~every),
+        "fails": ("ensemble fails", ~ensemble),
+        "saved": ("ensemble succeeds, a member fails", ensemble & ~every),
+        "lost": ("ensemble fails, a member succeeds", ~ensemble & some),
+        "all-fail": ("all fail", ~ensemble & ~some),
+    }
+    return {name: (label, passes.tolist()) for name, (label, passes) in filters.items()}
+
+
+def fill(template: str, **values: Any) -> str:
+    """`values` has at least the `viewer`'s data."""
+    style, *scripts = (
+        (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+        for name in ("page.css", "elements.js", "map.js", "step.js", "viewer.js")
+    )
+    script = "\n".join(scripts)
     templates = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -45,12 +86,9 @@ def render(report: Report) -> str:
     templates.filters["count"] = "{:,.0f}".format
     templates.filters["fixed"] = "{:.2f}".format
     templates.filters["percent"] = lambda part, whole: f"{100 * part / whole:.1f}%" if whole else "n/a"
-    return templates.get_template("page.html").render(
-        report=report,
-        viewer=report.viewer.model_dump()
-        | {"names": [each.name for each in report.members], "vote": report.vote},
-        line_chart=report.line and line_chart(report.line, report.ensemble.metrics["sr"]),
-        search_chart=report.search and search_chart(report.search),
+    templates.filters["worst_first"] = partial(sorted, key=lambda each: each.ensemble / each.episodes)
+    return templates.get_template(template).render(
+        values,
         style=style,
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

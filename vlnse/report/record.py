@@ -9,7 +9,7 @@ from vlnse.search.comparison import Interval
 from vlnse.search.results import Table
 from vlnse.search.strategy import Metrics
 
-VERSION = 1
+VERSION = 2
 
 
 class Agent(Record):

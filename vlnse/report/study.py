@@ -4,24 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from vlnse.base.terminal import progress
+from vlnse.ensemble.action_space import Decision
 from vlnse.ensemble.engine import Outcome
-from vlnse.evaluation.local import evaluate
-from vlnse.evaluation.walks import Evaluation
 from vlnse.members.member import Member
 from vlnse.report import episodes, outcomes
 from vlnse.report.line import possible_ends, trace_line
 from vlnse.report.record import Agent, Comparison, Report
 from vlnse.report.subject import Subject
+from vlnse.report.walked import Walked, Watcher, walk_split
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.search.comparison import paired_gain, why_not_held_out
 from vlnse.world.features import ViewFeatures
-from vlnse.world.metrics import summarise
 from vlnse.world.splits import Split
 
 
@@ -31,19 +29,6 @@ class Options:
     episode_ids: Sequence[str] = ()  # shown as well
     line_points: int = 5
     between: tuple[int, int] | None = None
-
-
-class _Walked:
-    def __init__(self, name: str, evaluation: Evaluation):
-        self.name, self.evaluation, self.scores = name, evaluation, evaluation.scores()
-        self.metrics = summarise(self.scores)
-        self.succeeded = np.array([each.sr for each in self.scores], bool)
-
-    def agent(self, long_moves: int) -> Agent:
-        long = outcomes.long_navigations(self.evaluation, self.succeeded, long_moves)
-        return Agent(
-            name=self.name, metrics=self.metrics, long_navigations=long, truncated=self.evaluation.truncated
-        )
 
 
 def study(
@@ -58,12 +43,9 @@ def study(
 
     with progress(split.name, (len(everyone) + len(members) + points) * len(split.episodes)) as advance:
 
-        def walk(name: str, team: Sequence[Member], **hooks: Any) -> _Walked:
+        def walk(name: str, team: Sequence[Member], watch: Watcher | None = None) -> Walked:
             engine = torch_ensemble(team, file.vote, device)
-            done = evaluate(
-                engine, split, features, advance=lambda count: advance(count * len(team)), **hooks
-            )
-            return _Walked(name, done)
+            return walk_split(name, engine, split, features, lambda count: advance(count * len(team)), watch)
 
         singles = [walk(member.name, [member]) for member in everyone]
         alone = singles[: len(members)]
@@ -72,7 +54,7 @@ def study(
             place: [] for place in shown | episodes.sample(outcomes.differ(succeeded), options.episodes)
         }
         meter = outcomes.LikenessMeter(len(members))
-        together = walk(subject.name, members, on_step=partial(_watch, meter, steps))
+        together = walk(subject.name, members, partial(_watch, split, meter, steps))
         metrics = [each.metrics for each in alone]
         line = (
             trace_line(members, metrics, pairs, points, lambda each: walk("", [each]).metrics)
@@ -84,8 +66,8 @@ def study(
     return Report(
         split=split.name,
         vote=file.vote,
-        ensemble=together.agent(long_moves),
-        members=[each.agent(long_moves) for each in alone],
+        ensemble=_agent(together, long_moves),
+        members=[_agent(each, long_moves) for each in alone],
         comparison=_compare(subject, split, together, singles, long_moves),
         differences=outcomes.differences(split, succeeded),
         failure_overlap=outcomes.overlaps(succeeded, together.succeeded),
@@ -94,20 +76,35 @@ def study(
         likeness=meter.result(),
         line=line,
         search=subject.table,
-        viewer=episodes.viewer(split, steps, [(each.evaluation, each.scores) for each in [*alone, together]]),
+        viewer=episodes.viewer(split, steps, [*alone, together]),
     )
 
 
 def _watch(
-    meter: outcomes.LikenessMeter, steps: dict[int, list[episodes.Step]], place: int, outcome: Outcome
+    split: Split,
+    meter: outcomes.LikenessMeter,
+    steps: dict[int, list[episodes.Step]],
+    place: int,
+    outcome: Outcome,
+    decision: Decision,
 ) -> None:
     meter.add(outcome)
     if place in steps:
-        steps[place].append(episodes.step_of(outcome))
+        graph = split.graphs[split.episodes[place].scan]
+        steps[place].append(episodes.step_of(outcome, decision, graph, steps[place]))
+
+
+def _agent(walked: Walked, long_moves: int) -> Agent:
+    return Agent(
+        name=walked.name,
+        metrics=walked.metrics,
+        long_navigations=outcomes.long_navigations(walked.moves, walked.succeeded, long_moves),
+        truncated=walked.evaluation.truncated,
+    )
 
 
 def _compare(
-    subject: Subject, split: Split, together: _Walked, singles: Sequence[_Walked], long_moves: int
+    subject: Subject, split: Split, together: Walked, singles: Sequence[Walked], long_moves: int
 ) -> Comparison:
     selection = subject.provenance.selection if subject.provenance else None
     if selection and subject.single is not None:
@@ -122,7 +119,7 @@ def _compare(
     if caveat is None and subject.single is None:
         caveat = "the single member was chosen on these buildings"
     return Comparison(
-        single=singles[place].agent(long_moves),
+        single=_agent(singles[place], long_moves),
         member=place if place < len(subject.members) else None,
         chosen_on=chosen_on,
         gain=paired_gain(split, together.scores, singles[place].scores),

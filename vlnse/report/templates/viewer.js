@@ -1,141 +1,103 @@
-// The episode viewer. Users' text reaches the page only as text nodes.
-"use strict";
+// Which episode and step the viewer shows. The address holds that, and the controls only mirror it, so
+// that links, Back and reloading all show the same thing.
+const CONTROLS = ["find", "show", "building", "episode", "step", "member"]; // also their names in the address
+const filters = new Map(Object.entries(data.filters));
+const searched = data.episodes.map((each) => `${each.id} ${each.words.join(" ")}`.toLowerCase());
+let view; // each control's value, as text
 
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const SIDE = 520; // of the map, in its own units
-const MARGIN = 2.5; // metres around the paths
-const STOREY = 1.5; // metres up or down, past which a viewpoint is drawn faintly
-
-const successes = (episode) => episode.members.filter((walk) => walk.success).length;
-const FILTERS = {
-  "all": () => true,
-  "members' outcomes differ": (each) => successes(each) > 0 && successes(each) < each.members.length,
-  "ensemble succeeds, a member fails": (each) => each.ensemble.success && successes(each) < each.members.length,
-  "ensemble fails, a member succeeds": (each) => !each.ensemble.success && successes(each) > 0,
-  "all fail": (each) => !each.ensemble.success && successes(each) === 0,
-};
-
-function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS(byId("map").namespaceURI, tag), attributes, children);
-const number = (place) => html("span", { class: "number", title: data.names[place] }, place + 1);
-const letter = (place) => (place < 26 ? String.fromCharCode(65 + place) : String(place + 1));
-
-function drawMap(episode, step, alone) {
-  const map = data.maps[episode.scan];
-  const walked = episode.ensemble.viewpoints;
-  const framed = [...episode.path, ...alone, ...walked.flatMap((each) => [each, ...map.neighbours[each]])];
-  const [[left, right], [bottom, top]] = [0, 1].map((axis) => {
-    const values = framed.map((each) => map.positions[each][axis]);
-    return [Math.min(...values), Math.max(...values)];
-  });
-  const scale = SIDE / (Math.max(right - left, top - bottom) + MARGIN);
-  const at = (viewpoint) => {
-    const [x, y] = map.positions[viewpoint];
-    return [SIDE / 2 + (x - (left + right) / 2) * scale, SIDE / 2 - (y - (bottom + top) / 2) * scale];
-  };
-  const here = walked[step];
-  const storey = (each) => (Math.abs(map.positions[each][2] - map.positions[here][2]) > STOREY ? " elsewhere" : "");
-  const line = (kind, viewpoints) => svg("polyline", { class: kind, points: viewpoints.map(at).join(" ") });
-  const dot = (kind, viewpoint, r) =>
-    svg("circle", { class: kind, cx: at(viewpoint)[0], cy: at(viewpoint)[1], r }, svg("title", {}, map.viewpoints[viewpoint]));
-  const text = (kind, viewpoint, words, down) =>
-    svg("text", { class: kind, x: at(viewpoint)[0], y: at(viewpoint)[1] + down }, words);
-
-  byId("map").setAttribute("viewBox", `0 0 ${SIDE} ${SIDE}`);
-  byId("map").replaceChildren(
-    ...map.neighbours.flatMap((others, one) =>
-      others.filter((other) => other > one).map((other) => line("edge" + (storey(one) || storey(other)), [one, other]))),
-    ...map.positions.map((_, each) => dot("viewpoint" + storey(each), each, 3)),
-    line("true", episode.path),
-    line("ahead", walked.slice(step)),
-    line("walked", walked.slice(0, step + 1)),
-    line("alone", alone),
-    ...map.neighbours[here].flatMap((each, place) => [dot("choice", each, 10), text("", each, letter(place), 0)]),
-    dot("here", here, 9),
-    text("label", episode.path[0], "start", -19),
-    text("label", episode.path.at(-1), "goal", 19),
-  );
+function readAddress() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  view = Object.fromEntries(CONTROLS.map((name) => [name, given.get(name) ?? ""]));
+  if (!filters.has(view.show)) view.show = "";
 }
 
-function drawVotes(episode, step) {
-  const { vote, member_scores: members } = episode.steps[step];
-  const [here, next] = episode.ensemble.viewpoints.slice(step);
-  const choices = data.maps[episode.scan].neighbours[here];
-  const taken = next === undefined ? choices.length : choices.indexOf(next);
-  const cell = (scores, place) =>
-    html("td", { class: scores[place] === Math.max(...scores) ? "best" : "" }, scores[place].toFixed(2));
-  byId("votes").replaceChildren(
-    html("tr", {}, html("th", {}, "choice"), ...members.map((_, place) => html("th", {}, number(place))),
-      html("th", {}, data.vote === "sum" ? "sum" : "mean probability")),
-    ...vote.map((_, place) =>
-      html("tr", { class: place === taken ? "taken" : "" }, html("th", {}, place < choices.length ? letter(place) : "STOP"),
-        ...[...members, vote].map((scores) => cell(scores, place)))),
-  );
+const address = (values) => "#" + new URLSearchParams(Object.entries(values).filter(([, value]) => value));
+
+// An episode whose id is exactly what was typed comes first.
+function matching() {
+  const words = view.find.toLowerCase().split(/\s+/);
+  const isNamed = (each) => each.id === view.find.trim();
+  return data.episodes
+    .filter((each, place) => words.every((word) => searched[place].includes(word))
+      && (!view.show || filters.get(view.show)[1][place]) && (!view.building || each.scan === view.building))
+    .sort((one, other) => isNamed(other) - isNamed(one));
 }
 
-function drawInstruction(episode, step) {
-  const { attention } = episode.steps[step];
-  const most = Math.max(...attention) || 1;
-  const words = episode.words.map((word, place) =>
-    html("span", { style: `background: rgba(255, 190, 40, ${attention[place] / most})`, title: `${(100 * attention[place]).toFixed(1)}%` }, word));
-  byId("instruction").replaceChildren(...words.flatMap((word, place) => (place ? [" ", word] : [word])));
-}
-
-function drawEndings(episode) {
-  const row = (walk, attributes, ...name) =>
-    html("tr", attributes, html("th", {}, ...name),
-      html("td", { class: walk.success ? "" : "failed" }, walk.success ? "succeeds" : "fails"),
-      html("td", {}, walk.viewpoints.length - 1), html("td", {}, walk.error.toFixed(1)));
-  byId("endings").replaceChildren(
-    html("tr", {}, ...["", "", "moves", "NE m"].map((label) => html("th", {}, label))),
-    ...episode.members.map((walk, place) => row(walk, {}, number(place), " ", data.names[place])),
-    row(episode.ensemble, { class: "total" }, "Ensemble"),
-  );
+function whyNothing() {
+  if (view.episode) return `Episode ${view.episode} is not in this page's sample. If it exists, make the report again with --episode ${view.episode}`;
+  const hint = view.find.trim() ? " If that is an id, --episode adds the episode to a report." : "";
+  return `No episode in this page's sample matches.${hint}`;
 }
 
 function draw() {
-  const episode = data.episodes[byId("episode").value];
-  byId("shown").hidden = !episode;
+  const listed = matching();
+  const episode = view.episode ? data.episodes.find((each) => each.id === view.episode) : listed[0];
+  if (episode && !listed.includes(episode)) listed.unshift(episode); // a link outranks the filters
+  const summary = (each) => `${each.id}: ${each.words.slice(0, 5).join(" ")}`.slice(0, 70);
+  byId("episode").replaceChildren(...listed.map((each) => new Option(summary(each), each.id)));
+  for (const name of ["find", "show", "building", "member"]) byId(name).value = view[name];
+  byId("episode").value = episode?.id ?? "";
+  byId("shown").hidden = byId("link").hidden = !episode;
+  byId("message").hidden = Boolean(episode);
+  byId("message").textContent = episode ? "" : whyNothing();
   if (!episode) return;
-  const last = episode.steps.length - 1;
-  byId("step").max = last;
-  const step = byId("step").valueAsNumber;
-  byId("back").disabled = step === 0;
-  byId("forward").disabled = step === last;
-  const atLimit = step === last && episode.ensemble.viewpoints.length > episode.steps.length;
-  byId("position").textContent = `Step ${step + 1} of ${last + 1}${atLimit ? ", the limit" : ""}`;
-  drawMap(episode, step, episode.members[byId("alone").value]?.viewpoints ?? []);
+
+  const last = episode.steps.length;
+  const place = Math.max(1, Math.min(parseInt(view.step) || 1, last));
+  const step = episode.steps[place - 1];
+  Object.assign(byId("step"), { max: last, value: place });
+  // A button that is really disabled would lose the keyboard's focus.
+  byId("back").ariaDisabled = place <= 1;
+  byId("forward").ariaDisabled = place >= last;
+  byId("position").textContent = `Step ${place} of ${last}`;
+  byId("link").href = address({ ...view, episode: episode.id, step: place });
+  drawInstruction(episode, step.attention);
+  drawMap(episode, step, episode.members[view.member - 1]?.viewpoints ?? []);
+  drawDecision(episode, step);
   drawVotes(episode, step);
-  drawInstruction(episode, step);
   drawEndings(episode);
 }
 
-function goTo(step) {
-  byId("step").value = step;
+// Back undoes a change of episode or filter. It skips single steps and letters.
+function change(values, isNewEntry) {
+  Object.assign(view, values);
   draw();
+  const whole = address({ ...view, episode: view.episode || byId("episode").value });
+  history[isNewEntry ? "pushState" : "replaceState"](null, "", whole);
 }
 
-function listEpisodes() {
-  const wanted = FILTERS[byId("filter").value];
-  byId("episode").replaceChildren(
-    ...data.episodes.flatMap((each, place) => (wanted(each) ? [new Option(`${each.id} in ${each.scan}`, place)] : [])));
-  goTo(0);
+function followAddress() {
+  readAddress();
+  draw();
+  if (location.hash.includes("=")) byId(view.episode && !byId("shown").hidden ? "shown" : "viewer").scrollIntoView();
 }
 
-for (const [label, wanted] of Object.entries(FILTERS)) {
-  byId("filter").add(new Option(`${label} (${data.episodes.filter(wanted).length})`, label));
+function stepBy(count) {
+  byId("step").stepUp(count);
+  change({ step: byId("step").value }, false);
 }
-byId("alone").append(new Option("no member", ""), ...data.names.map((name, place) => new Option(`${place + 1} ${name}`, place)));
-byId("filter").onchange = listEpisodes;
-byId("episode").onchange = () => goTo(0);
-byId("alone").onchange = byId("step").oninput = draw;
-byId("back").onclick = () => goTo(byId("step").valueAsNumber - 1);
-byId("forward").onclick = () => goTo(byId("step").valueAsNumber + 1);
-listEpisodes();
+
+const fromTheStart = { episode: "", step: "" };
+const buildings = [...new Set(data.episodes.map((each) => each.scan))].sort();
+byId("show").append(new Option(`all (${data.episodes.length})`, ""),
+  ...[...filters].map(([name, [label, passes]]) => new Option(`${label} (${passes.filter(Boolean).length})`, name)));
+byId("building").append(new Option("any", ""), ...buildings.map((each) => new Option(each, each)));
+byId("member").append(new Option("no member", ""), ...data.names.map((name, place) => new Option(`${place + 1} ${name}`, place + 1)));
+
+byId("find").oninput = ({ target }) => change({ find: target.value, ...fromTheStart }, !view.find);
+byId("show").onchange = byId("building").onchange = ({ target }) => change({ [target.id]: target.value, ...fromTheStart }, true);
+byId("episode").onchange = ({ target }) => change({ episode: target.value, step: "" }, true);
+byId("member").onchange = byId("step").oninput = ({ target }) => change({ [target.id]: target.value }, false);
+byId("back").onclick = () => stepBy(-1);
+byId("forward").onclick = () => stepBy(1);
+for (const link of document.querySelectorAll("nav a")) {
+  link.onclick = (event) => { // going to a section must not drop the episode from the address
+    event.preventDefault();
+    fill(byId(link.hash.slice(1)), { tabindex: -1 }, []).focus({ preventScroll: true });
+    byId(link.hash.slice(1)).scrollIntoView();
+  };
+}
+addEventListener("hashchange", followAddress);
+addEventListener("resize", draw);
+addEventListener("load", followAddress); // again, now that the charts have their heights
+followAddress();
