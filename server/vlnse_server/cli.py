@@ -1,6 +1,5 @@
 """The `vlnse-server` command."""
 
-import asyncio
 import os
 import signal
 import sys
@@ -89,6 +88,8 @@ def serve(
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
+    import uvloop
+
     from vlnse.runtimes.ort import silence_log
     from vlnse_client.tuning import tune_for_messages
     from vlnse_server.logs import configure_logs
@@ -126,7 +127,7 @@ def serve(
         sys.stderr.flush()
         os._exit(0)  # an orderly exit would wait for a hung batch, or a reload
 
-    asyncio.run(serve_and_exit())
+    uvloop.run(serve_and_exit())  # asyncio's own loop costs a tenth of a small model's step more
 
 
 def _only(paths: list[Path] | None, option: str) -> Path | None:

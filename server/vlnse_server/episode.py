@@ -43,11 +43,12 @@ class Episode:
         self._started.max_whole_bytes = SMALL_REQUEST_BYTES
         self._inbox = Inbox(stream, replica.guard, limits, start.sends_pieces)
         tokens = self._instruction.length
-        host, gpu = self._charge(Footprint(tokens * bundle.bytes_per_token, 2 * bundle.state_bytes, 0))
+        host, gpu = self._charge(tokens * bundle.bytes_per_token + 2 * bundle.state_bytes, 0)
         self._reservation = Reservation(
             host, tokens * bundle.seconds_per_token, start.HasField("replay"), gpu, bundle.tables
         )
-        self._states: list[EpisodeState] = []  # before the last step, which may be taken back, and after it
+        # After the last step, and before it, since it may be taken back.
+        self._states: list[tuple[EpisodeState, Footprint]] = []
 
     async def run(self) -> NoReturn:
         """It ends by raising StreamEnded or Refused."""
@@ -69,7 +70,7 @@ class Episode:
         # Replays take turns with new episodes, so a long queue of those does not hold them up.
         job = Job(bundle.starts, kind, self._instruction.length, returns=True)
         state, _ = await replica.scheduler.run(job, bundle.ensemble.start_work, self._instruction)
-        self._keep(state)
+        self._keep(None, state)
         replica.admission.started(reservation)
         replica.metrics.start_seconds.observe(time.monotonic() - began)
         replica.metrics.episodes[kind].inc()
@@ -122,26 +123,24 @@ class Episode:
         replica.metrics.disagreement.observe(1 - decision.agreement)
         return reply
 
-    def _keep(self, *states: EpisodeState) -> None:
-        memories, recurrent, shared = zip(*map(self._bundle.ensemble.footprint, states), strict=True)
-        # States share their memory of the text.
-        charge = self._charge(Footprint(memories[0], sum(recurrent), sum(shared)))
+    def _keep(self, before: EpisodeState | None, after: EpisodeState) -> None:
+        new = self._bundle.ensemble.footprint(after)
+        states = [(after, new), *(kept for kept in self._states if kept[0] is before)]
+        old = states[-1][1]  # the two share their memory of the text
+        charge = self._charge(new.memory + new.state + old.state, new.shared + old.shared)
         self._replica.admission.resize(self._reservation, *charge)
-        self._states = list(states)
+        self._states = states
 
-    def _charge(self, held: Footprint) -> tuple[int, int]:
+    def _charge(self, tensors: int, observations: int) -> tuple[int, int]:
         """Bytes in main memory and on the GPU. Room for usual observations is kept from the start."""
-        host, tensors = (
-            STREAM_BYTES + max(held.shared, self._bundle.observation_bytes),
-            held.memory + held.state,
-        )
+        host = STREAM_BYTES + max(observations, self._bundle.observation_bytes)
         return (host, tensors) if self._bundle.ensemble.on_device else (host + tensors, 0)
 
     def _state_before(self, number: int) -> EpisodeState:
-        following = self._states[-1].steps + 1
+        following = self._states[0][0].steps + 1
         # Past the cap each step replaces the last, which bounds the state and the length of a replay.
         number = min(number or following, self._limits.max_steps + 1)
-        for state in self._states:
+        for state, _ in self._states:
             if state.steps == number - 1:
                 return state
         raise invalid(f"Step {number} is out of order: the next is {following}.")

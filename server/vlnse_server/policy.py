@@ -97,7 +97,7 @@ class Queue:
         self.size += job.size
 
     def remove(self, job: Job) -> None:
-        if job in (own := self.turns.get(job.owner, deque())):
+        if (own := self.turns.get(job.owner)) and job in own:
             own.remove(job)
             self.count -= 1
             self.size -= job.size

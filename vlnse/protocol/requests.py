@@ -96,14 +96,11 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Req
         angles += (heading, elevation)
         rows.append(row)
     features = np.ndarray((len(rows), width), FLOAT32, b"".join(rows))
-    if not _is_finite(features):
-        name = ids[np.isfinite(features).all(1).argmin()]
-        raise invalid(f"The features of candidate {name!r} are not finite: they hold NaN or infinity.")
-    for views in (features, panorama):
-        if views is not None and (fault := loaded.spec.features.scale_fault(views)):
-            raise invalid(
-                f"The features are not on the members' scale: {fault}. Check how they are computed."
-            )
+    if not _is_plainly_sound(features, loaded):
+        if not (finite := np.isfinite(features).all(1)).all():
+            name = ids[finite.argmin()]
+            raise invalid(f"The features of candidate {name!r} are not finite: they hold NaN or infinity.")
+        _check_scale(features, loaded)
     both, places = np.array(angles), _read_places(seen, loaded, limits) if loaded.needs_viewpoint else ()
     return Observation(*pose, ids, features, both[::2], both[1::2], panorama, *places)
 
@@ -151,13 +148,21 @@ def _read_panorama(data: bytes, loaded: LoadedEnsemble) -> Floats | None:
     if len(data) != 4 * VIEWS * width:
         raise invalid(f"The panorama has width {len(data) / 4 / VIEWS:.10g}, and the bundle needs {width}.")
     panorama = np.ndarray((VIEWS, width), FLOAT32, data)
-    if not _is_finite(panorama):
-        raise invalid("The panorama is not finite: it holds NaN or infinity.")
+    if not _is_plainly_sound(panorama, loaded):
+        if not np.isfinite(panorama).all():
+            raise invalid("The panorama is not finite: it holds NaN or infinity.")
+        _check_scale(panorama, loaded)
     return panorama
 
 
-def _is_finite(values: Floats) -> bool:
-    return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # twice as quick as all()
+def _is_plainly_sound(views: Floats, loaded: LoadedEnsemble) -> bool:
+    """One quick pass that clears usual steps: all the views together are no larger than one may be."""
+    return bool(np.einsum("nd,nd->", views, views) <= loaded.sound_sum_of_squares)  # NaN is not
+
+
+def _check_scale(views: Floats, loaded: LoadedEnsemble) -> None:
+    if fault := loaded.spec.features.scale_fault(views):
+        raise invalid(f"The features are not on the members' scale: {fault}. Check how they are computed.")
 
 
 def _check_angles(heading: float, elevation: float, candidate: str | None) -> None:

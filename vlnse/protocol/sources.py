@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from vlnse.base.precisions import Precision
 from vlnse.bundle.encoder import OnnxEncoder, open_encoder
 from vlnse.bundle.loading import load_bundle
@@ -24,6 +26,9 @@ class LoadedEnsemble:
         self.precision, self.ensemble, self.encoder, self.spec = precision, ensemble, encoder, ensemble.spec
         self.needs_panorama, self.needs_viewpoint = self.spec.needs_panorama, self.spec.needs_viewpoint
         features = self.spec.features
+        sizes = np.geomspace(1e-6, 1e6, 200, dtype=np.float32)
+        sound = max((size for size in sizes if not features.scale_fault(size.reshape(1, 1))), default=0.0)
+        self.sound_sum_of_squares = float(features.width * sound**2)  # of one view
         if features.encoder:  # its source may be a folder on the trainer's machine, which is private
             features = features.model_copy(update={"encoder": features.encoder | {"source": None}})
         self.features_identity = features.model_dump_json()
