@@ -12,5 +12,6 @@ zeros() { head -c $((4 * width * $1)) /dev/zero | base64 | tr -d '\n'; }
 grpcurl -plaintext -d @ "$address" vlnse.v1.Navigator/Navigate <<END
 {"start": {"instruction": "Pass the sofa and stop."}}
 {"step": {"observation": {"heading": 0.52, "panorama": "$(zeros 36)",
-  "candidates": [{"id": "door", "heading": -0.3, "features": "$(zeros 1)"}]}}}
+  "viewpoint": "hall", "position": {"x": 0, "y": 0},
+  "candidates": [{"id": "door", "heading": -0.3, "features": "$(zeros 1)", "position": {"x": 0.4, "y": 2}}]}}}
 END

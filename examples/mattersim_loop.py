@@ -43,17 +43,20 @@ def place(sim, scan, viewpoint, heading, elevation):
     return sim.getState()[0]
 
 
+def position_of(location):
+    return location.x, location.y, location.z
+
+
 def look_around(sim, scan, viewpoint):
-    """For each neighbour: the view that it is most central in, and its heading and elevation on the map."""
+    """For each neighbour: the view that it is most central in, its angles on the map, and its position."""
     sightings = []
     for view in range(36):
         state = place(sim, scan, viewpoint, view % 12 * TURN, (view // 12 - 1) * TURN)
         for there in state.navigableLocations[1:]:  # the first is where the agent stands
-            angles = state.heading + there.rel_heading, state.elevation + there.rel_elevation
-            sightings.append(
-                (math.hypot(there.rel_heading, there.rel_elevation), there.viewpointId, view, angles)
-            )
-    return {name: (view, *angles) for _, name, view, angles in sorted(sightings, reverse=True)}
+            heading, elevation = state.heading + there.rel_heading, state.elevation + there.rel_elevation
+            off_centre = math.hypot(there.rel_heading, there.rel_elevation)
+            sightings.append((off_centre, there.viewpointId, (view, heading, elevation, position_of(there))))
+    return {name: sighting for _, name, sighting in sorted(sightings, reverse=True)}
 
 
 def main(address, connectivity, features, scan, viewpoint, heading, instruction):
@@ -61,19 +64,23 @@ def main(address, connectivity, features, scan, viewpoint, heading, instruction)
     start = place(sim, scan, viewpoint, float(heading), 0.0)  # it snaps the heading to a view's
     heading, elevation = start.heading, start.elevation
     with Client(address) as client, client.episode(instruction, truncate=True) as episode:
+        print(viewpoint, heading, elevation)
         while True:
-            print(viewpoint, heading, elevation)
             panorama, neighbours = panoramas[viewpoint], look_around(sim, scan, viewpoint)
             candidates = [
-                Candidate(name, towards - heading, rise, panorama[view])
-                for name, (view, towards, rise) in neighbours.items()
+                Candidate(name, towards - heading, rise, panorama[view], position=position)
+                for name, (view, towards, rise, position) in neighbours.items()
             ]
-            decision = episode.step(Observation(heading, elevation, candidates, panorama))
+            here = position_of(sim.getState()[0].location)
+            decision = episode.step(
+                Observation(heading, elevation, candidates, panorama, viewpoint=viewpoint, position=here)
+            )
+            for following in decision.path:  # with a map, it may be long, and a STOP may have a way back
+                view = look_around(sim, scan, viewpoint)[following][0]  # the agent arrives facing this view
+                viewpoint, heading, elevation = following, view % 12 * TURN, (view // 12 - 1) * TURN
+                print(viewpoint, heading, elevation)
             if decision.stop:
                 return
-            viewpoint = decision.candidate
-            view = neighbours[viewpoint][0]  # the agent arrives facing the view that it moved through
-            heading, elevation = view % 12 * TURN, (view // 12 - 1) * TURN
 
 
 if __name__ == "__main__":

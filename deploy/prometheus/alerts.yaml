@@ -61,7 +61,7 @@ groups:
           summary: "The p99 step on {{ $labels.instance }} takes over a second. Add replicas or cores."
 
       - alert: VlnseClientsRejected
-        expr: sum by (cause) (rate(vlnse_refusals_total{job="vlnse", cause=~"unauthenticated|invalid_input|bundle_mismatch"}[5m])) > 0
+        expr: sum by (cause) (rate(vlnse_refusals_total{job="vlnse", cause=~"unauthenticated|invalid_input|message_size|bundle_mismatch"}[5m])) > 0
         for: 15m
         labels: { severity: warning }
         annotations:

@@ -51,7 +51,7 @@ class Admission:
     @property
     def committed_bytes(self) -> int:
         """With the rows of the GPU's tables that episodes have left, which only later ones can use."""
-        return self.nbytes + sum(tables.peak - tables.used for tables in self._tables)
+        return self.nbytes + (sum(each.peak - each.used for each in self._tables) if self._tables else 0)
 
     def admit(self, wanted: Reservation, wait: bool) -> asyncio.Future[None] | None:
         """Take the reservation now, or give a future that ends when its turn comes. Always `release` it."""

@@ -51,3 +51,12 @@ def test_a_fresh_install_runs_the_demo(source, request, tmp_path):
     report = json.loads(succeed("vlnse", "demo", "--json", **outside))
     assert report["sr"] > report["shuffled_sr"]  # the served ensemble follows its instructions
     assert (tmp_path / report["folder"] / "best.bundle/manifest.json").is_file()
+
+
+def test_both_wheels_hold_the_protocol(wheel, tmp_path):
+    succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT / "client")
+    for built in (wheel, *tmp_path.iterdir()):
+        with zipfile.ZipFile(built) as archive:
+            assert (
+                archive.read("vlnse_client/navigator.proto") == (ROOT / "proto/navigator.proto").read_bytes()
+            )

@@ -13,9 +13,10 @@ from benchmarks.painting import make_picture_bundle, saved, scenery
 from tests.members import make_bundle
 from tests.pictures.steps import SHOWING, scores, with_features, with_panorama
 from tests.pictures.support import turned
-from tests.servers import serving
+from tests.servers import serving, wait_until
+from tests.serving.episodes import Script, play, point, port_of, reload
 from vlnse.pictures.projection import cut_panorama
-from vlnse_client import AsyncClient, Candidate, Client, InvalidInput
+from vlnse_client import AsyncClient, Candidate, Client, InvalidInput, observation_from_pose
 
 PHOTO = scenery(64, 32)
 ENCODED = 'vlnse_batch_size_sum{kind="encode"}'
@@ -166,3 +167,52 @@ def test_episodes_that_send_features_go_on_while_pictures_wait(client, picture_s
             answered += bool(waiting and picture_server.metrics()['vlnse_queue_depth{kind="decode"}'])
         assert len(pending.result().scores) == 13
     assert answered >= 2
+
+
+def test_a_step_with_many_pictures_takes_turns_with_other_robots(client, picture_server):
+    photo = saved(PHOTO.resize((3000, 1500)), "JPEG")
+    heavy = replace(
+        with_panorama(None), candidates=[Candidate(str(n), 0, 0, picture=photo) for n in range(64)]
+    )
+    with ThreadPoolExecutor(1) as pool, client.episode("Go.") as slow, client.episode("Go.") as quick:
+        pending = pool.submit(slow.step, heavy, 300)
+        wait_until(lambda: picture_server.metrics()['vlnse_queue_depth{kind="decode"}'] > 40)
+        quick.step(replace(heavy, candidates=heavy.candidates[:1]))
+        assert picture_server.metrics()['vlnse_queue_depth{kind="decode"}'] > 20
+        assert len(pending.result().scores) == 65
+
+
+def test_the_message_limit_follows_the_bundle_through_reloads(picture_bundle, tmp_path):
+    link = point(tmp_path / "live", make_bundle(tmp_path, members=1))
+    seen = with_panorama(saved(PHOTO, "JPEG").ljust(5_000_000, b"\0"))
+    with serving(link) as server, Client(server.address) as client, client.episode("Go.") as earlier:
+        point(link, picture_bundle)
+        assert reload(server)["result"] == "loaded"
+        assert client.describe().limits.max_message_bytes == 32 * 2**20
+        with client.episode("Go.") as later:
+            assert len(later.step(seen).scores) == 6
+            with pytest.raises(InvalidInput, match=r"scale them down\.$"):
+                later.step(with_panorama(bytes(33 * 2**20)))
+        with pytest.raises(InvalidInput, match="no picture encoder"):
+            earlier.step(seen)
+
+
+@pytest.mark.parametrize("arch", ["duet", "hamt"])
+def test_members_with_a_map_or_a_history_take_pictures_and_fail_over(encoder, photos, views, tmp_path, arch):
+    bundle = make_picture_bundle(tmp_path / "bundle", encoder.spec, [arch])
+    places = {"hall": (0, 0, 0), "küche": (3, 1, 0), "door": (-1, 2, 0), "yard": (5, 5, 0)}
+    stops = [("hall", "hall.png", ["küche", "door"]), ("küche", "küche.JPG", ["hall", "yard"])]
+    pictured, plain = [], []
+    for here, file, around in (*stops, stops[0]):
+        waypoints = {name: places[name] for name in around}
+        seen = observation_from_pose(places[here], (0, 0, 0, 1), waypoints, photos / file, math.pi / 2, here)
+        pictured.append(seen)
+        plain.append(replace(seen, panorama_picture=None, panorama=views.panorama("flat", here)))
+    with serving(bundle) as first, Client(first.address) as client:
+        expected = [each.scores for each in play(client, Script("Go.", plain))]
+        with client.episode("Go.") as episode:
+            found = [episode.step(seen).scores for seen in pictured[:2]]
+            first.stop()
+            with serving(bundle, "--port", port_of(first.address)):
+                found.append(episode.step(pictured[2]).scores)
+    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), atol=1e-4)

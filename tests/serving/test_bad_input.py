@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.commands import refusal
+from tests.members import make_member
+from tests.servers import serving
 from tests.serving.episodes import (
     START,
     assert_scores,
@@ -19,9 +21,12 @@ from tests.serving.episodes import (
     port_of,
     raw_stream,
 )
-from vlnse_client import BundleMismatch, Candidate, InvalidInput, Observation
+from vlnse.world.feature_identity import FeatureIdentity, FeatureScale
+from vlnse_client import BundleMismatch, Candidate, Client, InvalidInput, Observation
 from vlnse_client import navigator_pb2 as wire
+from vlnse_client.load.traffic import synthetic_walk
 from vlnse_client.observation import encode_step
+from vlnse_export.bundling import export_members
 
 DOOR = Candidate("door", 0.3, 0.0, np.ones(32))
 
@@ -187,3 +192,68 @@ def test_the_server_refuses_to_start_with_the_cause(server, bundle, tmp_path):
     assert "will not fit" in start("--memory-mb", 50)
     if server.events("ready")[0]["provider"] == "CPUExecutionProvider":
         assert "could not load its CUDA provider" in start("--device", "cuda")
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("走过沙发然后停下", "'走'"),
+        ("Пройдите мимо дивана", "'дивана'"),
+        ("🚪 🛋 🛑", "'🚪'"),
+        ("xqzt wvbn plmk", "'xqzt', 'wvbn', 'plmk'"),
+        ("\u200b\u200b", "has no words"),
+    ],
+)
+def test_an_instruction_that_the_members_cannot_read_is_refused_with_its_words(client, text, named):
+    with pytest.raises(InvalidInput, match=named):
+        client.episode(text)
+    with client.episode(text, allow_unfamiliar=True) as episode:
+        assert named in episode.unfamiliar
+
+
+def test_a_few_unknown_words_are_listed(client):
+    with client.episode("Walk past the Ottoman, and stop by the aquarium.") as episode:
+        assert (episode.unknown_words, episode.unfamiliar) == (["Ottoman", "aquarium"], None)
+
+
+def test_features_far_off_the_members_scale_are_refused_and_the_load_tester_keeps_to_it(tmp_path):
+    features = FeatureIdentity(width=32, scale=FeatureScale(typical=0.01, largest=0.02))
+    export_members([replace(make_member(), features=features)], "sum", bundle := tmp_path / "bundle", {})
+    usual = np.full(32, 0.01)
+    with serving(bundle) as server, Client(server.address) as client, client.episode("go") as episode:
+        for factor in (21, 255, 1e6, 1e30):
+            around = Observation(0, 0, [replace(DOOR, features=usual)], np.tile(factor * usual, (36, 1)))
+            for seen in (with_door(features=factor * usual), around):
+                with pytest.raises(InvalidInput, match="not on the members' scale"):
+                    episode.step(seen)
+        for factor in (0, 1, 19):
+            episode.step(with_door(features=factor * usual))
+        [seen, *_] = synthetic_walk(client.describe(), 4)
+        assert np.sqrt(np.mean(np.square([each.features for each in seen.candidates]))) == pytest.approx(
+            0.01, 0.2
+        )
+        episode.step(seen)
+
+
+def piece(total, data):
+    return wire.Request(piece=wire.Piece(request_bytes=total, data=data)).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("requests", "message"),
+    [
+        ([piece(5 * 2**20, b"a")], "larger than max"),
+        ([encode_step(with_door(features=np.ones(2**21)), 1, 1)], "larger than max"),
+        ([piece(10**6, bytes(10**5))], "first piece"),
+        ([piece(4, b"ab"), piece(0, b"abc")], "announced 4"),
+        ([piece(4, b"ab"), START], "must follow each other"),
+        ([piece(len(piece(1, b"a")), piece(1, b"a"))], "must be a Step"),
+    ],
+    ids=range(6),
+)
+def test_bad_pieces_and_oversized_requests_end_the_stream_and_keep_no_memory(server, requests, message):
+    with raw_stream(server.address) as (send, call), pytest.raises(grpc.RpcError, match=message):
+        for request in (START, *requests):
+            send(request)
+        list(call)
+    assert server.metrics()["vlnse_request_memory_bytes"] == 0

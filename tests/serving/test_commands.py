@@ -1,9 +1,13 @@
+import os
 import signal
 import subprocess
 import time
 
+import pytest
+
+import vlnse
 from benchmarks.servers import load
-from tests.commands import command_line, refusal, run
+from tests.commands import command_line, refusal, run, run_json
 from tests.servers import serving, wait_until
 from tests.serving.episodes import free_port
 from vlnse_client.load import run as load_run
@@ -64,3 +68,20 @@ def test_the_sweep_stops_where_a_server_starts_refusing(bundle):
         report = load(server.address, "--sweep", 5000, *flags)
     refused = [trial["rate"] for trial in report["trials"] if trial["errors"]]
     assert report["status"] == 0 and report["best_rate"] < min(refused) <= 1.1 * report["best_rate"]
+
+
+@pytest.mark.parametrize("command", ["vlnse", "vlnse-server", "vlnse-client"])
+def test_every_command_has_the_same_version(command):
+    assert run(command, "--version").stdout == f"{vlnse.__version__}\n"
+
+
+def test_server_options_come_from_the_environment_but_the_clients_insecure_does_not(bundle, tmp_path):
+    env = os.environ | {"VLNSE_MAX_EPISODES": "7", "VLNSE_MAX_QUEUE": "5", "VLNSE_VERSION": "1"}
+    env["VLNSE_BUNDLE"] = str(absent := tmp_path / "no such bundle")
+    with serving(bundle, "--max-queue", 3, env=env) as server:
+        limits = run_json("vlnse-client", "describe", server.address)["limits"]
+    assert (limits["max_episodes"], limits["max_queue"]) == (7, 3)
+    # The bundle does not exist, so these could not listen.
+    env["VLNSE_HOST"] = "0.0.0.0"
+    assert "no authentication" in refusal("vlnse-server", env=env | {"VLNSE_INSECURE": "1"})
+    assert f"{absent} is not a bundle" in refusal("vlnse-server", env=env | {"VLNSE_SERVER_INSECURE": "1"})

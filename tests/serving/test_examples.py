@@ -28,6 +28,10 @@ def test_the_grpcurl_call(server):
 
 
 def test_the_mattersim_loop_walks_as_eval_does(server, tmp_path):
+    check_the_mattersim_loop(server, tmp_path)
+
+
+def check_the_mattersim_loop(server, tmp_path):
     data, features, out = building.write_data(tmp_path), tmp_path / "views.tsv", tmp_path / "walked.json"
     # Strong features of both signs, so that some moves outscore STOP.
     rows = [(scan, name, 100 * (views - 1)) for scan, name, views in building.panoramas(width=32)]
@@ -45,7 +49,7 @@ def test_the_mattersim_loop_walks_as_eval_does(server, tmp_path):
         data / "connectivity",
         features,
     )
-    env = {**os.environ, "PYTHONPATH": f"{Path(__file__).parent / 'stand_in'}:{ROOT}"}
+    env = {**os.environ, "PYTHONPATH": f"{Path(__file__).parent / 'stand_in'}:{ROOT}:{ROOT / 'client'}"}
     lines = output(*command, "house", expected[0][0], 1.5, "go up", env=env).splitlines()
     walked = [
         [name, *(pytest.approx(float(each)) for each in angles)] for name, *angles in map(str.split, lines)
