@@ -140,7 +140,10 @@ class EpisodeBase:
                 if transport.retries is not None and len(errors) > transport.retries * len(
                     transport.addresses
                 ):
-                    raise
+                    latest = errors[-len(transport.addresses) :]  # a server's own word says the most
+                    raise next(
+                        (each for each in latest if not isinstance(each, Unreachable)), error
+                    ) from None
 
     async def _between_rounds(self, rounds: int, errors: list[VlnseError], deadline: float) -> None:
         """Once every address has been tried, give up where trying again is pointless, or else back off."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from vlnse.base.errors import InputError
+from vlnse.base.machine import limit_heaps
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import Version, new_app, run
 from vlnse.cli.options import Device, MinAgreement
@@ -85,6 +86,7 @@ def serve(
 
     Each option can come from the environment instead: VLNSE_MEMORY_MB for --memory-mb, and so on.
     """
+    limit_heaps()
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON

@@ -55,6 +55,13 @@ def reuse_freed_memory(megabytes: int = 64) -> None:
         mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
 
 
+def limit_heaps() -> None:
+    """For entry points. glibc gives each thread a heap, and each heap keeps its own peak for reuse."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        arena_max = -8
+        mallopt(arena_max, max(1, usable_cores() // 4))
+
+
 def return_freed_memory() -> None:
     """glibc keeps what is freed inside its heaps, where a container still counts it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
