@@ -2,11 +2,22 @@
 
 from pathlib import Path
 
-from benchmarks import commands, fleet, overhead, pictures, search, serving, shapes, site, training
+from benchmarks import (
+    commands,
+    fleet,
+    map_growth,
+    overhead,
+    pictures,
+    search,
+    serving,
+    shapes,
+    site,
+    training,
+)
 from vlnse.base.terminal import new_app, run
 
 app = new_app(__doc__)
-for module in (serving, shapes, commands, overhead, pictures, site, training):
+for module in (serving, shapes, map_growth, commands, overhead, pictures, site, training):
     app.command(module.__name__.removeprefix("benchmarks."))(module.main)
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(search.app, name="search")

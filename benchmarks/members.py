@@ -46,10 +46,12 @@ def make_member(
 
 
 def make_full_size(arch: str = "prevalent", seed: int = 0, **settings: Any) -> Member:
-    """At the published sizes, on 2,048-wide features."""
+    """At the published sizes and feature widths."""
     fields = architecture(arch).Config.model_fields
     sizes = {name: field.default for name, field in fields.items() if not field.is_required()}
-    return make_member(arch, width=2048, seed=seed, **sizes | settings)
+    return make_member(
+        arch, width=768 if "panorama_layers" in fields else 2048, seed=seed, **sizes | settings
+    )
 
 
 def make_bundle(

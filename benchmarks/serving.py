@@ -26,9 +26,10 @@ from vlnse.base.precisions import Precision
 from vlnse.bundle.recording import Script
 from vlnse.evaluation.remote import to_client
 from vlnse.members.ensemble_file import read_ensemble_file
-from vlnse.members.loading import load_members
+from vlnse.members.loading import ensemble_spec, load_members
 from vlnse.members.member import Member
 from vlnse.members.snapshot import SUFFIX, save_snapshot
+from vlnse.world.features import open_features
 from vlnse_export.bundling import Options, export_members
 
 CLIENTS = {"cpu": 16, "cuda": 128}
@@ -41,6 +42,7 @@ FORMS = {"cpu": ["fp32", "int8"], "cuda": ["torch-fp32", "torch-fp16", "fp32", "
 
 def main(
     ensemble: Annotated[Path | None, Option(help="By default, four seeded full-size members.")] = None,
+    arch: Annotated[str, Option(help="Of those seeded members.")] = "prevalent",
     device: Literal["cpu", "cuda"] = "cpu",
     forms: Annotated[
         list[str] | None,
@@ -48,7 +50,11 @@ def main(
     ] = None,
     keep: Annotated[Path | None, Option(help="Keep the bundles here, and use those that are there.")] = None,
     workload_file: Annotated[Path | None, Option("--workload", help="See workload.from_file.")] = None,
+    routes: Annotated[
+        tuple[Path, Path, Path] | None, Option(help="ROUTES DATA FEATURES: see workload.along_routes.")
+    ] = None,
     episodes: int = 48,
+    passes: Annotated[int | None, Option(help="Over the episodes, with many clients.")] = None,
     seed: int = 0,
     peer: Annotated[list[str] | None, Option(help="A command that prints rows like ours, as JSON.")] = None,
     plain: bool = True,
@@ -59,11 +65,15 @@ def main(
     if ensemble:
         members = load_members(read_ensemble_file(ensemble).members)
     else:
-        members = [make_full_size(seed=number, vocab_size=30522) for number in range(4)]
+        members = [make_full_size(arch, seed=number, vocab_size=30522) for number in range(4)]
     if workload_file:
         scripts = workload.from_file(workload_file, episodes, seed)
     else:
-        scripts = workload.generated(episodes, members[0].features.width, seed)
+        scripts = workload.generated(episodes, ensemble_spec(members, "sum"), seed)
+    if routes:
+        features = open_features(routes[2], width=members[0].features.width)
+        scripts = workload.along_routes(scripts, *routes[:2], features)
+    passes = passes or PASSES[device]
 
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = keep or Path(scratch)
@@ -71,15 +81,18 @@ def main(
             form: stack.enter_context(serve(members, form, device, folder)) for form in forms or FORMS[device]
         }
         machines = [measure_machine()]
-        ours = {form: time_server(form, server, scripts, device) for form, server in servers.items()}
+        ours = {
+            form: time_server(form, server, scripts, passes, CLIENTS[device])
+            for form, server in servers.items()
+        }
         machines.append(measure_machine())
         others = [list(map(show, time_peer(command))) for command in peer or []]
-        if plain:
+        if plain and {member.policy.arch for member in members} <= {"prevalent", "past-action"}:
             others.append([show(time_plain(members, scripts, batch, device)) for batch in (1, 8)])
         if others:
             machines.append(measure_machine())
             for form, server in servers.items():
-                ours[form] += time_server(form, server, scripts, device)
+                ours[form] += time_server(form, server, scripts, passes, CLIENTS[device])
             machines.append(measure_machine())
 
         gmac, curves = gmac_an_episode(members, scripts), {}
@@ -145,8 +158,10 @@ def timed_row(engine: str, batch: int, rate: float, starts: list[float], steps: 
     }
 
 
-def time_server(form: str, server: RunningServer, scripts: list[Script], device: str) -> list[Row]:
-    loads = [(scripts, 1), (scripts * PASSES[device], CLIENTS[device])]
+def time_server(
+    form: str, server: RunningServer, scripts: list[Script], passes: int, clients: int
+) -> list[Row]:
+    loads = [(scripts, 1), (scripts * passes, clients)]
     return [show({"form": form} | asyncio.run(time_clients(server.address, *load))) for load in loads]
 
 

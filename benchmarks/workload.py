@@ -1,26 +1,34 @@
 """The episodes that every side of the serving benchmark replays."""
 
+import json
 import runpy
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.members import WORDS
 from vlnse.bundle.recording import Script
-from vlnse.bundle.scripts import random_observation
-from vlnse.world.observation import Observation
+from vlnse.bundle.scripts import random_walk
+from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.world.features import ViewFeatures
+from vlnse.world.graph import load_graph
+from vlnse.world.observation import Observation, nearest_view
+from vlnse.world.simulator import Pose, observe
 
 
-def generated(count: int, width: int, seed: int) -> list[Script]:
+def generated(count: int, spec: EnsembleSpec, seed: int) -> list[Script]:
     """Shaped like R2R: about 33 tokens, 6.5 steps and 4 candidates, each with its spread."""
     random = np.random.default_rng(seed)
     return [
         Script(
             " ".join(random.choice(WORDS.split(), min(78, round(random.lognormal(3.35, 0.4))))),
-            [
-                random_observation(random, width, 1 + random.poisson(3.1), False)
-                for _ in range(random.integers(5, 9))
-            ],
+            random_walk(
+                random,
+                spec.features.width,
+                (1 + random.poisson(3.1, random.integers(5, 9))).tolist(),
+                spec.needs_panorama,
+            ),
         )
         for _ in range(count)
     ]
@@ -45,3 +53,19 @@ def from_file(path: Path, count: int, seed: int) -> list[Script]:
         )
         for text, steps in runpy.run_path(str(path))["episodes"](count, seed)
     ]
+
+
+def along_routes(scripts: list[Script], routes: Path, data: Path, features: ViewFeatures) -> list[Script]:
+    """The same instructions, along routes through real buildings, as members that keep a map need.
+
+    `routes` is JSON Lines, each with a `scan` and `steps` that have a viewpoint, a heading and an elevation.
+    """
+    walks = []
+    for route in map(json.loads, routes.read_text().splitlines()):
+        graph = load_graph(data, route["scan"])
+        poses = [
+            Pose(graph.index[step["viewpoint"]], int(nearest_view(step["heading"], step["elevation"])))
+            for step in route["steps"]
+        ]
+        walks.append([observe(graph, features, pose) for pose in poses])
+    return [Script(script.instruction, walk) for script, walk in zip(scripts, cycle(walks))]

@@ -11,7 +11,7 @@ from vlnse.bundle.recording import TOLERANCE
 from vlnse.pictures.spec import recorded_encoder, sample_views
 from vlnse.pictures.torch_encoder import TorchEncoder, load_encoder
 from vlnse.world.feature_identity import FeatureIdentity
-from vlnse_export.graphs import trace
+from vlnse_export.tracing import trace
 
 _REMEDY = "Say where it is now with --encoder, or leave it out with --no-encoder."
 

@@ -1,16 +1,11 @@
 """One policy to two ONNX graphs."""
 
-import tempfile
-import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
-from onnx.external_data_helper import set_external_data
 from torch import Tensor, nn
 
 from vlnse.base.errors import InputError
@@ -22,11 +17,10 @@ from vlnse.models.policy import Policy, Tensors, as_tensors
 from vlnse.models.registry import BUILT_IN
 from vlnse.runtimes.onnx_backend import ENCODE_GRAPH, STEP_GRAPH, Graph, open_session
 from vlnse.world.observation import TextBatch, arrays_of, pack_text, with_arrays
-from vlnse_export.precision import INTEGER_PRODUCT, to_fp16, to_int8
+from vlnse_export.precision import to_fp16, to_int8
+from vlnse_export.tracing import Rewrite, trace
 
-OPSET = 20
 Groups = dict[str, Tensors]
-Rewrite = Callable[[onnx.ModelProto], None]
 
 
 def export_graphs(policy: Policy, folder: Path, precision: Precision) -> None:
@@ -133,55 +127,3 @@ def _trace_groups(flat: _Flat, path: Path, rewrite: Rewrite | None, dynamo: bool
         inputs, outputs = _flatten(flat.example), _flatten(flat.function(flat.example))
     axes = {name: varying(name, tensor) for name, tensor in (inputs | outputs).items()}
     trace(flat, inputs, list(outputs), axes, path, rewrite, dynamo)
-
-
-def trace(
-    module: nn.Module,
-    inputs: Tensors,
-    outputs: list[str],
-    axes: dict[str, dict[int, str]],
-    path: Path,
-    rewrite: Rewrite | None = None,
-    dynamo: bool = False,
-) -> None:
-    """`axes` names those that vary, for each input and output."""
-    with (
-        torch.no_grad(),
-        warnings.catch_warnings(action="ignore"),
-        tempfile.TemporaryDirectory(dir=path.parent) as scratch,
-    ):
-        traced = Path(scratch) / path.name  # past 2 GB, the exporter writes a file for each weight beside it
-        shapes = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in inputs)
-        varying: dict[str, Any] = {"dynamic_shapes": (shapes,)} if dynamo else {"dynamic_axes": axes}
-        torch.onnx.export(
-            module.eval(),
-            tuple(inputs.values()),
-            str(traced),
-            input_names=list(inputs),
-            output_names=outputs,
-            opset_version=OPSET,
-            dynamo=dynamo,
-            verbose=False,
-            **varying,
-        )
-        model = onnx.load(traced)
-    if rewrite:
-        rewrite(model)
-    save_graph(model, path)
-
-
-def save_graph(model: onnx.ModelProto, path: Path) -> None:
-    """The matrices of linear layers go to a file of their own.
-
-    ONNX Runtime repacks those straight from the file, which halves the time and the peak memory of
-    loading. It would keep any other weight mapped, as it does fp16 on a CPU,
-    and so crash if the file were then overwritten.
-    """
-    uses = Counter(name for node in model.graph.node for name in node.input)
-    uses.subtract(node.input[1] for node in model.graph.node if node.op_type in ("Gemm", INTEGER_PRODUCT))
-    matrices = path.with_suffix(".weights")
-    matrices.write_bytes(b"")  # onnx would make it private, and a server may run as another user
-    for weight in model.graph.initializer:
-        if not uses[weight.name] and len(weight.dims) == 2 and weight.data_type != onnx.TensorProto.FLOAT16:
-            set_external_data(weight, matrices.name)
-    onnx.save(model, path)

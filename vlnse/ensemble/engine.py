@@ -9,10 +9,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from vlnse.base.arrays import Floats
+from vlnse.base.arrays import Doubles, Floats
 from vlnse.base.machine import usable_cores
-from vlnse.ensemble.action_space import ActionSpace, Decision, first_action_space
+from vlnse.ensemble.action_space import ActionSpace, Decision, best_option, first_action_space
 from vlnse.ensemble.batches import pack
+from vlnse.ensemble.confidence import signs_of, summary
 from vlnse.ensemble.instruction import Instruction, read_instruction
 from vlnse.ensemble.runtime import Handle, Named, Runtime, Stepped
 from vlnse.ensemble.spec import EnsembleSpec
@@ -31,6 +32,7 @@ class EpisodeState:
     handles: tuple[Handle, ...]  # for each runtime
     space: ActionSpace
     stop_probabilities: tuple[float, ...] = ()  # at each step so far
+    signs: tuple[list[float], ...] = ()  # likewise, if the ensemble is calibrated: see confidence.SIGNS
 
     @property
     def steps(self) -> int:
@@ -52,6 +54,7 @@ class Outcome:
     probabilities: Floats  # (O + 1,)
     member_scores: Floats  # (M, O + 1)
     word_scores: tuple[Floats, ...]  # for each member, (at least L,)
+    confidence: float | None = None  # that the episode will end in success, if the ensemble is calibrated
 
     @property
     def finite(self) -> bool:
@@ -70,6 +73,15 @@ class Outcome:
             if in_text.any():
                 np.add.at(total, tokens.words[in_text], softmax(scores[: len(in_text)][in_text]))
         return total / np.float32(len(instruction.tokens))
+
+    def with_signs(self) -> "Outcome":
+        own = signs_of(self.state.space, self.probabilities, self.member_scores, self.attention())
+        return replace(self, state=replace(self.state, signs=(*self.state.signs, own)))
+
+    def evidence(self) -> tuple[Doubles, bool]:
+        """What a Calibration reads, after `with_signs`."""
+        stops = best_option(self.scores) == len(self.scores) - 1
+        return summary(np.array(self.state.signs), len(self.state.instruction.words)), bool(stops)
 
 
 class Work(NamedTuple, Generic[T]):
@@ -173,14 +185,21 @@ class Ensemble:
             stops = (*state.stop_probabilities, chances.item(row, end - 1))
             outcomes.append(
                 Outcome(
-                    EpisodeState(state.instruction, handles, space, stops),
+                    EpisodeState(state.instruction, handles, space, stops, state.signs),
                     scores[row, :end],
                     chances[row, :end],
                     member_scores[:, row, :end],
                     tuple(attended[place][row] for place in self._order),
                 )
             )
-        return outcomes
+        return outcomes if self.spec.calibration is None else list(map(self._with_confidence, outcomes))
+
+    def _with_confidence(self, outcome: Outcome) -> Outcome:
+        assert self.spec.calibration
+        if not outcome.finite:
+            return outcome
+        outcome = outcome.with_signs()
+        return replace(outcome, confidence=float(self.spec.calibration.confidence(*outcome.evidence())))
 
     def run(self, work: Work[T]) -> list[T]:
         """Members run side by side. Handing a lone one to another thread would only cost time."""

@@ -5,9 +5,10 @@ from typing import Literal
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
+from vlnse.ensemble.confidence import Calibration
+from vlnse.ensemble.vote import Vote as Vote
 from vlnse.world.feature_identity import FeatureIdentity
 
-Vote = Literal["sum", "mean-probability"]
 # The instruction's tokens, the steps taken so far, or STOP and the nodes of the map.
 Length = Literal["tokens", "steps", "nodes"]
 # What a member's step is given: an ObservationBatch, a HistoryBatch or a MapBatch.
@@ -37,6 +38,7 @@ class EnsembleSpec(Record):
     members: list[MemberSpec]
     vote: Vote
     features: FeatureIdentity
+    calibration: Calibration | None = None
 
     def model_post_init(self, context: object) -> None:
         check_can_vote(self.members)

@@ -1,9 +1,12 @@
 """How members' scores become one decision."""
 
+from typing import Literal
+
 import numpy as np
 
 from vlnse.base.arrays import Floats
-from vlnse.ensemble.spec import Vote
+
+Vote = Literal["sum", "mean-probability"]
 
 
 def softmax(scores: Floats) -> Floats:

@@ -94,7 +94,12 @@ class Hamt(PanoramicPolicy):
     presets = {
         "paper": {**_RECIPE, "imitation_weight": 0.2, "frozen": r"history\.|text\.(?!types)"},
         "small": {**_RECIPE, "model": {**panoramic.FEW_LAYERS}},
-        "tiny": {**_RECIPE, "batch": 16, "model": {**panoramic.FEW_LAYERS, "feed_forward": 64}},
+        "tiny": {
+            **_RECIPE,
+            "batch": 16,
+            "iterations": 480,
+            "model": {**panoramic.FEW_LAYERS, "feed_forward": 64},
+        },
     }
     config: HamtConfig
 
