@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.plain_training import gradient_gap, plain_gradients
 from vlnse.base.distributed import Group
+from vlnse.base.machine import reuse_freed_memory
 from vlnse.training.config import resolve_config
 from vlnse.training.setup import set_up
 from vlnse.training.trainer import Trainer
@@ -16,6 +17,7 @@ from vlnse.world.features import open_features
 
 def main(data: Path, features: Path, split: str = "val_unseen", iterations: int = 4) -> None:
     """Dropout is off on both sides, so that gradients can be compared. Both take the optimiser's step."""
+    reuse_freed_memory(2000)  # as `vlnse train` does
     settings = {
         "arch": "prevalent",
         "preset": "paper",

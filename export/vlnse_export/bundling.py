@@ -8,11 +8,13 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from vlnse import __version__
 from vlnse.base.files import atomic, check_output, holds_keys, read_json
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
 from vlnse.bundle.manifest import MANIFEST, TOKENIZER, Manifest, member_folder, write_manifest
+from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.spec import Vote
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import joint_history, load_members
@@ -54,7 +56,7 @@ def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = No
             for entry, member in zip(file.members, members, strict=True)
         ],
     }
-    return export_members(members, file.vote, out, provenance, options)
+    return export_members(members, file.vote, out, provenance, options, file.valid_calibration())
 
 
 def export_members(
@@ -63,9 +65,10 @@ def export_members(
     out: Path,
     provenance: dict[str, JsonValue],
     options: Options | None = None,
+    calibration: Calibration | None = None,
 ) -> Manifest:
     options = options or Options()
-    reference = torch_ensemble(members, vote)
+    reference = torch_ensemble(members, vote, calibration=calibration)
     features, encoder = reference.spec.features, options.encoder
     if options.trial:
         check_features(features, options.trial.features, options.trial.split)
@@ -93,7 +96,7 @@ def export_members(
         provenance = provenance | {
             **verify(draft, reference, options.precision, options.min_agreement, options.trial),
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "versions": {package: version(package) for package in ("vlnse", "torch", "onnx")},
+            "versions": {"vlnse": __version__, "torch": version("torch"), "onnx": version("onnx")},
         }
         return write_manifest(draft, reference.spec, provenance, options.precision)
 

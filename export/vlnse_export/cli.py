@@ -1,12 +1,13 @@
 """The `vlnse-export` command."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
 from vlnse.base.errors import InputError
-from vlnse.base.terminal import new_app, run
+from vlnse.base.precisions import Precision
+from vlnse.base.terminal import Version, new_app, run
 from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement
 
 
@@ -16,7 +17,7 @@ def export(
         Path | None, Option(help="The bundle's folder. By default best.json gives best.bundle.")
     ] = None,
     precision: Annotated[
-        Literal["fp32", "fp16", "int8"], Option(help="Of the linear layers: int8 for a CPU, fp16 for a GPU.")
+        Precision, Option(help="Of the linear layers: int8 for a CPU, fp16 for a GPU.")
     ] = "fp32",
     min_agreement: MinAgreement = 0.99,
     data: Annotated[
@@ -33,6 +34,7 @@ def export(
     no_encoder: Annotated[
         bool, Option("--no-encoder", help="Leave the picture encoder out. Robots must then send features.")
     ] = False,
+    version: Version = False,
 ) -> None:
     """Export an ensemble as a self-contained ONNX bundle, verified against torch."""
     if encoder and no_encoder:
@@ -43,11 +45,13 @@ def export(
         )
     from vlnse.bundle.agreement import Agreement
     from vlnse.bundle.encoder import bundled_encoder
+    from vlnse.runtimes.ort import silence_log
     from vlnse.world.features import open_features
     from vlnse.world.splits import load_split
     from vlnse_export.bundling import Options, export_ensemble
     from vlnse_export.trial import Trial
 
+    silence_log()
     trial = None
     if data and features and split:
         views = open_features(features, name=features_name, drop_logits=drop_logits)

@@ -17,9 +17,10 @@ from vlnse.world.splits import load_split
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """The ensemble file, the bundle and a server of all four architectures."""
+    """The ensemble file, the bundle and a server of the five architectures that can vote together."""
     folder = tmp_path_factory.mktemp("mixed")
     entries = [write_member(folder, arch)[1] for arch in ("prevalent", "oscar", "envdrop")]
+    entries.append(write_member(folder, "hamt", seed=1)[1])
     entries.append(entries[0] | {"arch": "past-action", "max_tokens": 16})
     ensemble = write_ensemble(folder, *entries, features="furniture", vote="mean-probability")
     run("vlnse-export", "--ensemble", ensemble)
@@ -39,6 +40,7 @@ def test_every_route_walks_the_same_and_score_agrees(mixed, world, tmp_path):
     assert results[0] == results[1] == results[2]
     assert len({(tmp_path / name).read_text() for name in ("ensemble", "bundle", "server")}) == 1
     assert 0 < results[0].pop("truncated") < results[0]["episodes"]
+    assert results[0].pop("unfamiliar") == 0
     scored = run_json("vlnse", "score", tmp_path / "server", "--data", world.data, "--split", "val_unseen:a")
     assert results[0].items() <= scored.items()
 
@@ -77,7 +79,10 @@ def test_features_of_another_origin_are_refused(world, tmp_path):
         write_tsv(tmp_path / name, ((*room, change(features.panorama(*room))) for room in rooms))
         return open_features(tmp_path / name)
 
-    assert evaluate(ensemble, split, rewritten("subset.tsv", lambda views: views)).walks
+    assert (
+        evaluate(ensemble, split, rewritten("subset.tsv", lambda views: views)).walks
+        == evaluate(ensemble, split, features).walks
+    )
     with pytest.raises(InputError, match="values differ at viewpoint"):
         evaluate(ensemble, split, rewritten("other.tsv", lambda views: np.roll(views, 1, axis=1)))
 
@@ -91,3 +96,19 @@ def test_no_walk_passes_the_move_limit(world):
 
     evaluation = evaluate(torch_ensemble(members), split, features, on_step=never_stop)
     assert set(map(len, evaluation.walks)) == {1 + 3}
+
+
+def test_a_few_unreadable_instructions_are_counted_and_many_are_refused(mixed, world, tmp_path):
+    items = json.loads((world.data / "R2R_val_unseen.json").read_text())[:7]
+
+    def with_arabic(count):
+        for item in items[:count]:
+            item["instructions"][0] = "امش عبر القاعة"
+        (tmp_path / "R2R_mine.json").write_text(json.dumps(items))
+        return eval_on(world, tmp_path / "R2R_mine.json")
+
+    routes = [(name, mixed[name]) for name in ("--bundle", "--server")]
+    for route in routes:
+        assert run_json("vlnse", *with_arabic(2), *route).items() >= {"unfamiliar": 2, "episodes": 21}.items()
+    for route in routes:
+        assert "They do not know 'امش'" in refusal("vlnse", *with_arabic(3), *route)

@@ -67,4 +67,4 @@ def test_a_fifth_architecture_takes_one_module(world, tmp_path, monkeypatch):
     with serving(tmp_path / "bundle") as server:  # which needs no such module
         data = ("--data", world.data, "--features", world.features, "--split", "val_unseen:a")
         served = run_json("vlnse", "eval", "--server", server.address, *data)
-    assert served == pytest.approx(read_header(snapshot).history.metrics | {"truncated": 0})
+    assert served == pytest.approx(read_header(snapshot).history.metrics | {"truncated": 0, "unfamiliar": 0})

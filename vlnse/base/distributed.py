@@ -58,5 +58,6 @@ def process_group() -> Iterator[Group]:
     distributed.init_process_group(backend, timeout=timedelta(hours=12))
     try:
         yield Group(distributed.get_rank(), distributed.get_world_size())
+        distributed.barrier()  # a process that hung up first could abort one that is still writing
     finally:
         distributed.destroy_process_group()

@@ -32,6 +32,7 @@ def evaluate(
     max_moves = ensemble.spec.max_moves
     # Like lengths share batches, which spares padding. New episodes take the places of finished ones.
     waiting = sorted(range(len(instructions)), key=lambda row: instructions[row].length)
+    confidences: list[float | None] = [None] * len(instructions)
     live: dict[int, EpisodeState] = {}
     while waiting or live:
         while waiting and len(live) <= BATCH * 3 // 4:
@@ -45,13 +46,17 @@ def evaluate(
                     "Check the features for very large values, and the members for diverged training."
                 )
             on_step(row, outcome)
-            live[row] = outcome.state
+            live[row], confidences[row] = outcome.state, outcome.confidence
             going = follow(world, row, outcome.decide(max_moves), no_revisit)
             if not going or outcome.state.steps == outcome.state.space.most_steps(max_moves):
                 del live[row]
         advance(len(rows) - len(live))
     return Evaluation(
-        split, world.walks, sum(instruction.truncated for instruction in instructions), len(unfamiliar)
+        split,
+        world.walks,
+        sum(instruction.truncated for instruction in instructions),
+        len(unfamiliar),
+        confidences,
     )
 
 

@@ -82,7 +82,7 @@ class RemoteEnsemble:
                     raise failures.exceptions[0] from None
 
         asyncio.run(fleet())
-        return Evaluation(split, world.walks, truncated, len(unfamiliar))
+        return Evaluation(split, world.walks, truncated, len(unfamiliar), [None] * len(world.walks))
 
 
 def _describe_when_ready(client: vlnse_client.Client, address: str) -> vlnse_client.Description:

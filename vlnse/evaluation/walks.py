@@ -1,18 +1,23 @@
 """What evaluation is the same in, whether the ensemble is in this process or behind a server."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
+from vlnse.base.files import atomic, check_output
 from vlnse.ensemble.action_space import best_unvisited
 from vlnse.world.episodes import Episode
+from vlnse.world.json_stream import json_entries
 from vlnse.world.metrics import Scores, score_walk, summarise
 from vlnse.world.simulator import Pose, Simulator
 from vlnse.world.splits import Split
 
 MOST_UNFAMILIAR = 0.1  # of a split's instructions. In R2R's and RxR's English ones it is far less
+_ROW = {"instr_id", "episodes", *Scores._fields, "confidence"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Evaluation:
     walks: list[list[Pose]]  # in the split's order
     truncated: int  # how many instructions were cut
     unfamiliar: int  # and how many a server would refuse, as the members know too few of their words
+    confidences: Sequence[float | None]  # at each episode's last step
 
     def scores(self) -> list[Scores]:
         self.split.require_goals()
@@ -31,6 +37,31 @@ class Evaluation:
 
     def metrics(self) -> dict[str, float]:
         return summarise(self.scores())
+
+    def per_episode(self) -> list[dict[str, object]]:
+        """A split without goals has no metrics."""
+        episodes = self.split.episodes
+        metrics = (
+            [summarise([own]) for own in self.scores()] if self.split.has_goals else [{}] * len(episodes)
+        )
+        return [
+            {"instr_id": episode.id, **own, "confidence": confidence}
+            for episode, own, confidence in zip(episodes, metrics, self.confidences, strict=True)
+        ]
+
+    def write_per_episode(self, path: Path) -> None:
+        with atomic(path) as draft:
+            draft.write_text("".join(json.dumps(row) + "\n" for row in self.per_episode()))
+
+
+def check_per_episode_output(path: Path, inputs: Sequence[Path]) -> None:
+    def is_ours(file: Path) -> bool:
+        return all(
+            isinstance(row, dict) and {"instr_id", "confidence"} <= row.keys() <= _ROW
+            for row in json_entries(file)
+        )
+
+    check_output(path, "a file of episodes' metrics", is_ours, inputs)
 
 
 def instruction_text(episode: Episode) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vlnse.base.errors import InputError, some_of
-from vlnse.base.files import parse
+from vlnse.base.files import parse, refuse_placeholder
 from vlnse.members.member import Member, empty_policy, fill
 from vlnse.members.vocabulary import BERT, load_tokenizer
 from vlnse.models.checkpoint_keys import Shapes
@@ -22,6 +22,7 @@ from vlnse.world.feature_identity import FeatureIdentity
 
 def read_pickle(path: Path) -> Any:
     """Tensors and plain values only: nothing in the file is run."""
+    refuse_placeholder(path)
     try:
         with warnings.catch_warnings(action="ignore"):
             # Mapping the file skips the optimiser's state, which is two thirds of it.

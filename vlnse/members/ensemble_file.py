@@ -6,10 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, ValidationError
 
-from vlnse.base.files import Record, check_version, parse, read_json, sha256, write_json
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record, check_version, key_of, parse, read_json, sha256, write_json
+from vlnse.base.terminal import note
+from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.spec import Vote
 
-VERSION = 1
+VERSION = 2  # 2 added the calibration, and a member's no_lang_ca
+SETTINGS = {"arch", "subout", "no_lang_ca", "max_tokens", "max_moves"}  # of an entry, that set up its model
 
 
 class MemberEntry(Record):
@@ -18,6 +22,7 @@ class MemberEntry(Record):
     vocab: str | None = None
     arch: str | None = None
     subout: Literal["max", "tanh"] | None = None
+    no_lang_ca: bool | None = None
     max_tokens: PositiveInt | None = None
     max_moves: PositiveInt | None = None
     features: str | None = None
@@ -59,6 +64,13 @@ class Choice(Record):
     buildings: list[str] | None  # of this choice and of all earlier ones that led to it; None is unknown
 
 
+class StoredCalibration(Record):
+    members: str  # `EnsembleFile.key` when it was fitted
+    weights: Calibration
+    fitted_on: str  # a split's name, or a folder of recordings
+    quality: dict[str, JsonValue]
+
+
 class EnsembleFile(Record):
     """In memory, its members' paths are absolute."""
 
@@ -68,6 +80,18 @@ class EnsembleFile(Record):
     features: str | None = None  # for every member that does not declare its own
     metrics: dict[str, JsonValue] = {}
     provenance: dict[str, JsonValue] = {}
+    calibration: StoredCalibration | None = None
+
+    def key(self) -> str:
+        """Of all that decides the ensemble's walks, and not of where its files are."""
+        settings = [entry.model_dump(include=SETTINGS, exclude_none=True) for entry in self.members]
+        return key_of([entry.digest() for entry in self.members], settings, self.vote)
+
+    def valid_calibration(self) -> Calibration | None:
+        if self.calibration and self.calibration.members != self.key():
+            note("The members have changed since `vlnse calibrate`, so there is no confidence. Run it again.")
+            return None
+        return self.calibration.weights if self.calibration else None
 
     def recording_choice(self, buildings: list[str] | None) -> "EnsembleFile":
         choice = Choice(digests=[entry.sha256 for entry in self.members], vote=self.vote, buildings=buildings)
@@ -112,3 +136,12 @@ def read_ensemble_file(path: Path) -> EnsembleFile:
 def write_ensemble_file(path: Path, file: EnsembleFile) -> None:
     stored = file.model_copy(update={"members": [entry.relative_to(path.parent) for entry in file.members]})
     write_json(path, stored.model_dump(exclude_none=True))
+
+
+def store_calibration(path: Path, calibration: StoredCalibration) -> None:
+    """All else in the file stays as its owner wrote it."""
+    if read_ensemble_file(path).key() != calibration.members:
+        raise InputError(f"{path} or its members changed during the calibration. Run it again.")
+    write_json(
+        path.resolve(), read_json(path) | {"version": VERSION, "calibration": calibration.model_dump()}
+    )

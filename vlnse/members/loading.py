@@ -9,9 +9,10 @@ from pathlib import Path
 from vlnse.base.errors import InputError
 from vlnse.base.files import refuse_placeholder, sha256
 from vlnse.base.terminal import note
+from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.spec import EnsembleSpec, Vote
 from vlnse.members.checkpoint import load_checkpoint
-from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
+from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry
 from vlnse.members.member import History, Member, shared_history, union
 from vlnse.members.snapshot import SUFFIX, is_safetensors, load_snapshot
 from vlnse.world.feature_identity import FeatureIdentity
@@ -39,7 +40,7 @@ def load_member(entry: MemberEntry, name: str | None = None) -> Member:
         )
     refuse_placeholder(path)
     check_unchanged(entry)
-    settings = entry.model_dump(include={"arch", "subout", "max_tokens", "max_moves"}, exclude_none=True)
+    settings = entry.model_dump(include=SETTINGS, exclude_none=True)
     name = name or path.name.removesuffix(SUFFIX)
     if is_safetensors(path):
         if entry.vocab:
@@ -88,6 +89,10 @@ def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> Featur
     )
 
 
-def ensemble_spec(members: Sequence[Member], vote: Vote) -> EnsembleSpec:
+def ensemble_spec(
+    members: Sequence[Member], vote: Vote, calibration: Calibration | None = None
+) -> EnsembleSpec:
     features = shared_features([(member.name, member.features) for member in members])
-    return EnsembleSpec(members=[member.spec for member in members], vote=vote, features=features)
+    return EnsembleSpec(
+        members=[member.spec for member in members], vote=vote, features=features, calibration=calibration
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import JsonValue
@@ -15,6 +15,8 @@ from vlnse.ensemble.spec import MemberSpec
 from vlnse.models.policy import Policy, PolicyConfig
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.text import Tokenizer
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class History(Record):
@@ -89,14 +91,14 @@ def empty_policy(architecture: type[Policy], config: PolicyConfig) -> Policy:
 
 
 def fill(
-    policy: Policy, weights: dict[str, Tensor], source: object, labels: dict[str, str] | None = None
-) -> Policy:
-    """Give a policy exactly its weights. Errors call a weight by its entry in `labels`."""
+    policy: Model, weights: dict[str, Tensor], source: object, labels: dict[str, str] | None = None
+) -> Model:
+    """Give a model exactly its weights. Errors call a weight by its entry in `labels`."""
     wanted, label = policy.state_dict(), (labels or {}).get
     if missing := wanted.keys() - weights.keys():
         raise InputError(f"{source} lacks {some_of([label(key, key) for key in missing])}.")
     if unknown := weights.keys() - wanted.keys():
-        raise InputError(f"{source} has weights that a {policy.arch} model does not: {some_of(unknown)}.")
+        raise InputError(f"{source} has weights that its kind of model does not: {some_of(unknown)}.")
     for key, weight in weights.items():
         if weight.shape != wanted[key].shape:
             raise InputError(

@@ -117,6 +117,11 @@ class EnvDrop(Policy):
     def ragged(self) -> dict[str, Ragged]:
         return dict.fromkeys(["words", "is_word"], Ragged(axis=1, length="tokens"))
 
+    def clipped_together(self) -> list[list[nn.Parameter]]:
+        encoder = [self.tokens, self.reader, self.first_state]
+        decoder = [layer for layer in self.children() if layer not in encoder]
+        return [list(nn.ModuleList(part).parameters()) for part in (encoder, decoder)]
+
     def encode(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
         embedded = functional.embedding(text.slots, self.dropout(self.tokens(text.tokens)))
         packed = pack_padded_sequence(

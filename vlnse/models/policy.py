@@ -88,6 +88,10 @@ class Policy(nn.Module, ABC):
     def initialise(self) -> None:
         """Draw the weights to train from, where torch's defaults will not do."""
 
+    def clipped_together(self) -> list[list[nn.Parameter]]:
+        """Training limits the norm of each of these parts' gradients."""
+        return [list(self.parameters())]
+
     def start(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
         memory, state = self.encode(text)
         return self.project(memory, text.packing), state

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from vlnse.base.machine import member_threads
+from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.runtime import Backend, Runtime
 from vlnse.ensemble.spec import EnsembleSpec, Vote
@@ -55,6 +56,7 @@ def torch_ensemble(
     vote: Vote = "sum",
     device: "torch.device | None" = None,
     *,
+    calibration: Calibration | None = None,
     stacked: bool = False,
     half: bool = False,
 ) -> Ensemble:
@@ -65,7 +67,7 @@ def torch_ensemble(
     from vlnse.runtimes.stacked_backend import StackedBackend
     from vlnse.runtimes.torch_backend import TorchBackend, TorchTables
 
-    spec, device = ensemble_spec(members, vote), device or torch.device("cpu")
+    spec, device = ensemble_spec(members, vote, calibration), device or torch.device("cpu")
     groups: dict[object, list[int]] = defaultdict(list)
     for index, member in enumerate(members):
         policy = member.policy

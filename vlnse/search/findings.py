@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
+from vlnse import __version__
 from vlnse.base.files import write_json
 from vlnse.members.ensemble_file import EnsembleFile, write_ensemble_file
 from vlnse.members.member import union
@@ -117,7 +117,7 @@ def gather_findings(
         ensembles=[Tried(members=team, metrics=metrics) for team, metrics in tried.items()],
     )
     provenance = Provenance(
-        vlnse=version("vlnse"),
+        vlnse=__version__,
         settings=settings,
         features_digest=selection.features.digest,
         candidates=len(candidates),

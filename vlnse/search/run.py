@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
+from vlnse import __version__
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.base.files import check_output, holds_keys, key_of
@@ -58,7 +58,7 @@ def search(
         for each in splits:
             check_features(contenders.features, features, each)
         key = key_of(
-            VERSION, version("vlnse"), contenders.key, features.digest, split.digest, settings.model_dump()
+            VERSION, __version__, contenders.key, features.digest, split.digest, settings.model_dump()
         )
         if any(each != key for each in group.gather(key)):
             raise InputError("The processes of this search were given different members, data or settings.")

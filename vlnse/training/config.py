@@ -55,6 +55,8 @@ class TrainConfig(Record):
     reward: Literal["plain", "ndtw-hops", "ndtw-metres"] = "ndtw-hops"
     feature_dropout: float = Field(0.4, ge=0, lt=1)
     environmental_dropout: bool = False  # on augmented batches, drop the same channels all episode
+    # A speaker that rewrites each augmented batch's instructions, seeing the channels that the policy will.
+    speaker: str | None = None
 
     periods: PositiveInt = 10
     # best: each period's best; cyclic: the end of each cosine cycle; restart: cycles from fresh weights
@@ -69,6 +71,8 @@ class TrainConfig(Record):
             raise ValueError(
                 "imitation_weight, a2c_weight and correction_weight are all 0, so nothing is learnt"
             )
+        if self.speaker and not self.augmented:
+            raise ValueError("a speaker needs augmented paths to describe. Give --augmented too")
         try:
             re.compile(self.frozen or "")
         except re.error as error:

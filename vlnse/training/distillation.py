@@ -8,7 +8,7 @@ import torch
 
 from vlnse.base.distributed import Group
 from vlnse.base.files import sha256
-from vlnse.members.ensemble_file import EnsembleFile, MemberEntry, write_ensemble_file
+from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry, write_ensemble_file
 from vlnse.training.config import TrainConfig, merged, resolve_config
 from vlnse.training.setup import set_up
 from vlnse.training.teacher import Teacher
@@ -62,5 +62,5 @@ def distillation_config(teacher: Teacher, chosen: Mapping[str, Any]) -> TrainCon
         chosen.get(name) in (None, settings[name]) for name in ("arch", "preset")
     ):
         settings |= {"init": entry.path, "vocab": entry.vocab}
-        settings["model"] = entry.model_dump(include={"subout", "max_tokens", "max_moves"}, exclude_none=True)
+        settings["model"] = entry.model_dump(include=SETTINGS - {"arch"}, exclude_none=True)
     return resolve_config(merged(settings, _ONLY_THE_TEACHER, chosen))

@@ -63,12 +63,13 @@ class Learner:
 
     def update(self, rate: float) -> float:
         """Clip the policy's gradient and take a step. Returns that gradient's norm."""
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.policy.parameters(), self.config.gradient_norm, foreach=True
-        )
+        norms = [
+            torch.nn.utils.clip_grad_norm_(part, self.config.gradient_norm, foreach=True).item()
+            for part in self.policy.clipped_together()
+        ]
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        return norm.item()
+        return math.hypot(*norms)
 
     def learn(
         self, batch: RolloutBatch, features: ViewFeatures, rate: float, iteration: int
@@ -85,18 +86,29 @@ class Learner:
 
     def tensors(self) -> dict[str, Tensor]:
         """All that `restore` needs."""
-        moments = self.optimizer.state_dict()["state"]
         return {
             **self.policy.state_dict(prefix="policy/"),
             **self.critic.state_dict(prefix="critic/"),
-            **{f"optimizer/{i}/{name}": value for i, own in moments.items() for name, value in own.items()},
+            **optimizer_tensors(self.optimizer),
         }
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.policy.load_state_dict(part_of(tensors, "policy/"))
         self.critic.load_state_dict(part_of(tensors, "critic/"))
-        moments = {index: part_of(tensors, f"optimizer/{index}/") for index in range(len(self.weights))}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        restore_optimizer(self.optimizer, tensors)
+
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    moments = optimizer.state_dict()["state"]
+    return {
+        f"optimizer/{index}/{name}": value for index, own in moments.items() for name, value in own.items()
+    }
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
+    count = len(optimizer.param_groups[0]["params"])
+    moments = {index: part_of(tensors, f"optimizer/{index}/") for index in range(count)}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
 
 def part_of(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -78,15 +78,16 @@ def read_origin(init: str, vocab: str | None) -> Origin:
 
 
 def _from_transformers(name: str, vocab: str | None) -> Origin:
-    from transformers import BertConfig, BertModel, logging
+    from transformers import BertConfig, BertModel
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    from vlnse.pictures.torch_encoder import quiet_transformers
+
     try:
-        kind = BertConfig.get_config_dict(name)[0].get("model_type", "bert")
-        if kind != "bert":
-            raise InputError(f"--init {name} is a {kind} model. Only BERT's layers match ours.")
-        model = BertModel.from_pretrained(name)
+        with quiet_transformers():
+            kind = BertConfig.get_config_dict(name)[0].get("model_type", "bert")
+            if kind != "bert":
+                raise InputError(f"--init {name} is a {kind} model. Only BERT's layers match ours.")
+            model = BertModel.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise InputError(
             f"--init {name} is no file here, and transformers could not load it: {str(error).splitlines()[0]}"

@@ -34,7 +34,7 @@ class RolloutBatch:
         Doubles  # (B, most steps), uniform. Drawn beforehand, so that the actions do not depend on batching
     )
     feature_dropout: float
-    same_channels: bool  # environmental dropout: an episode loses the same channels in all its views
+    channels: Tensor | None  # (B, D), for environmental dropout: what multiplies all of an episode's views
     end_at_goal: bool  # a sampled episode ends with its step on the goal
 
 
@@ -59,11 +59,6 @@ def most_steps(policy: Policy) -> int:
 def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rollout:
     tasks, device = batch.tasks, next(policy.parameters()).device
     world = Simulator({task.graph.scan: task.graph for task in tasks}, features, [t.episode for t in tasks])
-    kept_channels = None
-    if batch.same_channels:
-        kept_channels = functional.dropout(
-            torch.ones(len(tasks), features.width, device=device), batch.feature_dropout
-        )
 
     def look(live: Ints) -> tuple[list[ActionSpace], Any]:
         rows = live.tolist()
@@ -73,7 +68,7 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
         ]
         seen = as_tensors(pack(policy.reads, now, policy.needs_panorama), device)
         return now, _drop_features(
-            seen, batch.feature_dropout, None if kept_channels is None else kept_channels[live]
+            seen, batch.feature_dropout, None if batch.channels is None else batch.channels[live].to(device)
         )
 
     first = first_action_space(policy.reads == "map")

@@ -18,7 +18,7 @@ from vlnse.base.locks import locked
 from vlnse.members.snapshot import read_tensor_header, write_tensor_file
 from vlnse.training.config import TrainConfig
 
-VERSION = 1
+VERSION = 2  # 2 added settings, whose defaults are what 1 did
 STATE_VERSION = 2  # 2 added the checksum
 RECORD, STATE = "run.json", "state.safetensors"
 
@@ -50,10 +50,10 @@ class Progress(Record):
     checksum: str | None = None  # of all else in the state
 
 
-def read_record(run: Path) -> RunRecord:
+def read_record(run: Path, like: RunRecord | None = None) -> RunRecord:
     value = read_json(run / RECORD)
     check_version(value, VERSION, run / RECORD)
-    return parse(RunRecord, value, run / RECORD)
+    return parse(type(like) if like else RunRecord, value, run / RECORD)
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def claim(run: Path, record: RunRecord) -> Iterator[None]:
         if not (run / RECORD).exists() and any(not path.name.startswith(".") for path in run.iterdir()):
             raise InputError(f"{run} is not empty, and is not a run. Choose another --out.")
         if (run / RECORD).exists():
-            theirs, ours = read_record(run).identity(), record.identity()
+            theirs, ours = read_record(run, record).identity(), record.identity()
             if changed := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
                 name = changed[0]
                 raise InputError(

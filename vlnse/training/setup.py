@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -168,9 +169,12 @@ def _limits(split: Split, tokenizer: Tokenizer, model: dict[str, Any]) -> dict[s
         len(e.token_ids or ()) or tokenizer.encode(e.instruction, _TOKEN_STEP).full_length for e in sample
     ]
     tokens = _TOKEN_STEP * math.ceil(np.percentile(lengths, 98) / _TOKEN_STEP)
+    tokens = (
+        tokens if tokens > _TOKEN_STEP else 0
+    )  # on R2R each architecture keeps its own, such as HAMT's 60
     moves = 2 * max(len(episode.path) - 1 for episode in split.episodes)
     return {
-        "max_tokens": min(max(model["max_tokens"], tokens), model.get("positions", tokens)),
+        "max_tokens": min(max(model["max_tokens"], tokens), model.get("positions", sys.maxsize)),
         "max_moves": max(model["max_moves"], moves),
     }
 

@@ -1,7 +1,7 @@
 """Episodes as training takes them, in an order that depends only on the seed and the iteration."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -55,6 +55,15 @@ class TaskStream:
         dealt = np.argsort(self._lengths[drawn], kind="stable").reshape(pooled, count)
         chosen = dealt[np.random.default_rng([*self.seed, 1, pool]).permutation(pooled)[place]]
         return [self._task(index) for index in drawn[np.sort(chosen)].tolist()]
+
+    def retold(self, task: Task, text: str) -> Task:
+        """With another instruction, unless that is empty."""
+        tokens = self.tokenizer.encode(text, self.max_tokens, self._closed).ids
+        return (
+            Task(replace(task.episode, instruction=text), task.graph, task.path, tokens, None)
+            if text
+            else task
+        )
 
     def _shuffle(self, epoch: int) -> Ints:
         return np.random.default_rng([*self.seed, 0, epoch]).permutation(len(self.split.episodes))

@@ -17,13 +17,16 @@ from vlnse.evaluation.local import evaluate
 from vlnse.members.member import Member
 from vlnse.members.snapshot import save_snapshot, snapshot_path, snapshots_of
 from vlnse.runtimes.choice import torch_ensemble
+from vlnse.speaker.speaker import load_speaker
 from vlnse.training import run_folder, schedule
 from vlnse.training.board import Board
+from vlnse.training.exportable import why_not_exportable
 from vlnse.training.learner import Learner, part_of
 from vlnse.training.rollout import RolloutBatch, most_steps
 from vlnse.training.run_folder import Progress, Validation
 from vlnse.training.setup import Setup
 from vlnse.training.tasks import TaskStream
+from vlnse.world.features import check_features
 from vlnse.world.metrics import summarise
 
 LOG_EVERY = 20  # iterations
@@ -60,6 +63,12 @@ class Trainer:
             TaskStream(split, setup.tokenizer, self.config, bool(setup.guidance), index)
             for index, split in enumerate(setup.splits)
         ]
+        self.speaker = None
+        if self.config.speaker:
+            vocab = Path(self.config.vocab) if self.config.vocab else None
+            self.speaker = load_speaker(Path(self.config.speaker), vocab)
+            self.speaker.network.to(device)
+            check_features(self.speaker.features, setup.features, setup.splits[-1])
         self.done = 0  # iterations
         self.best: Validation | None = None  # of the period under way
         self.best_weights: dict[str, Tensor] = {}
@@ -84,6 +93,11 @@ class Trainer:
                 f"and {model.max_moves} moves." + (f" Sub-instructions: {guidance}." if guidance else "")
             )
             self._say("\n".join(self.origin_report))
+            if self.group.is_main and (reason := why_not_exportable(self._member())):
+                note(
+                    f"`vlnse-export` will refuse this run's snapshots: {reason}\nTraining goes on. You "
+                    "can still evaluate and search them, and serve them with `vlnse-server --ensemble`."
+                )
 
     def finish(self) -> None:
         config, main = self.config, self.group.is_main
@@ -124,12 +138,20 @@ class Trainer:
         count, share = len(rollouts) * config.batch, slice(group.rank, None, group.size)
         draws = np.random.default_rng(self._seed(iteration)).random((count, most_steps(self.learner.policy)))
         torch.manual_seed(self._seed(iteration, group.rank + 1))  # for dropout
+        tasks, channels, features = self.streams[source].batch(turn, count)[share], None, self.setup.features
+        if source and (config.environmental_dropout or self.speaker):
+            channels = torch.nn.functional.dropout(
+                torch.ones(len(tasks), features.width), config.feature_dropout
+            )
+        if source and self.speaker:
+            texts = self.speaker.describe([(task.graph, task.episode) for task in tasks], features, channels)
+            tasks = list(map(self.streams[source].retold, tasks, texts))
         return RolloutBatch(
-            tasks=self.streams[source].batch(turn, count)[share],
+            tasks=tasks,
             sampled=np.repeat(rollouts, config.batch)[share],
             draws=draws[share],
             feature_dropout=config.feature_dropout,
-            same_channels=config.environmental_dropout and source > 0,
+            channels=channels,
             end_at_goal=config.end_at_goal,
         )
 
@@ -145,11 +167,13 @@ class Trainer:
             policy, _ = self.setup.fresh_policy(self._seed(iteration))
             self.learner = Learner(self.config, policy, self.device, self.group, self.setup.teacher)
 
+    def _member(self) -> Member:
+        return Member("training", self.learner.policy, self.setup.tokenizer, self.setup.features.identity)
+
     def _validate(self) -> dict[str, float]:
         setup = self.setup
-        member = Member("training", self.learner.policy, setup.tokenizer, setup.features.identity)
         share = setup.validation.subset(setup.validation.episodes[self.group.rank :: self.group.size])
-        own = evaluate(torch_ensemble([member], device=self.device), share, setup.features).scores()
+        own = evaluate(torch_ensemble([self._member()], device=self.device), share, setup.features).scores()
         metrics = summarise([scores for part in self.group.gather(own) for scores in part])
         self._say(
             f"Iteration {self.done}, {setup.validation.name}: "

@@ -15,7 +15,15 @@ __all__ = ["ViewFeatures", "check_features", "check_scale", "open_features", "wr
 
 LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
 _VIT_WIDTH = 768
-_PUBLISHED_NAMES = {"resnet-152-places365": "places365", "resnet-152-imagenet": "imagenet"}
+_PUBLISHED_NAMES = {  # by the file's stem
+    "resnet-152-places365": "places365",
+    "resnet-152-imagenet": "imagenet",
+    "pth_vit_base_patch16_224_imagenet": "vit-b16-imagenet",
+    "pth_vit_base_patch16_224_imagenet_r2r.e2e.ft.22k": "vit-b16-e2e",
+    "clip_vit-b16_mp3d_original": "clip-b16",
+    "clip_vit-h14_mp3d_original": "clip-h14",
+    "internvit_6b_fov60_mp3d": "internvit-6b",
+}
 
 _note_once = cache(note)
 

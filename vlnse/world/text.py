@@ -62,7 +62,7 @@ class Tokenizer:
     def __init__(self, definition: str):
         self.definition = definition
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._unknown = self._tokenizer.token_to_id(self._tokenizer.model.unk_token)
+        self.unknown = int(self._tokenizer.token_to_id(self._tokenizer.model.unk_token) or 0)
 
     @property
     def size(self) -> int:
@@ -73,6 +73,11 @@ class Tokenizer:
         encoding = self._tokenizer.encode(text)
         ids, spans = (np.array(cut(part, max_tokens, closed)) for part in (encoding.ids, encoding.offsets))
         return Tokens(text, ids, spans, len(encoding))
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """For a vocabulary of whole words. It leaves out the marks, and ids that name no word."""
+        words = map(self._tokenizer.id_to_token, ids)
+        return " ".join(word for word in words if word and word not in (*_SPECIAL["words"], "<BOS>"))
 
     def familiarity(self, text: str) -> Familiarity:
         """Of the whole text, however long. Numbers and punctuation are not words."""
@@ -86,7 +91,7 @@ class Tokenizer:
                 continue
             words += 1
             pieces = [end - start for start, end in spans]
-            if self._unknown in ids or _is_spelt_out(word, pieces):
+            if self.unknown in ids or _is_spelt_out(word, pieces):
                 unknown.append(word)
                 doubtful.append(word)
             elif len(pieces) > 1 and pieces[0] < max(3, min(4, len(word) / 2)):  # it has no known stem

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
+from vlnse.base.machine import reuse_freed_memory
 from vlnse.cli.options import (
     Assignments,
     Data,
@@ -57,6 +58,7 @@ def command(
         language=language,
     )
     teacher = Teacher(ensemble)
+    reuse_freed_memory(2000)  # an iteration frees all its activations at once
     with process_group() as group:
         features = open_features(
             features_file, name=features_name, width=teacher.spec.features.width, drop_logits=drop_logits

@@ -22,6 +22,9 @@ def command(
     out: Annotated[
         Path | None, Option(help="Write the trajectories here, in the leaderboard's format.")
     ] = None,
+    per_episode: Annotated[
+        Path | None, Option(help="Write each episode's metrics and last confidence here, as JSON Lines.")
+    ] = None,
     no_revisit: Annotated[bool, Option("--no-revisit", help="Never move to a visited viewpoint.")] = False,
     concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 32,
     features_name: FeaturesName = None,
@@ -31,6 +34,7 @@ def command(
 ) -> None:
     """Walk a split under an ensemble, and print its metrics."""
     from vlnse.evaluation.local import evaluate
+    from vlnse.evaluation.walks import check_per_episode_output
     from vlnse.world.features import open_features
     from vlnse.world.metrics import print_metrics
     from vlnse.world.splits import NO_MIDSTOP, load_split
@@ -45,6 +49,8 @@ def command(
             raise InputError(f"{out} exists. Say with --out where the submission should go.")
     if out is not None:
         check_trajectories_output(out)
+    if per_episode is not None:
+        check_per_episode_output(per_episode, inputs=[out] if out else [])
     if split.has_midstops:
         note(f"{split.name} is R2R-Back. {NO_MIDSTOP}")
 
@@ -64,6 +70,13 @@ def command(
         note(
             f"{evaluation.truncated} of {len(split.episodes)} instructions were too long, and lost their end."
         )
+    if evaluation.unfamiliar:
+        note(
+            f"A server would refuse {evaluation.unfamiliar} of the instructions, as the members know too "
+            "few of their words. They were walked all the same."
+        )
+    if per_episode is not None:
+        evaluation.write_per_episode(per_episode)
     if out is not None:
         write_trajectories(out, split, evaluation.walks)
         note(
@@ -71,7 +84,7 @@ def command(
         )
     if as_json:
         metrics = evaluation.metrics() if split.has_goals else {"episodes": len(split.episodes)}
-        print_json(metrics | {"truncated": evaluation.truncated})
+        print_json(metrics | {"truncated": evaluation.truncated, "unfamiliar": evaluation.unfamiliar})
     elif split.has_goals:
         print_metrics(evaluation.metrics())
 
@@ -79,7 +92,9 @@ def command(
 def _load(ensemble: Path | None, bundle: Path | None, device: str) -> "Ensemble":
     if bundle is not None:
         from vlnse.bundle.loading import load_bundle
+        from vlnse.runtimes.ort import silence_log
 
+        silence_log()
         return load_bundle(bundle, device).ensemble
     from vlnse.base.devices import choose_device
     from vlnse.members.ensemble_file import read_ensemble_file
@@ -88,4 +103,6 @@ def _load(ensemble: Path | None, bundle: Path | None, device: str) -> "Ensemble"
 
     assert ensemble is not None
     file = read_ensemble_file(ensemble)
-    return torch_ensemble(load_members(file.members), file.vote, choose_device(device))
+    return torch_ensemble(
+        load_members(file.members), file.vote, choose_device(device), calibration=file.valid_calibration()
+    )

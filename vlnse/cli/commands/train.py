@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
+from vlnse.base.machine import reuse_freed_memory
 from vlnse.cli.options import (
     Assignments,
     Data,
@@ -22,7 +23,8 @@ def command(
     features_file: Features,
     out: RunFolder,
     arch: Annotated[
-        str | None, Option(help="prevalent, oscar, past-action or envdrop.  [default: that of --init]")
+        str | None,
+        Option(help="prevalent, oscar, past-action, envdrop, hamt or duet.  [default: that of --init]"),
     ] = None,
     preset: Annotated[str | None, Option(help="paper, small or tiny.")] = None,
     config_file: Annotated[
@@ -75,6 +77,7 @@ def command(
     if "arch" not in chosen and isinstance(chosen.get("init"), str):
         chosen["arch"] = architecture_to_continue(chosen["init"])
     config = resolve_config(chosen)
+    reuse_freed_memory(2000)  # an iteration frees all its activations at once
     with process_group() as group:
         chosen_device = group.device(device)
         features = open_features(features_file, name=features_name, drop_logits=drop_logits)

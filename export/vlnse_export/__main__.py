@@ -1,0 +1,3 @@
+from vlnse_export.cli import main
+
+main()

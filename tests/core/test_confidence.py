@@ -1,0 +1,87 @@
+"""`vlnse calibrate`, and the confidence that it gives."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.commands import refusal, run, run_json
+from tests.core.authors import write_ensemble
+from vlnse.base.errors import InputError
+from vlnse.ensemble.confidence import INPUTS, logistic
+from vlnse.evaluation.calibration import Case, calibrate, judge
+from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.members.snapshot import snapshots_of
+
+
+def cases(count, slope, seed=0):
+    """Episodes of two steps, whose success follows one input of the second."""
+    random = np.random.default_rng(seed)
+    inputs = random.normal(5, 2, (count, 2, INPUTS))
+    chances = logistic(slope * (inputs[:, 1, 3] - 5) / 2)
+    wins = random.random(count) < chances
+    return [
+        Case([(own[0], False), (own[1], True)], won, str(n // 3))
+        for n, (own, won) in enumerate(zip(inputs, wins, strict=True))
+    ], chances
+
+
+def test_it_finds_the_true_probabilities():
+    (made, _), (new, chances) = cases(3000, slope=2), cases(500, slope=2, seed=1)
+    fitted, quality = calibrate(made)
+    found = [fitted.confidence(*case.evidence[1]) for case in new]
+    assert np.abs(found - chances).mean() < 0.06
+    assert quality.auroc > 0.8 and quality.calibration_error < 0.04
+    assert np.mean([fitted.confidence(*case.evidence[0]) for case in new]) == pytest.approx(0.5, abs=0.05)
+
+
+def test_noise_is_not_reported_as_skill():
+    """Judged on the episodes that it was fitted to, it would have an AUROC near 0.8."""
+    assert calibrate(cases(100, slope=0)[0])[1].auroc < 0.62
+    with pytest.raises(InputError, match="at least 20 episodes"):
+        calibrate(cases(19, slope=0)[0])
+
+
+def test_episodes_that_all_succeed_give_a_high_confidence_and_no_auroc():
+    fitted, quality = calibrate([case._replace(success=True) for case in cases(60, slope=0)[0]])
+    assert quality.auroc is None
+    assert 0.95 < fitted.confidence(np.full(INPUTS, 5.0), True) < 0.995
+
+
+def test_the_figures_on_paper():
+    traces = [np.array(each) for each in ([0.2, 0.95], [0.95], [0.55], [0.55], [0.15])]
+    quality = judge(traces, np.array([True, True, True, False, False]))
+    assert quality.auroc == pytest.approx(5.5 / 6)
+    assert quality.calibration_error == pytest.approx((0.1 + 0.1 + 0.15) / 5)
+    half = next(row for row in quality.thresholds if row.confidence == 0.5)
+    assert [*half.at_end.model_dump().values()] == pytest.approx([20, 75])
+    assert [*half.at_any_step.model_dump().values()] == pytest.approx([40, 200 / 3])
+
+
+def test_the_confidence_reaches_every_route(world, trained_run, tmp_path):
+    for path in snapshots_of(trained_run)[:2]:  # the earliest, which still fail now and then
+        shutil.copy(path, tmp_path)
+    names = sorted(path.name for path in tmp_path.iterdir())
+    ensemble, inputs = write_ensemble(tmp_path, *names), ("--data", world.data, "--features", world.features)
+
+    def per_episode(*route):
+        out = tmp_path / "episodes.jsonl"
+        metrics = run_json("vlnse", "eval", *inputs, "--split", "val_unseen", *route, "--per-episode", out)
+        rows = [json.loads(line) for line in out.read_text().splitlines()]
+        assert np.mean([row["spl"] for row in rows]) == pytest.approx(metrics["spl"])
+        return np.array([(row["confidence"], row["sr"]) for row in rows]).T
+
+    assert set(per_episode("--bundle", trained_run.parent / "best.bundle")[0]) == {None}
+    quality = run_json("vlnse", "calibrate", "--ensemble", ensemble, *inputs, "--split", "val_seen")
+    assert quality["auroc"] > 0.6
+    assert json.loads(ensemble.read_text())["members"] == names
+    run("vlnse-export", "--ensemble", ensemble)
+    confidence, success = per_episode("--ensemble", ensemble)
+    assert confidence[success > 0].mean() > confidence[success == 0].mean() + 0.03
+    assert "would be lost" in refusal(
+        "vlnse", "eval", *inputs, "--split", "val_seen", "--ensemble", ensemble, "--per-episode", ensemble
+    )
+
+    ensemble.write_text(json.dumps(json.loads(ensemble.read_text()) | {"members": names[:1]}))
+    assert read_ensemble_file(ensemble).valid_calibration() is None

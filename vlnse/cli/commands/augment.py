@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from vlnse.cli.options import Data, Device, Features, FeaturesName, Language
+
+
+def command(
+    speaker: Annotated[Path, Option(help="A run of `vlnse speaker`, or EnvDrop's speaker checkpoint.")],
+    data: Data,
+    features_file: Features,
+    out: Annotated[Path, Option(help="The new split, for `vlnse train --augmented`.")],
+    split: Annotated[str, Option(help="Whose buildings and lengths the new paths have.")] = "train",
+    paths: Annotated[int | None, Option(min=1, help="How many to sample.  [default: all]")] = None,
+    vocab: Annotated[Path | None, Option(help="For EnvDrop's checkpoint: its train_vocab.txt.")] = None,
+    seed: Annotated[int, Option(min=0, help="For the paths and their headings.")] = 0,
+    language: Language = None,
+    features_name: FeaturesName = None,
+    device: Device = "auto",
+) -> None:
+    """Sample new paths, and have a speaker write their instructions."""
+    from vlnse.base.devices import choose_device
+    from vlnse.speaker.augment import augment
+    from vlnse.speaker.speaker import load_speaker
+    from vlnse.world.features import open_features
+    from vlnse.world.splits import load_split
+
+    loaded = load_speaker(speaker, vocab)
+    loaded.network.to(choose_device(device))
+    features = open_features(features_file, name=features_name, width=loaded.features.width)
+    count = augment(loaded, load_split(data, split, language), features, out, paths, seed)
+    print(f"Wrote {count:,} paths with machine-written instructions. Train with --augmented {out}.")

@@ -1,0 +1,163 @@
+"""Fitting an ensemble's confidence to episodes whose outcomes are known, and judging it on others."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vlnse.base.arrays import Bools, Doubles
+from vlnse.base.errors import InputError
+from vlnse.base.files import Record
+from vlnse.ensemble.confidence import INPUTS, Calibration, logistic
+from vlnse.ensemble.engine import Ensemble
+from vlnse.evaluation.local import evaluate
+from vlnse.world.features import ViewFeatures
+from vlnse.world.splits import Split
+
+# An ensemble gathers evidence only if it is calibrated. This one is always half sure.
+UNDECIDED = Calibration(walking=[0.0] * (INPUTS + 1), stopping=[0.0] * (INPUTS + 1))
+FEWEST_EPISODES = 20
+FOLDS, BINS = 5, 10
+THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_RIDGE = 30  # on standardised inputs, for each step of an average episode, since its steps share one outcome
+
+
+class Case(NamedTuple):
+    """One episode."""
+
+    evidence: Sequence[tuple[Doubles, bool]]  # `Outcome.evidence` at each step
+    success: bool
+    group: str  # episodes that tend to fail together, and so must not be split between fitting and judging
+
+
+class Cost(Record):
+    """Of asking a person when the confidence is below a threshold. All in percent."""
+
+    handed_over: float
+    success_of_rest: float | None  # None if no episode is left
+
+
+class Threshold(Record):
+    confidence: float
+    at_end: Cost  # if only the last step's confidence counts
+    at_any_step: Cost
+
+
+class Quality(Record):
+    """Of the confidence at each episode's end, from fits that had not seen that episode's group."""
+
+    episodes: int
+    sr: float
+    auroc: float | None  # None unless there are both successes and failures
+    calibration_error: float
+    thresholds: list[Threshold]
+
+
+def walk_cases(
+    ensemble: Ensemble, split: Split, features: ViewFeatures, advance: Callable[[int], None]
+) -> list[Case]:
+    """`ensemble` must be calibrated, if only as UNDECIDED."""
+    evidence: list[list[tuple[Doubles, bool]]] = [[] for _ in split.episodes]
+    walked = evaluate(
+        ensemble,
+        split,
+        features,
+        advance=advance,
+        on_step=lambda row, outcome: evidence[row].append(outcome.evidence()),
+    )
+    by_building = len(split.scans) >= FOLDS
+    groups = [each.scan if by_building else f"{each.scan}/{each.path_id}" for each in split.episodes]
+    return [
+        Case(own, bool(scores.sr), group)
+        for own, scores, group in zip(evidence, walked.scores(), groups, strict=True)
+    ]
+
+
+def calibrate(cases: Sequence[Case]) -> tuple[Calibration, Quality]:
+    names, groups = np.unique([case.group for case in cases], return_inverse=True)
+    if len(cases) < FEWEST_EPISODES or len(names) < FOLDS:
+        raise InputError(
+            f"Calibration needs at least {FEWEST_EPISODES} episodes along {FOLDS} different paths, and a few "
+            f"hundred to be good. There are {len(cases)}, along {len(names)}."
+        )
+    folds, traces = groups % FOLDS, [np.empty(0)] * len(cases)
+    for fold in range(FOLDS):
+        fitted = fit([case for case, own in zip(cases, folds, strict=True) if own != fold])
+        for place in np.flatnonzero(folds == fold).tolist():
+            traces[place] = fitted.confidence(*map(np.array, zip(*cases[place].evidence, strict=True)))
+    return fit(cases), judge(traces, np.array([case.success for case in cases]))
+
+
+def fit(cases: Sequence[Case]) -> Calibration:
+    def weights(stopping: bool) -> list[float]:
+        rows = [
+            (inputs, case.success) for case in cases for inputs, stops in case.evidence if stops == stopping
+        ]
+        inputs, outcomes = np.array([row[0] for row in rows]).reshape(-1, INPUTS), [row[1] for row in rows]
+        return _logistic_regression(
+            inputs, np.array(outcomes, float), _RIDGE * max(1, len(rows) / len(cases))
+        )
+
+    return Calibration(walking=weights(False), stopping=weights(True))
+
+
+def judge(traces: Sequence[Doubles], succeeded: Bools) -> Quality:
+    """`traces` has each episode's confidence at each of its steps."""
+    last, lowest = np.array([each[-1] for each in traces]), np.array([each.min() for each in traces])
+
+    def cost(kept: Bools) -> Cost:
+        rest = 100 * succeeded[kept].mean() if kept.any() else None
+        return Cost(handed_over=100 * (1 - kept.mean()), success_of_rest=rest)
+
+    failures = np.sort(last[~succeeded])
+    below = sum(np.searchsorted(failures, last[succeeded], side).sum() for side in ("left", "right")) / 2
+    pairs = len(failures) * succeeded.sum()
+    bins = np.minimum((last * BINS).astype(int), BINS - 1)
+    return Quality(
+        episodes=len(last),
+        sr=100 * succeeded.mean(),
+        auroc=below / pairs if pairs else None,
+        calibration_error=np.abs(np.bincount(bins, last - succeeded)).sum() / len(last),
+        thresholds=[
+            Threshold(confidence=least, at_end=cost(last >= least), at_any_step=cost(lowest >= least))
+            for least in THRESHOLDS
+        ],
+    )
+
+
+def _logistic_regression(inputs: Doubles, outcomes: Doubles, ridge: float) -> list[float]:
+    """By Newton's method. One made-up success and one failure keep it short of certainty."""
+    middle, spread = (
+        (inputs.mean(0), np.maximum(inputs.std(0), 0.05)) if len(inputs) else (0 * np.ones(INPUTS), 1)
+    )
+    design = np.pad((inputs - middle) / spread, ((0, 2), (0, 1)))
+    design[:, -1], outcomes = 1, np.append(outcomes, [0, 1])
+    penalty, weights = np.diag([*[ridge] * INPUTS, 0]), np.zeros(INPUTS + 1)
+    for _ in range(25):
+        chances = logistic(design @ weights)
+        curvature = (design.T * chances * (1 - chances)) @ design + penalty
+        weights -= np.linalg.solve(curvature, design.T @ (chances - outcomes) + penalty @ weights)
+    slopes = weights[:-1] / spread
+    return [*slopes.tolist(), float(weights[-1] - slopes @ middle)]
+
+
+def as_text(quality: Quality) -> str:
+    def cells(cost: Cost) -> str:
+        rest = "-" if cost.success_of_rest is None else f"{cost.success_of_rest:.1f}"
+        return f"{cost.handed_over:16.1f}{rest:>16}"
+
+    ranking = "unknown, as all ended alike" if quality.auroc is None else f"{quality.auroc:.3f}"
+    return "\n".join(
+        [
+            f"{quality.episodes:,} episodes, of which {quality.sr:.1f}% succeeded. At an episode's end, the "
+            f"confidence's AUROC is {ranking}, and its calibration error is {quality.calibration_error:.3f}.",
+            "Each was judged by a fit that had not seen it. Asking a person when the confidence is low:",
+            "",
+            f"{'':5}{'at the end':>32}{'at any step':>32}",
+            "below" + f"{'handed over %':>16}{'rest succeed %':>16}" * 2,
+            *(
+                f"{row.confidence:5.1f}{cells(row.at_end)}{cells(row.at_any_step)}"
+                for row in quality.thresholds
+            ),
+        ]
+    )

@@ -1,0 +1,120 @@
+"""The speaker's network (Tan et al. 2019). T counts a path's viewpoints."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from vlnse.base.files import Record
+from vlnse.models.policy import ANGLE_REPEATS, ANGLE_WIDTH, bias_of
+from vlnse.world.episodes import Episode
+from vlnse.world.features import ViewFeatures
+from vlnse.world.graph import Graph
+from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, angle_features
+from vlnse.world.simulator import follow, observe, start_pose
+
+MOST_WORDS = 120
+
+
+class SpeakerConfig(Record):
+    feature_width: PositiveInt
+    vocab_size: PositiveInt
+    hidden: int = Field(512, gt=0, multiple_of=2)
+    embedding: PositiveInt = 256
+    dropout: float = Field(0.6, ge=0, lt=1)
+
+
+class Paths(NamedTuple):
+    taken: Tensor  # (B, T, D): the view through which each viewpoint is left; zeros at the goal
+    turns: Tensor  # (B, T, 4): that move's angle
+    panoramas: Tensor  # (B, T, 36, D)
+    angles: Tensor  # (B, T, 36, 4)
+    mask: Tensor  # (B, T)
+
+
+def look_along(paths: Sequence[tuple[Graph, Episode]], features: ViewFeatures, device: torch.device) -> Paths:
+    shape = len(paths), max(len(episode.path) for _, episode in paths)
+    rows = [(features.width,), (4,), (VIEWS, features.width), (VIEWS, 4)]
+    taken, turns, panoramas, angles = (np.zeros(shape + row, np.float32) for row in rows)
+    mask = np.zeros(shape, bool)
+    for row, (graph, episode) in enumerate(paths):
+        start = start_pose(graph, episode)
+        for place, pose in enumerate([start, *follow(graph, start, episode.path[1:])]):
+            seen, cell = observe(graph, features, pose), (row, place)
+            mask[cell], panoramas[cell] = True, seen.panorama
+            angles[cell] = angle_features(VIEW_HEADINGS - seen.heading, VIEW_ELEVATIONS)
+            if place + 1 < len(episode.path):
+                move = seen.ids.index(episode.path[place + 1])
+                taken[cell], turns[cell] = (
+                    seen.features[move],
+                    angle_features(seen.headings, seen.elevations)[move],
+                )
+    return Paths(*(torch.from_numpy(each).to(device) for each in (taken, turns, panoramas, angles, mask)))
+
+
+class Pooling(nn.Module):
+    def __init__(self, hidden: int, width: int):
+        super().__init__()
+        self.query, self.output = (
+            nn.Linear(hidden, width, bias=False),
+            nn.Linear(width + hidden, hidden, bias=False),
+        )
+
+    def forward(self, queries: Tensor, rows: Tensor, bias: Tensor | float = 0.0) -> Tensor:
+        """(..., Q, H) attend to (..., W, width)."""
+        pooled = (self.query(queries) @ rows.transpose(-1, -2) + bias).softmax(-1) @ rows
+        result: Tensor = self.output(torch.cat([pooled, queries], -1)).tanh()
+        return result
+
+
+class SpeakerNetwork(nn.Module):
+    """It equals the authors' at a batch of 1. Their LSTMs also run over a batch's padding."""
+
+    def __init__(self, config: SpeakerConfig):
+        super().__init__()
+        self.config, hidden, view_width = config, config.hidden, config.feature_width + ANGLE_WIDTH
+        self.moves = nn.LSTM(view_width, hidden // 2, batch_first=True, bidirectional=True)
+        self.looking = Pooling(hidden, view_width)
+        self.path = nn.LSTM(hidden, hidden // 2, batch_first=True, bidirectional=True)
+        self.tokens = nn.Embedding(config.vocab_size, config.embedding)
+        self.writer = nn.LSTM(config.embedding, hidden, batch_first=True)
+        self.recalling = Pooling(hidden, hidden)
+        self.next_token = nn.Linear(hidden, config.vocab_size)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def read(self, paths: Paths) -> Tensor:
+        """(B, T, H)"""
+
+        def along(lstm: nn.LSTM, rows: Tensor) -> Tensor:
+            packed = pack_padded_sequence(
+                rows, paths.mask.sum(1).cpu(), batch_first=True, enforce_sorted=False
+            )
+            result: Tensor = self.dropout(pad_packed_sequence(lstm(packed)[0], batch_first=True)[0])
+            return result
+
+        moves = along(self.moves, torch.cat([paths.taken, paths.turns.tile(ANGLE_REPEATS)], -1))
+        views = torch.cat([paths.panoramas, paths.angles.tile(ANGLE_REPEATS)], -1)
+        return along(self.path, self.dropout(self.looking(moves.unsqueeze(2), views).squeeze(2)))
+
+    def forward(
+        self, tokens: Tensor, context: Tensor, mask: Tensor, state: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Scores (B, L, vocabulary) for the token after each of `tokens`, and the LSTM's state."""
+        rows, following = self.writer(self.dropout(self.tokens(tokens)), state)
+        rows = self.recalling(self.dropout(rows), context, bias_of(mask).unsqueeze(1))
+        return self.next_token(self.dropout(rows)), following
+
+    @torch.no_grad()
+    def write(self, paths: Paths, first: int, last: int, unknown: int) -> list[list[int]]:
+        """Greedily, without the opening and closing marks, and never `unknown`."""
+        context, state = self.read(paths), None
+        written = torch.full((len(context), 1), first, device=context.device)
+        while written.shape[1] <= MOST_WORDS and not (written == last).any(1).all():
+            scores, state = self(written[:, -1:], context, paths.mask, state)
+            scores[:, :, unknown] = -torch.inf
+            written = torch.cat([written, scores.argmax(2)], 1)
+        return [row[1 : [*row, last].index(last)] for row in written.tolist()]
