@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from vlnse.base.machine import usable_cores
-from vlnse.bundle.recording import Script, play
+from vlnse.bundle.self_check import Script, play
 from vlnse.members.member import Member
 from vlnse.runtimes.choice import torch_ensemble
 

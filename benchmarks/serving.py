@@ -23,7 +23,7 @@ from benchmarks.rows import Row, show, time_peer
 from benchmarks.servers import RunningServer, serving
 from vlnse.base.files import parse, write_json
 from vlnse.base.precisions import Precision
-from vlnse.bundle.recording import Script
+from vlnse.bundle.self_check import Script
 from vlnse.evaluation.remote import to_client
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import ensemble_spec, load_members

@@ -15,8 +15,8 @@ from benchmarks.members import make_full_size
 from benchmarks.rows import Row, show
 from benchmarks.servers import RunningServer, load, serving
 from vlnse.base.precisions import Precision
-from vlnse.bundle.manifest import RECORDING, member_folder, read_manifest, write_manifest
-from vlnse.bundle.recording import Played, load_recording, save_recording
+from vlnse.bundle.manifest import SELF_CHECK, member_folder, read_manifest, write_manifest
+from vlnse.bundle.self_check import Played, load_self_check, save_self_check
 from vlnse_client import Client
 from vlnse_client.load.traffic import synthetic_walk
 from vlnse_export.bundling import Options, export_members
@@ -79,9 +79,9 @@ def repeat_member(bundle: Path, count: int) -> Path:
     manifest, out = read_manifest(bundle), bundle.with_name(f"{bundle.name}-{count}")
     for index in range(count):
         shutil.copytree(member_folder(bundle, 0), member_folder(out, index), copy_function=os.link)
-    script, scores = load_recording(bundle / RECORDING)
-    save_recording(
-        out / RECORDING,
+    script, scores = load_self_check(bundle / SELF_CHECK)
+    save_self_check(
+        out / SELF_CHECK,
         script,
         [Played(np.repeat(each.scores, count, 0), each.states * count) for each in scores],
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.members import WORDS
-from vlnse.bundle.recording import Script
 from vlnse.bundle.scripts import random_walk
+from vlnse.bundle.self_check import Script
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.world.features import ViewFeatures
 from vlnse.world.graph import load_graph

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from vlnse.base.errors import InputError
-from vlnse.bundle.encoder import GRAPH, RECORDING, OnnxEncoder
-from vlnse.bundle.recording import TOLERANCE
+from vlnse.bundle.encoder import GRAPH, SELF_CHECK, OnnxEncoder
+from vlnse.bundle.self_check import TOLERANCE
 from vlnse.pictures.spec import recorded_encoder, sample_views
 from vlnse.pictures.torch_encoder import TorchEncoder, load_encoder
 from vlnse.world.feature_identity import FeatureIdentity
@@ -62,5 +62,5 @@ def export_encoder(encoder: TorchEncoder, bundle: Path) -> float:
             f"The exported picture encoder differs from torch by {error:.2g}, and {TOLERANCE:g} is the "
             "most allowed. No bundle was written."
         )
-    np.savez(bundle / RECORDING, pixels=pixels[:1], features=expected[:1])
+    np.savez(bundle / SELF_CHECK, pixels=pixels[:1], features=expected[:1])
     return error

@@ -12,9 +12,9 @@ from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import agreement_of, agreement_on_scripts
 from vlnse.bundle.loading import open_graphs
-from vlnse.bundle.manifest import RECORDING
-from vlnse.bundle.recording import TOLERANCE, play, record, save_recording, step_errors, worst_errors
+from vlnse.bundle.manifest import SELF_CHECK
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
+from vlnse.bundle.self_check import TOLERANCE, play, record, save_self_check, step_errors, worst_errors
 from vlnse.ensemble.engine import Ensemble
 from vlnse_export.trial import Trial
 
@@ -42,7 +42,7 @@ def verify(
         alone = [scores for script in scripts for scores in play(exported, [script])[0]]
         together = list(chain(*play(exported, scripts)))
         refuse_past(TOLERANCE, worst_errors(together, alone), "changes with its batch")
-    save_recording(draft / RECORDING, scripts[0], recorded[0])
+    save_self_check(draft / SELF_CHECK, scripts[0], recorded[0])
 
     if trial:
         agreement = trial.agreement(exported, reference)

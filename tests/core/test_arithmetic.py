@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.members import make_member
-from vlnse.bundle.recording import Script, play
+from vlnse.bundle.self_check import Script, play
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.world.observation import Observation, direction, nearest_view
 

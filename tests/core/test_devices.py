@@ -12,8 +12,8 @@ from tests.members import sharp_member
 from vlnse.base.devices import choose_device
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle, open_graphs
-from vlnse.bundle.recording import Script, play, record, step_errors
 from vlnse.bundle.scripts import random_observation, random_walk, varied_scripts
+from vlnse.bundle.self_check import Script, play, record, step_errors
 from vlnse.protocol.torch_source import TorchSource
 from vlnse.runtimes import device_store
 from vlnse.runtimes.choice import torch_ensemble

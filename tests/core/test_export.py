@@ -14,8 +14,8 @@ from tests.members import make_bundle, make_member, sharp_member
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import read_manifest, write_manifest
-from vlnse.bundle.recording import load_recording, play, save_recording, worst_errors
 from vlnse.bundle.scripts import varied_scripts
+from vlnse.bundle.self_check import load_self_check, play, save_self_check, worst_errors
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse_export import bundling
 
@@ -84,8 +84,8 @@ def test_an_edited_or_newer_manifest_is_refused(bundle):
 
 
 def test_loading_replays_the_recorded_episode(bundle):
-    spec, (script, scores) = read_manifest(bundle).ensemble, load_recording(bundle / "episode.npz")
-    save_recording(
+    spec, (script, scores) = read_manifest(bundle).ensemble, load_self_check(bundle / "episode.npz")
+    save_self_check(
         bundle / "episode.npz", script, [*scores[:-1], scores[-1]._replace(scores=scores[-1].scores + 2e-4)]
     )
     (bundle / "manifest.json").unlink()
@@ -96,7 +96,7 @@ def test_loading_replays_the_recorded_episode(bundle):
 
 def test_a_loaded_bundle_no_longer_needs_its_files(tmp_path):
     bundle = make_bundle(tmp_path, members=4, archs=["prevalent", "oscar", "past-action", "envdrop"])
-    ensemble, (script, scores) = load_bundle(bundle).ensemble, load_recording(bundle / "episode.npz")
+    ensemble, (script, scores) = load_bundle(bundle).ensemble, load_self_check(bundle / "episode.npz")
     for path in bundle.glob("*/*"):
         with path.open("r+b") as file:  # in place, as `cp` overwrites
             file.write(bytes(path.stat().st_size))

@@ -11,8 +11,8 @@ from scipy.sparse.csgraph import dijkstra
 
 from tests.members import make_member, sharp_member
 from vlnse.base.errors import InputError
-from vlnse.bundle.recording import Script, play
 from vlnse.bundle.scripts import random_walk
+from vlnse.bundle.self_check import Script, play
 from vlnse.ensemble.action_space import MapActionSpace
 from vlnse.ensemble.topological_map import MAX_NODES
 from vlnse.runtimes.choice import torch_ensemble

@@ -13,8 +13,8 @@ from tests.core.authors import authors_checkpoint, write_ensemble, write_member
 from tests.members import make_member
 from vlnse.base.errors import InputError
 from vlnse.base.files import sha256
-from vlnse.bundle.recording import play
 from vlnse.bundle.scripts import varied_scripts
+from vlnse.bundle.self_check import play
 from vlnse.members.ensemble_file import read_ensemble_file, write_ensemble_file
 from vlnse.members.loading import ensemble_spec, load_members
 from vlnse.members.snapshot import read_header, save_snapshot, write_tensor_file

@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.plain import PlainEpisodes
 from tests.members import sharp_member
-from vlnse.bundle.recording import play
 from vlnse.bundle.scripts import random_observation, random_walk, varied_scripts
+from vlnse.bundle.self_check import play
 from vlnse.ensemble.vote import vote
 from vlnse.runtimes.choice import torch_ensemble
 

@@ -11,8 +11,8 @@ from tests.members import make_member, sharp_member
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
-from vlnse.bundle.recording import load_recording, play, record, save_recording, step_errors, worst_errors
 from vlnse.bundle.scripts import random_observation, typical_scripts, varied_scripts
+from vlnse.bundle.self_check import load_self_check, play, record, save_self_check, step_errors, worst_errors
 from vlnse.members.snapshot import snapshots_of
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse_export import precision
@@ -84,8 +84,8 @@ def test_fp16_halves_the_layers_and_loading_still_checks_the_scores(tmp_path):
     assert half.nbytes < 0.6 * full.nbytes and half.provenance["agreement"]["decisions"] > 500
     assert load_bundle(bundle).manifest.precision == "fp16"
 
-    script, scores = load_recording(bundle / "episode.npz")
-    save_recording(
+    script, scores = load_self_check(bundle / "episode.npz")
+    save_self_check(
         bundle / "episode.npz", script, [each._replace(scores=each.scores + 0.02) for each in scores]
     )
     (bundle / MANIFEST).unlink()

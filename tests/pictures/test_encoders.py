@@ -14,7 +14,7 @@ from tests.core.authors import write_ensemble
 from tests.members import make_member
 from tests.pictures.support import write_encoder
 from vlnse.base.errors import InputError
-from vlnse.bundle.encoder import RECORDING, bundled_encoder, open_encoder
+from vlnse.bundle.encoder import SELF_CHECK, bundled_encoder, open_encoder
 from vlnse.bundle.manifest import read_manifest
 from vlnse.members.member import Member
 from vlnse.members.snapshot import save_snapshot
@@ -102,8 +102,8 @@ def test_an_encoder_that_differs_from_torch_is_not_exported(encoder, tmp_path, m
 
 def test_an_encoder_that_misses_its_recording_is_not_served(picture_bundle, tmp_path):
     bundle = shutil.copytree(picture_bundle, tmp_path / "bundle")
-    manifest, recorded = read_manifest(bundle), dict(np.load(bundle / RECORDING))
-    assert RECORDING in manifest.files and open_encoder(bundle, manifest, "cpu")
-    np.savez(bundle / RECORDING, pixels=recorded["pixels"], features=recorded["features"] + 1e-3)
+    manifest, recorded = read_manifest(bundle), dict(np.load(bundle / SELF_CHECK))
+    assert SELF_CHECK in manifest.files and open_encoder(bundle, manifest, "cpu")
+    np.savez(bundle / SELF_CHECK, pixels=recorded["pixels"], features=recorded["features"] + 1e-3)
     with pytest.raises(InputError, match="misses the features recorded"):
         open_encoder(bundle, manifest, "cpu")

@@ -6,7 +6,7 @@ from itertools import chain
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
-from vlnse.bundle.recording import TOLERANCE, Script, play
+from vlnse.bundle.self_check import TOLERANCE, Script, play
 from vlnse.ensemble.action_space import best_option
 from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.vote import vote

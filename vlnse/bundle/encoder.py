@@ -8,11 +8,11 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
 from vlnse.bundle.manifest import Manifest, check_unchanged
-from vlnse.bundle.recording import TOLERANCE, worst_errors
+from vlnse.bundle.self_check import TOLERANCE, worst_errors
 from vlnse.pictures.spec import EncoderSpec, Pixels, recorded_encoder
 from vlnse.runtimes.onnx_backend import open_session
 
-GRAPH, RECORDING = "encoder/encoder.onnx", "encoder/view.npz"
+GRAPH, SELF_CHECK = "encoder/encoder.onnx", "encoder/view.npz"
 
 
 class OnnxEncoder:
@@ -40,7 +40,7 @@ def open_encoder(bundle: Path, manifest: Manifest, device: str) -> OnnxEncoder |
     if (spec := bundled_encoder(manifest)) is None:
         return None
     encoder = OnnxEncoder(bundle, spec, device)
-    with np.load(bundle / RECORDING) as recorded:
+    with np.load(bundle / SELF_CHECK) as recorded:
         error = encoder.error(recorded["pixels"], recorded["features"])
     check_unchanged(bundle, manifest)
     if error > TOLERANCE:

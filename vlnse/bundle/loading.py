@@ -11,7 +11,7 @@ from vlnse.base.files import parse, read_text
 from vlnse.base.machine import member_threads, usable_cores
 from vlnse.base.precisions import Precision
 from vlnse.bundle.manifest import (
-    RECORDING,
+    SELF_CHECK,
     TOKENIZER,
     Manifest,
     check_unchanged,
@@ -19,7 +19,7 @@ from vlnse.bundle.manifest import (
     read_manifest,
     verify_files,
 )
-from vlnse.bundle.recording import TOLERANCE, load_recording, step_errors
+from vlnse.bundle.self_check import TOLERANCE, load_self_check, step_errors
 from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.runtimes.choice import onnx_ensemble
@@ -42,7 +42,7 @@ def load_bundle(path: Path, device: str = "auto") -> Bundle:
     manifest = read_manifest(path)
     verify_files(path, manifest)
     ensemble = open_graphs(path, manifest.ensemble, device_for(manifest.precision, device))
-    script, expected = load_recording(path / RECORDING)
+    script, expected = load_self_check(path / SELF_CHECK)
     errors = step_errors(ensemble, [script], [expected], states_too=manifest.precision == "fp32")
     if errors.max() > _tolerance(manifest):
         raise InputError(

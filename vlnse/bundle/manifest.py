@@ -15,7 +15,7 @@ from vlnse.base.precisions import Precision
 from vlnse.ensemble.spec import EnsembleSpec
 
 VERSION = 2
-MANIFEST, RECORDING, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
+MANIFEST, SELF_CHECK, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
 DAMAGED = "The bundle is damaged: copy or export it again."
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vlnse.bundle.recording import Script
+from vlnse.bundle.self_check import Script
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.world.observation import VIEWS, Observation
 

@@ -9,8 +9,8 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import key_of
 from vlnse.base.precisions import Precision
 from vlnse.bundle.agreement import agreement_on_scripts
-from vlnse.bundle.recording import TOLERANCE, record, step_errors
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
+from vlnse.bundle.self_check import TOLERANCE, record, step_errors
 from vlnse.ensemble.engine import Ensemble
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
 from vlnse.members.loading import check_unchanged, load_member, member_names

@@ -94,7 +94,7 @@ def worst_errors(found: Sequence[Floats], expected: Sequence[Floats]) -> Floats:
     return worst
 
 
-def save_recording(path: Path, script: Script, played: Sequence[Played]) -> None:
+def save_self_check(path: Path, script: Script, played: Sequence[Played]) -> None:
     arrays: dict[str, Any] = {"instruction": script.instruction, "steps": len(played)}
     for step, (seen, (scores, states)) in enumerate(zip(script.observations, played, strict=True)):
         parts = {field.name: getattr(seen, field.name) for field in fields(seen)} | {"scores": scores}
@@ -105,7 +105,7 @@ def save_recording(path: Path, script: Script, played: Sequence[Played]) -> None
     np.savez(path, **arrays)
 
 
-def load_recording(path: Path) -> tuple[Script, list[Played]]:
+def load_self_check(path: Path) -> tuple[Script, list[Played]]:
     """A bundle of format version 1 has no ids and no states."""
     with np.load(path) as saved:
 
