@@ -43,16 +43,18 @@ class ServedBundle:
         self.limits = picture_limits if loaded.encoder else limits
 
         cores, parts = usable_cores(), len(self.ensemble.runtimes)
-        self._side_by_side = min(cores, parts)
-        self.steps = Workload("step", parts, cores / self._side_by_side, STEP_BATCH)
-        self.starts = Workload("start", parts, cores / self._side_by_side, START_BATCH)
+        side_by_side = min(cores, parts)
+        self.steps = Workload("step", parts, cores / side_by_side, STEP_BATCH)
+        self.starts = Workload("start", parts, cores / side_by_side, START_BATCH)
         self.decodes = Workload("decode", 1, 1, limits.max_picture_pixels + CUTTING_PIXELS)
         self.encodes = Workload("encode", 1, cores, ENCODE_BATCH)
 
         probe = self.ensemble.tokenize("go on . " * 10, truncate=True)
         began = time.monotonic()
         [state] = self.ensemble.start([probe])
-        self.starts.measure(probe.length, (time.monotonic() - began) * self._side_by_side / parts)
+        self._started_at = time.monotonic()
+        self._start_seconds, self._start_tokens = self._started_at - began, float(probe.length)
+        self.starts.measure(probe.length, self._start_seconds * side_by_side / parts)
         footprint = self.ensemble.footprint(state)
         self.bytes_per_token, self.state_bytes = footprint.memory // probe.length, footprint.state
         # An episode's two states hold three observations between them.
@@ -72,9 +74,14 @@ class ServedBundle:
 
     @property
     def seconds_per_token(self) -> float:
-        """Of a start, as lately measured."""
-        starts = self.starts
-        return starts.recent_seconds / starts.recent_size * starts.parts / self._side_by_side
+        """The pace at which the queue of starts has lately moved, with the steps that ran in between."""
+        return self._start_seconds / self._start_tokens
+
+    def note_start(self, tokens: int, queued_at: float) -> None:
+        since, self._started_at = max(queued_at, self._started_at), time.monotonic()
+        seconds = min(self._started_at - since, 3 * self._start_seconds)  # one pause must not shut the door
+        self._start_seconds = 0.97 * self._start_seconds + seconds
+        self._start_tokens = 0.97 * self._start_tokens + tokens
 
     def step_work(self, steps: list[tuple[EpisodeState, ActionSpace]]) -> Work[Outcome]:
         return self.ensemble.step_work(*zip(*steps, strict=True))

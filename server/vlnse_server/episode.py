@@ -70,6 +70,7 @@ class Episode:
         # Replays take turns with new episodes, so a long queue of those does not hold them up.
         job = Job(bundle.starts, kind, self._instruction.length, returns=True)
         state, _ = await replica.scheduler.run(job, bundle.ensemble.start_work, self._instruction)
+        bundle.note_start(self._instruction.length, began)
         self._keep(None, state)
         replica.admission.started(reservation)
         replica.metrics.start_seconds.observe(time.monotonic() - began)
