@@ -14,16 +14,34 @@ MARKER_COLOURS = np.array(
 )
 
 
-def write_encoder(folder, seed=0, model=None):
-    """It reads only the middle of a view, which keeps cutting cheap."""
+def write_encoder(folder, seed=0, model=None, shortest_edge=96):
+    """By default it reads only the middle of a view, which keeps cutting cheap."""
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1], layer_type="basic")
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         (model or transformers.ResNetModel(config)).save_pretrained(folder)
-    processor = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 96}, "resample": 2}
+    processor = {
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": shortest_edge},
+        "resample": 2,
+    }
     processor |= {"crop_size": {"height": 16, "width": 16}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
+
+
+def write_colour_encoder(folder, hues, least, shortest_edge=96):
+    """A ResNet with a channel for each colour. One with random weights barely tells them apart.
+
+    `hues` are unit vectors from grey, and a channel sees pixels that go further than `least` along its own.
+    """
+    config = transformers.ResNetConfig(embedding_size=32, hidden_sizes=[32], depths=[1], layer_type="basic")
+    model = transformers.ResNetModel(config).requires_grad_(False)
+    first = model.embedder.embedder
+    first.convolution.weight.zero_()[: len(hues), :, 3, 3] = torch.tensor(20 * hues)
+    first.normalization.bias.fill_(-20 * least)
+    model.encoder.stages[0].layers[0].layer[1].normalization.weight.zero_()  # leaves only the shortcut
+    return write_encoder(folder, model=model, shortest_edge=shortest_edge)
 
 
 def direction(heading, elevation):

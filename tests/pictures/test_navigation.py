@@ -6,13 +6,11 @@ from itertools import product
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from PIL import Image
 
 from tests.commands import run, run_json
 from tests.core.authors import write_ensemble
-from tests.pictures.support import direction, panorama_directions, write_encoder
+from tests.pictures.support import direction, panorama_directions, write_colour_encoder
 from tests.servers import serving
 from vlnse.demo.houses import FURNITURE, write_world
 from vlnse.members.snapshot import snapshots_of
@@ -23,17 +21,6 @@ from vlnse_client import Client, observation_from_pose
 HUES = np.array([*product((-(3**-0.5), 3**-0.5), repeat=3), (1, 0, 0), (-1, 0, 0)])  # unit vectors from grey
 COLOURS = dict(zip(FURNITURE, 127.5 + 127.5 * HUES, strict=True))
 HOUSES, UNSEEN = 44, 4
-
-
-def write_colour_encoder(folder):
-    """A ResNet with a channel for each colour. One with random weights barely tells them apart."""
-    config = transformers.ResNetConfig(embedding_size=32, hidden_sizes=[32], depths=[1], layer_type="basic")
-    model = transformers.ResNetModel(config).requires_grad_(False)
-    first = model.embedder.embedder
-    first.convolution.weight.zero_()[: len(HUES), :, 3, 3] = torch.tensor(20 * HUES)
-    first.normalization.bias.fill_(-13)
-    model.encoder.stages[0].layers[0].layer[1].normalization.weight.zero_()  # leaves only the shortcut
-    return write_encoder(folder, model=model)
 
 
 def photograph(graph, room, heading, random):
@@ -74,7 +61,7 @@ def reaches_goal(client, graph, task, random, declared=True):
 
 @pytest.mark.slow
 def test_a_model_trained_on_pictures_navigates_from_pictures_alone(tmp_path):
-    encoder_folder = write_colour_encoder(tmp_path / "encoder")
+    encoder_folder = write_colour_encoder(tmp_path / "encoder", HUES, least=0.65)
     data, random = write_world(tmp_path, HOUSES, UNSEEN).data, np.random.default_rng(0)
     for number in range(HOUSES + UNSEEN):
         graph = load_graph(data, f"house{number:03}")

@@ -101,6 +101,7 @@ def test_a_forward_camera_turns_to_the_view_that_each_candidate_had_in_training(
         (move("lounge", confidence=0.4), "low_confidence"),
         ({"confidence": 0.4}, "low_confidence"),
         (move("lounge", confidence=None, agreement=0.25), "low_confidence"),
+        (move("lounge", confidence=0.99, agreement=0.25), "low_confidence"),
         ({"stop_reason": "move_limit", "path": ["lounge"]}, "move_limit"),
         ({"stop_reason": "no_candidates"}, "no_candidates"),
         (Unavailable("gone"), "server"),

@@ -112,7 +112,8 @@ def test_the_command_draws_the_graph_and_names_a_room_behind_a_shut_door(tmp_pat
     [workshop] = said["unreachable"]
     assert math.dist((workshop["x"], workshop["y"]), (3, 2.6)) < 1.5 and workshop["square_metres"] > 15
     assert Image.open(tmp_path / "site" / "graph.png").width > 600
-    assert "Cannot be reached" in run("vlnse", "site", "map", map_file, "--out", tmp_path / "site").stdout
+    again = run("vlnse", "site", "map", map_file, "--out", tmp_path / "site").stdout
+    assert "Cannot be reached" in again and "radius 0.3 m" in again  # a rerun keeps the radius
 
 
 def test_an_origin_with_a_yaw_turns_the_graph_about_the_corner(tmp_path):

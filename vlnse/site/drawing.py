@@ -49,7 +49,7 @@ def draw_site(site: Site, covered: Coverage, path: Path) -> None:
         axes.text(
             each.x + 0.12,
             each.y + 0.12,
-            f"{each.name}\n{each.id}" if each.name else each.id,
+            each.id if each.name in (None, each.id) else f"{each.name}\n{each.id}",
             color=_NAMED if each.name else "0.15",
             size=8 if each.name else 7,
             weight="bold" if each.name else "normal",

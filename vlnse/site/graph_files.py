@@ -1,11 +1,11 @@
-"""A site's graph on disk. It is a connectivity file like Matterport3D's, whose entries may have a `name`."""
+"""A site's graph on disk. It is a connectivity file like Matterport3D's, with two more keys in an entry."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat
 
 from vlnse.base.arrays import Bools
 from vlnse.base.errors import InputError, some_of
@@ -29,9 +29,10 @@ class _Entry(BaseModel, coerce_numbers_to_str=True):
     pose: Annotated[list[FiniteFloat], Field(min_length=16, max_length=16)]
     name: str | None = None
     included: bool = True
+    robot_radius: PositiveFloat | None = None
 
 
-def connectivity(waypoints: Sequence[Waypoint], joined: Bools) -> list[dict[str, Any]]:
+def connectivity(waypoints: Sequence[Waypoint], joined: Bools, **extra: float) -> list[dict[str, Any]]:
     return [
         {
             "image_id": each.id,
@@ -40,14 +41,23 @@ def connectivity(waypoints: Sequence[Waypoint], joined: Bools) -> list[dict[str,
             "unobstructed": edges,
         }
         | ({"name": each.name} if each.name else {})
+        | extra
         for each, edges in zip(waypoints, joined.tolist(), strict=True)
     ]
 
 
 def read_waypoints(site: Path, scan: str) -> list[Waypoint]:
-    path = graph_file(site, scan)
-    entries = parse(list[_Entry], read_json(path), path)
+    entries = _entries(graph_file(site, scan))
     return [Waypoint(each.image_id, each.pose[3], each.pose[7], each.name, each.included) for each in entries]
+
+
+def read_radius(site: Path, scan: str) -> float | None:
+    """That of the robot for which the edges are clear."""
+    return next((entry.robot_radius for entry in _entries(graph_file(site, scan))), None)
+
+
+def _entries(path: Path) -> list[_Entry]:
+    return parse(list[_Entry], read_json(path), path)
 
 
 def only_scan(site: Path) -> str | None:

@@ -14,13 +14,14 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import atomic, check_output, write_json
 from vlnse.site.edges import connect
 from vlnse.site.floor import Floor
-from vlnse.site.graph_files import Waypoint, connectivity, only_scan, read_waypoints
+from vlnse.site.graph_files import Waypoint, connectivity, only_scan, read_radius, read_waypoints
 from vlnse.site.occupancy import OccupancyMap, read_map
 from vlnse.site.places import TEMPLATE, Places, id_for, read_places
 from vlnse.site.waypoints import spread_waypoints
 from vlnse.world.graph import graph_file
 from vlnse.world.layout import places_file
 
+RADIUS = 0.25  # metres, of a robot about which nothing is said
 MAX_FLOOR = 20_000  # square metres: some 5,000 waypoints. A graph's file grows with their square
 DRAWN_BY = "vlnse site map"
 _GENERATED = re.compile(r"w(\d+)")
@@ -50,7 +51,7 @@ class Site:
         return joined
 
 
-def map_site(map_file: Path, folder: Path, radius: float) -> tuple[Site, Path, list[Waypoint]]:
+def map_site(map_file: Path, folder: Path, radius: float | None) -> tuple[Site, Path, list[Waypoint]]:
     """Write or update the folder's graph. Returns it, its file, and the waypoints that it had before."""
     occupancy, scan = read_map(map_file), only_scan(folder)
     if scan and not places_file(folder).exists():
@@ -59,6 +60,7 @@ def map_site(map_file: Path, folder: Path, radius: float) -> tuple[Site, Path, l
             f"and its edges would be lost. Choose another --out, or create an empty {places_file(folder)}."
         )
     earlier = read_waypoints(folder, scan) if scan else []
+    radius = radius or (read_radius(folder, scan) if scan else None) or RADIUS
     path = graph_file(folder, scan or id_for(map_file.stem) or "site")
     check_output(drawing_file(folder), "a drawing of a graph", _is_drawing, [occupancy.image])
     places = read_places(folder)
@@ -69,7 +71,7 @@ def map_site(map_file: Path, folder: Path, radius: float) -> tuple[Site, Path, l
     if not places_file(folder).exists():
         with atomic(places_file(folder)) as draft:
             draft.write_text(TEMPLATE)
-    write_json(path, connectivity(site.waypoints, site.joined), indent=None)
+    write_json(path, connectivity(site.waypoints, site.joined, robot_radius=radius), indent=None)
     return site, path, earlier
 
 

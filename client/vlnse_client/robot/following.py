@@ -94,7 +94,11 @@ def _check_decision(trip: Trip, decision: Decision, max_moves: int) -> None:
         raise NeedsHelp("move_limit", f"It has made {max_moves} moves, and has not found the goal.")
     if decision.stop_reason == "no_candidates":
         raise NeedsHelp("no_candidates", "There is no waypoint left to go to.")
-    what, sure = ("agreement", decision.agreement) if confidence is None else ("confidence", confidence)
-    if sure < trip.settings.min_confidence:
-        plan = f"go to {trip.site.label(decision.candidate)}" if decision.candidate else "stop"
-        raise NeedsHelp("low_confidence", f"It would {plan}, but the members' {what} is only {sure:.0%}.")
+    plan = f"go to {trip.site.label(decision.candidate)}" if decision.candidate else "stop"
+    if confidence is not None and confidence < trip.settings.min_confidence:
+        raise NeedsHelp("low_confidence", f"It would {plan}, but its confidence is only {confidence:.0%}.")
+    # A calibration that saw few failures is confident of everything, so the members' own vote counts too.
+    if decision.agreement < trip.settings.min_agreement:
+        raise NeedsHelp(
+            "low_confidence", f"It would {plan}, but only {decision.agreement:.0%} of members agree."
+        )

@@ -48,7 +48,8 @@ class Robot(Protocol):
 class Settings:
     camera: str = "panorama"  # or "forward"
     camera_yaw: float = 0.0  # how far the middle of the picture is to the left of the robot's front
-    min_confidence: float = 0.5
+    min_confidence: float = 0.5  # applies to a calibrated bundle
+    min_agreement: float = 0.5  # the share of members that must back a decision
     max_age: float = 2.0  # seconds that a pose may be old, and that a new pose or photo may take to come
     goal_tolerance: float = 0.5  # metres from a waypoint that count as being there
     goal_timeout: float = 120.0  # seconds for one goal
@@ -59,8 +60,9 @@ class Settings:
             raise UsageError(f"camera is {self.camera!r}. Give panorama, for a 360 camera, or forward.")
         if not abs(self.camera_yaw) <= math.tau:
             raise UsageError(f"camera_yaw is {self.camera_yaw:g}, past 2 pi: is it in degrees? Give radians.")
-        if not 0 <= self.min_confidence <= 1:
-            raise UsageError(f"min_confidence is {self.min_confidence:g}. Give a number from 0 to 1.")
+        for name in ("min_confidence", "min_agreement"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise UsageError(f"{name} is {getattr(self, name):g}. Give a number from 0 to 1.")
         for name in ("max_age", "goal_tolerance", "goal_timeout", "server_timeout"):
             if not 0 < getattr(self, name) < math.inf:
                 raise UsageError(f"{name} is {getattr(self, name):g}. Give a number above 0.")

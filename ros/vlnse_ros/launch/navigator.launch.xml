@@ -8,6 +8,7 @@
   <arg name="map_frame" default="map" description="The frame of the graph"/>
   <arg name="base_frame" default="base_link" description="The robot's frame"/>
   <arg name="min_confidence" default="0.5" description="Below this, it asks for a person"/>
+  <arg name="min_agreement" default="0.5" description="The same, for the share of members that back a decision"/>
   <arg name="max_age" default="2.0" description="Seconds after which a pose or picture is stale"/>
   <arg name="goal_tolerance" default="0.5" description="Metres from a waypoint that count as being there"/>
   <arg name="goal_timeout" default="120.0" description="Seconds for one Nav2 goal"/>
@@ -24,6 +25,7 @@
     <param name="map_frame" value="$(var map_frame)"/>
     <param name="base_frame" value="$(var base_frame)"/>
     <param name="min_confidence" value="$(var min_confidence)"/>
+    <param name="min_agreement" value="$(var min_agreement)"/>
     <param name="max_age" value="$(var max_age)"/>
     <param name="goal_tolerance" value="$(var goal_tolerance)"/>
     <param name="goal_timeout" value="$(var goal_timeout)"/>

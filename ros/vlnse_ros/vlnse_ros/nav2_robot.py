@@ -71,7 +71,7 @@ class Nav2Robot:
 
     def start_driving(self, x: float, y: float, yaw: float) -> None:
         if not self._nav2.wait_for_server(_ANSWER_SECONDS):
-            raise NeedsHelp("unreachable", "Nothing offers the action navigate_to_pose. Is Nav2 running?")
+            raise NeedsHelp("error", "Nothing offers the action navigate_to_pose. Is Nav2 running?")
         goal = PoseStamped()
         goal.header.frame_id, goal.header.stamp = self._map_frame, self._node.get_clock().now().to_msg()
         goal.pose.position.x, goal.pose.position.y = x, y

@@ -55,7 +55,7 @@ def main(job, folder, camera, bundle=None):
             stage.call("survey")
             return stage.outcome(300)
     with server(Path(bundle)) as running, staged(robot, site=folder, server=running.address) as stage:
-        return {"open": list(runs(stage, site, False)), "blocked": list(runs(stage, site, True))}
+        return list(runs(stage, site, blocked=job == "blocked"))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def command(
     from vlnse.members.loading import load_members
     from vlnse.runtimes.choice import torch_ensemble
     from vlnse.world.features import open_features
+    from vlnse.world.routes import routes_of
     from vlnse.world.splits import load_split
 
     split, file = load_split(data, split_name, language), read_ensemble_file(ensemble)
@@ -40,6 +41,11 @@ def command(
 
     if any(set(member.history.trained_on or ()) & set(split.scans) for member in members):
         note("The members were trained in these buildings, so in others the confidence will be too high.")
+    if len(split.scans) == 1:
+        used = [member.history.routes_in(split.scans[0]) for member in members]
+        fresh = all(routes is not None and routes.isdisjoint(routes_of(split.episodes)) for routes in used)
+        known = "No member was trained" if fresh else "Members may have been trained"
+        note(f"In one building, only routes are held out of each fit. {known} or selected on these routes.")
     if as_json:
         print_json(quality.model_dump())
     else:

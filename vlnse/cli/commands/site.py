@@ -14,11 +14,14 @@ command = new_app("Prepare your own building: a navigation graph from its map, a
 def map_(
     map_file: Annotated[Path, Argument(metavar="MAP.yaml", help="A ROS occupancy map.")],
     out: Annotated[Path, Option(help="The site's folder, which other commands take as --data.")],
-    robot_radius: Annotated[float, Option(help="Metres. Every edge keeps this far from obstacles.")] = 0.25,
+    robot_radius: Annotated[
+        float | None,
+        Option(help="Metres that edges keep from obstacles.  [default: the last run's, or 0.25]"),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a navigation graph and draw it. Run it again after editing the folder's places.yaml."""
-    if not 0 < robot_radius <= 5:
+    if robot_radius is not None and not 0 < robot_radius <= 5:
         raise InputError(f"--robot-radius is {robot_radius:g}. Give it in metres, such as 0.25.")
     from vlnse.site.coverage import areas, coverage
     from vlnse.site.drawing import draw_site
@@ -44,7 +47,8 @@ def map_(
         )
         return
     print(f"{graph}: {count} waypoints, with {2 * edges / count:.1f} neighbours each, {length:.1f} m away.")
-    print(f"{covered.share:.1%} of the floor that the robot can reach is within {COVER:g} m of a waypoint.")
+    reached = f"the floor that a robot of radius {site.floor.radius:g} m can reach"
+    print(f"{covered.share:.1%} of {reached} is within {COVER:g} m of a waypoint.")
     for label, found in zip(("Cannot be reached", "No waypoint near"), gaps.values(), strict=True):
         for size, x, y in found[:5]:
             print(f"{label}: {size:g} square metres around [{x:g}, {y:g}].")
