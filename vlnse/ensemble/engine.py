@@ -178,19 +178,17 @@ class Ensemble:
         with np.errstate(invalid="ignore", over="ignore"):  # Outcome.finite reports these
             scores = vote(member_scores, self.spec.vote)
             chances = probabilities(scores, len(member_scores), self.spec.vote)
+        handles = zip(*(own.handles for own in stepped), strict=True)
+        word_scores = zip(*(attended[place] for place in self._order), strict=True)
         outcomes = []
-        for row, (state, space) in enumerate(zip(states, spaces, strict=True)):
+        for row, (state, space, own, words) in enumerate(
+            zip(states, spaces, handles, word_scores, strict=True)
+        ):
             end = len(space.options) + 1
-            handles = tuple(own.handles[row] for own in stepped)
             stops = (*state.stop_probabilities, chances.item(row, end - 1))
+            following = EpisodeState(state.instruction, own, space, stops, state.signs)
             outcomes.append(
-                Outcome(
-                    EpisodeState(state.instruction, handles, space, stops, state.signs),
-                    scores[row, :end],
-                    chances[row, :end],
-                    member_scores[:, row, :end],
-                    tuple(attended[place][row] for place in self._order),
-                )
+                Outcome(following, scores[row, :end], chances[row, :end], member_scores[:, row, :end], words)
             )
         return outcomes if self.spec.calibration is None else list(map(self._with_confidence, outcomes))
 

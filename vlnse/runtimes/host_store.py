@@ -20,15 +20,18 @@ class HostStore(Store):
 
     def keep(self, batch: Named, lengths: Lengths) -> list[Kept]:
         """It copies, so that no episode keeps a whole batch alive."""
-        episodes: list[Named] = [{} for _ in lengths["tokens"]]
+        columns = []
         for name, array in batch.items():
-            ragged = self._ragged.get(name)
-            before = (slice(None),) * (ragged.axis - 1 if ragged else 0)
-            for row, own in enumerate(episodes):
-                own[name] = array[
-                    (row, *before, slice(lengths[ragged.length][row]) if ragged else ...)
-                ].copy()
-        return [Kept(own, sum(array.nbytes for array in own.values())) for own in episodes]
+            if ragged := self._ragged.get(name):
+                before = (slice(None),) * (ragged.axis - 1)
+                pairs = zip(array, lengths[ragged.length], strict=True)
+                columns.append([own[(*before, slice(length))].copy() for own, length in pairs])
+            else:
+                columns.append([array[row, ...].copy() for row in range(len(array))])
+        episodes = zip(*columns, strict=True) if columns else [()] * len(lengths["tokens"])
+        return [
+            Kept(dict(zip(batch, own, strict=True)), sum([each.nbytes for each in own])) for own in episodes
+        ]
 
     def gather(self, tickets: Sequence[Kept]) -> Named:
         if len(tickets) == 1:

@@ -57,7 +57,8 @@ class PrefixTree:
         @cache
         def seen(graph: Graph, pose: Pose) -> Observation:
             own = observe(graph, features, pose)
-            return replace(own, features=shown.setdefault((graph, pose.viewpoint), own.features))
+            first = shown.setdefault((graph, pose.viewpoint), own.features)
+            return own if first is own.features else replace(own, features=first)
 
         self._seen = seen
         self.levels: list[Level] = []

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Literal, NamedTuple, TypeVar
@@ -62,6 +62,7 @@ class Tokenizer:
     def __init__(self, definition: str):
         self.definition = definition
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._remembered = lru_cache(8192)(self._judge)  # instructions use few words, again and again
         self.unknown = int(self._tokenizer.token_to_id(self._tokenizer.model.unk_token) or 0)
 
     @property
@@ -81,6 +82,11 @@ class Tokenizer:
 
     def familiarity(self, text: str) -> Familiarity:
         """Of the whole text, however long. Numbers and punctuation are not words."""
+        parts = [(self._remembered if len(part) < 32 else self._judge)(part) for part in text.split()]
+        unknown, doubtful = ([word for part in parts for word in part[kind]] for kind in (1, 2))
+        return Familiarity(sum([part.words for part in parts]), unknown, doubtful)
+
+    def _judge(self, text: str) -> Familiarity:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         words, unknown, doubtful = 0, [], []
         rows = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
