@@ -1,6 +1,10 @@
 """The GPU runtimes. Each test runs on the CPU too, where all but the recording of CUDA graphs is the same."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -167,3 +171,19 @@ def test_a_map_or_a_history_can_stay_on_the_device(arch, device, tmp_path):
     assert errors(bound, plain, varied_scripts(plain.spec)).max() < 1e-4
     under_torch = stacked_ensemble([sharp_member(arch)], "sum", choose_device(device))
     assert errors(under_torch, plain, varied_scripts(plain.spec)).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cuda:99"])
+def test_a_device_that_is_not_here_is_refused_by_name(name, bundle):
+    for use in (choose_device, partial(load_bundle, bundle)):
+        with pytest.raises(InputError, match=name):
+            use(name)
+
+
+def test_a_limit_on_cores_reaches_every_runtime():
+    program = (
+        "from vlnse.base.machine import *; usable_cores(); limit_cores(1); import torch; "
+        "print(usable_cores(), member_threads(1), torch.get_num_threads())"
+    )
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"1 [1] 1\n"

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 import vlnse_client
+from vlnse.base.device_names import check_device
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
 from vlnse.ensemble.engine import EpisodeState
@@ -29,11 +30,10 @@ _LIMITS = RequestLimits()
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> "Navigator":
-    """Open a bundle, which needs no torch, or an ensemble file. `device` is auto, cpu or cuda."""
+    """Open a bundle, which needs no torch, or an ensemble file. `device` is auto, cpu, cuda or cuda:N."""
     if not (found := Path(path).expanduser()).exists():
         raise InputError(f"{path} does not exist. Give a bundle's folder or an ensemble file.")
-    if device not in ("auto", "cpu", "cuda"):
-        raise InputError(f"device is auto, cpu or cuda, not {device!r}.")
+    check_device(device)
     if found.is_dir():
         return Navigator(BundleSource(found, device).load())
     from vlnse.protocol.torch_source import TorchSource

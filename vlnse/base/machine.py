@@ -7,11 +7,21 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+_most_cores: int | None = None
+
 
 @cache
 def usable_cores() -> int:
     """Cores after affinity and a container's quota: more threads than that only get throttled."""
-    return min(visible_cores(), cpu_quota() or visible_cores())
+    return min(filter(None, [visible_cores(), cpu_quota(), _most_cores]))
+
+
+def limit_cores(count: int) -> None:
+    """For entry points, before they load anything. Every pool of threads takes its size from this."""
+    global _most_cores
+    _most_cores = count
+    usable_cores.cache_clear()
+    os.environ["OMP_NUM_THREADS"] = str(usable_cores())  # torch reads it when it is imported
 
 
 def visible_cores() -> int:

@@ -6,6 +6,7 @@ from functools import cache
 from itertools import repeat
 from pathlib import Path
 
+from vlnse.base.device_names import demands_gpu
 from vlnse.base.errors import InputError
 from vlnse.base.files import parse, read_text
 from vlnse.base.machine import member_threads, usable_cores
@@ -54,7 +55,7 @@ def load_bundle(path: Path, device: str = "auto") -> Bundle:
 
 
 def device_for(precision: Precision, device: str) -> str:
-    if precision == "int8" and device == "cuda":
+    if precision == "int8" and demands_gpu(device):
         raise InputError("An int8 bundle runs only on a CPU. For a GPU, export in fp32 or fp16.")
     return "cpu" if precision == "int8" else device
 

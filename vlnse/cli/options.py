@@ -1,9 +1,11 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
+
+from vlnse.base.device_names import check_device
 
 Data = Annotated[Path, Option("--data", help="Folder with R2R_<split>.json and connectivity/.")]
 Features = Annotated[Path, Option("--features", help="View features, as TSV or HDF5.")]
@@ -18,7 +20,13 @@ Assignments = Annotated[
 Iterations = Annotated[int | None, Option("--iterations", help="In place of the preset's.")]
 Seed = Annotated[int | None, Option("--seed", help="[default: 0]")]
 Device = Annotated[
-    Literal["auto", "cpu", "cuda"], Option("--device", help="auto takes CUDA where that works.")
+    str,
+    Option(
+        "--device",
+        metavar="[auto|cpu|cuda|cuda:N]",
+        callback=check_device,
+        help="auto takes CUDA where that works.",
+    ),
 ]
 MinAgreement = Annotated[
     float,

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from vlnse.base.arrays import Ints
 from vlnse.ensemble.runtime import Named
 from vlnse.runtimes.device_store import Tables
-from vlnse.runtimes.onnx_backend import CUDA, Graph, OnnxBackend
+from vlnse.runtimes.onnx_backend import CPU, CUDA, Graph, OnnxBackend
 from vlnse.runtimes.ort import onnxruntime
 
 InferenceSession: TypeAlias = onnxruntime.InferenceSession
@@ -29,13 +29,13 @@ class BoundBackend(OnnxBackend):
         return [{name: value.numpy().copy() for name, value in tensors.items()}]
 
     def from_host(self, members: Sequence[Named]) -> Named:
-        device = _device(self.provider)
-        return {name: OrtValue.ortvalue_from_numpy(array, device) for name, array in members[0].items()}
+        device = _device(self._stepper.session)
+        return {name: OrtValue.ortvalue_from_numpy(array, *device) for name, array in members[0].items()}
 
 
 class OnnxTables(Tables):
-    def __init__(self, provider: str):
-        self._provider = provider
+    def __init__(self, beside: InferenceSession):
+        self._device = _device(beside)
 
     def describe(self, tensor: OrtValue) -> tuple[Sequence[int], int]:
         return tensor.shape(), helper.tensor_dtype_to_np_dtype(tensor.element_type()).itemsize
@@ -44,7 +44,7 @@ class OnnxTables(Tables):
         grown = np.zeros(shape, helper.tensor_dtype_to_np_dtype(like.element_type()))
         if table is not None:
             grown[: table.shape()[0]] = table.numpy()
-        return OrtValue.ortvalue_from_numpy(grown, _device(self._provider))
+        return OrtValue.ortvalue_from_numpy(grown, *self._device)
 
     def read(self, tables: Sequence[OrtValue], rows: Sequence[Ints]) -> Sequence[OrtValue]:
         return _run(self._mover("Gather", tables), _numbered(table=tables, rows=rows))
@@ -54,15 +54,17 @@ class OnnxTables(Tables):
         _run(self._mover("ScatterND", tables), feeds, into=tables)  # in place, so nothing is copied
 
     def _mover(self, operator: str, tables: Sequence[OrtValue]) -> InferenceSession:
-        return _row_session(operator, tuple(table.element_type() for table in tables), self._provider)
+        return _row_session(operator, tuple(table.element_type() for table in tables), self._device)
 
 
-def _device(provider: str) -> str:
-    return "cuda" if provider == CUDA else "cpu"
+def _device(session: InferenceSession) -> tuple[str, int]:
+    """Its kind and number."""
+    cuda = session.get_provider_options().get(CUDA)
+    return ("cuda", int(cuda["device_id"])) if cuda else ("cpu", 0)
 
 
 def _run(session: InferenceSession, feeds: Named, into: Sequence[OrtValue] = ()) -> list[OrtValue]:
-    binding, device = session.io_binding(), _device(session.get_providers()[0])
+    binding, device = session.io_binding(), _device(session)
     for name, value in feeds.items():
         if isinstance(value, np.ndarray):
             binding.bind_cpu_input(name, value)
@@ -72,7 +74,7 @@ def _run(session: InferenceSession, feeds: Named, into: Sequence[OrtValue] = ())
         if into:
             binding.bind_ortvalue_output(output.name, into[place])
         else:
-            binding.bind_output(output.name, device)
+            binding.bind_output(output.name, *device)
     binding.synchronize_inputs()
     session.run_with_iobinding(binding)
     binding.synchronize_outputs()  # each session has a stream of its own
@@ -84,7 +86,7 @@ def _numbered(**lists: Sequence[object]) -> Named:
 
 
 @cache
-def _row_session(operator: str, types: tuple[int, ...], provider: str) -> InferenceSession:
+def _row_session(operator: str, types: tuple[int, ...], device: tuple[str, int]) -> InferenceSession:
     """Gathers from, or scatters into, one table of each of these element types."""
     nodes, inputs, outputs = [], [], []
     for place, kind in enumerate(types):
@@ -100,4 +102,5 @@ def _row_session(operator: str, types: tuple[int, ...], provider: str) -> Infere
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    provider = (CUDA, {"device_id": device[1]}) if device[0] == "cuda" else CPU
     return InferenceSession(model.SerializeToString(), options, providers=[provider])

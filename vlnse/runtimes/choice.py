@@ -46,7 +46,7 @@ def onnx_ensemble(
             OnnxTables,
         )
 
-        backend, graph, tables = BoundBackend, BoundGraph, OnnxTables(provider)
+        backend, graph, tables = BoundBackend, BoundGraph, OnnxTables(steppers[0])
     backends = map(backend, spec.members, map(graph, encoders), map(graph, steppers))
     return Ensemble(spec, [_runtime(each, tables) for each in backends], tokenizers, on_device=bool(tables))
 

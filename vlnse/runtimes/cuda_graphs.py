@@ -37,7 +37,8 @@ class CudaGraphs:
 
     def __call__(self, function: Function, *groups: Tensors) -> list[Tensors]:
         key = function.__name__, *(tensor.shape for group in groups for tensor in group.values())
-        with _LOCK:
+        # A thread begins on GPU 0, whichever one has the weights. -1 selects none.
+        with _LOCK, torch.cuda.device(self._device if self._stream else -1):
             if captured := self._captured.get(key):
                 for fixed, group in zip(captured.inputs, groups, strict=True):
                     for name, tensor in group.items():

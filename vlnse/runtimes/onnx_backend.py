@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vlnse.base.arrays import Floats
+from vlnse.base.device_names import demands_gpu, gpu_number
 from vlnse.base.errors import InputError
 from vlnse.ensemble.runtime import Backend, Named
 from vlnse.ensemble.spec import MemberSpec
@@ -19,7 +20,7 @@ THREADED_BYTES = 8_000_000  # in a smaller graph, waking a second thread costs m
 
 
 def open_session(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
-    """`device` is auto, cpu or cuda."""
+    """`device` is auto, cpu, cuda or cuda:N."""
     options = onnxruntime.SessionOptions()
     size = sum(file.stat().st_size for file in path.parent.glob(f"{path.stem}.*"))
     options.intra_op_num_threads = threads if size > THREADED_BYTES else 1
@@ -31,13 +32,13 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
     use_cuda = device != "cpu" and CUDA in onnxruntime.get_available_providers() and _has_nvidia_driver()
     if use_cuda:
         onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
-    providers = [(CUDA, {"use_tf32": "0"}), CPU] if use_cuda else [CPU]
+    providers = [(CUDA, {"use_tf32": "0", "device_id": gpu_number(device) or 0}), CPU] if use_cuda else [CPU]
     session = onnxruntime.InferenceSession(str(path), options, providers=providers)
     session.disable_fallback()
     # CUDA is listed as available even where it cannot load, so only the session knows.
-    if device == "cuda" and session.get_providers()[0] != CUDA:
+    if demands_gpu(device) and session.get_providers()[0] != CUDA:
         raise InputError(
-            "--device cuda was asked for, but ONNX Runtime could not load its CUDA provider. It needs "
+            f"--device {device} was asked for, but ONNX Runtime could not load its CUDA provider. It needs "
             "an NVIDIA GPU and driver, and `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
         )
     return session
