@@ -21,7 +21,6 @@ from vlnse.members.loading import joint_history, load_members
 from vlnse.members.member import Member
 from vlnse.pictures.spec import recorded_encoder
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.world.features import check_features
 from vlnse_export.graphs import export_graphs
 from vlnse_export.trial import Trial
 from vlnse_export.verification import verify
@@ -71,7 +70,7 @@ def export_members(
     reference = torch_ensemble(members, vote, calibration=calibration)
     features, encoder = reference.spec.features, options.encoder
     if options.trial:
-        check_features(features, options.trial.features, options.trial.split)
+        options.trial.check(reference)
     source = encoder if isinstance(encoder, str) else None
     pictures = bool(source or (encoder and recorded_encoder(features.encoder, "The members' encoder")))
     with atomic(out) as draft:

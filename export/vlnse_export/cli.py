@@ -8,7 +8,7 @@ from typer import Option
 from vlnse.base.errors import InputError
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import Version, new_app, run
-from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement
+from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement, Recorded
 
 
 def export(
@@ -25,6 +25,7 @@ def export(
     ] = None,
     features: Annotated[Path | None, Option(help="Their view features, as TSV or HDF5.")] = None,
     split: Annotated[str | None, Option(help="Their split's name, such as val_unseen, or file.")] = None,
+    recordings: Recorded = None,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
     language: Language = None,
@@ -39,23 +40,26 @@ def export(
     """Export an ensemble as a self-contained ONNX bundle, verified against torch."""
     if encoder and no_encoder:
         raise InputError("Give either --encoder or --no-encoder.")
+    if recordings and (data or features or split):
+        raise InputError("Measure agreement either on --recordings, or on --data, --features and --split.")
     if (data or features or split) and not (data and features and split):
         raise InputError(
             "To measure agreement on your own episodes, give all of --data, --features and --split."
         )
     from vlnse.bundle.agreement import Agreement
     from vlnse.bundle.encoder import bundled_encoder
+    from vlnse.recordings.episodes import Recordings
     from vlnse.runtimes.ort import silence_log
     from vlnse.world.features import open_features
     from vlnse.world.splits import load_split
     from vlnse_export.bundling import Options, export_ensemble
-    from vlnse_export.trial import Trial
+    from vlnse_export.trial import RecordedTrial, SplitTrial, Trial
 
     silence_log()
-    trial = None
+    trial: Trial | None = RecordedTrial(Recordings(recordings)) if recordings else None
     if data and features and split:
         views = open_features(features, name=features_name, drop_logits=drop_logits)
-        trial = Trial(load_split(data, split, language), views)
+        trial = SplitTrial(load_split(data, split, language), views)
     out = out or ensemble.with_suffix(".bundle")
     manifest = export_ensemble(
         ensemble, out.resolve(), Options(precision, min_agreement, trial, encoder or not no_encoder)

@@ -2,22 +2,30 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeAlias
 
 from vlnse.base.arrays import Floats
-from vlnse.base.terminal import progress
+from vlnse.base.terminal import note, progress
 from vlnse.bundle.agreement import Agreement, same_decision
 from vlnse.ensemble.action_space import best_option
 from vlnse.ensemble.engine import Ensemble
 from vlnse.evaluation.local import evaluate
 from vlnse.evaluation.walks import Evaluation
-from vlnse.world.features import ViewFeatures
+from vlnse.recordings.episodes import Recordings
+from vlnse.recordings.replay import BATCH, replay, replay_batch, unbundled
+from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.splits import Split
 
 
 @dataclass(frozen=True)
-class Trial:
+class SplitTrial:
     split: Split
     features: ViewFeatures
+
+    def check(self, exact: Ensemble) -> None:
+        """Refuse, before the export's work, episodes that the members cannot take."""
+        check_features(exact.spec.features, self.features, self.split)
 
     def agreement(self, ours: Ensemble, exact: Ensemble) -> Agreement:
         """Each walks by itself. Decisions count until the walks part, since only those saw the same."""
@@ -51,3 +59,31 @@ class Trial:
                 on_step=lambda row, outcome: votes[row].append(outcome.scores),
             )
         return votes, walked
+
+
+@dataclass(frozen=True)
+class RecordedTrial:
+    recordings: Recordings
+
+    def check(self, exact: Ensemble) -> None:
+        replayed = replay(unbundled(exact), self.recordings, total=None)
+        next(each for each in replayed if each.outcomes)
+
+    def agreement(self, ours: Ensemble, exact: Ensemble) -> Agreement:
+        """Both see the recorded observations. The recorded decisions, perhaps another's, do not count."""
+        same, left_out, exported = list[bool](), 0, unbundled(ours)
+        expected = replay(unbundled(exact), self.recordings, len(self.recordings))
+        while batch := list(islice(expected, BATCH)):
+            for own, theirs in zip(
+                replay_batch(exported, [each.episode for each in batch]), batch, strict=True
+            ):
+                pairs = zip(own.outcomes, theirs.outcomes, strict=False)
+                same += [same_decision(found.scores, wanted.scores) for found, wanted in pairs]
+                same += [False] * (len(theirs.outcomes) - len(own.outcomes))  # its scores were not finite
+                left_out += bool(theirs.refusal)
+        if left_out:
+            note(f"Recorded episodes that these members cannot take to their end: {left_out:,}.")
+        return Agreement(decisions=len(same), same=sum(same), episodes="recorded", provider=ours.provider)
+
+
+Trial: TypeAlias = SplitTrial | RecordedTrial

@@ -54,6 +54,10 @@ def verify(
     else:
         with progress("Comparing decisions", len(scripts := typical_scripts(reference.spec))) as advance:
             agreement = agreement_on_scripts(exported, reference, scripts, advance)
-    hint = "" if trial else " Real episodes are a fairer test: give --data, --features and --split."
+    hint = (
+        ""
+        if trial
+        else " Real episodes are a fairer test: give --recordings, or --data, --features and --split."
+    )
     agreement.require(min_agreement, f"No bundle was written.{hint}")
     return {"largest_error": float(errors.max()), "agreement": agreement.model_dump()}

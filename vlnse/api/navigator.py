@@ -8,8 +8,6 @@ from pathlib import Path
 from threading import Lock
 from typing import Self
 
-import numpy as np
-
 import vlnse_client
 from vlnse.base.device_names import check_device
 from vlnse.base.errors import InputError
@@ -17,8 +15,8 @@ from vlnse.base.terminal import note
 from vlnse.ensemble.engine import EpisodeState
 from vlnse.protocol import replies, requests
 from vlnse.protocol.limits import RequestLimits
-from vlnse.protocol.pictures import Pictures, has_pictures
-from vlnse.protocol.refusals import Refused, invalid
+from vlnse.protocol.pictures import encode_pictures, has_pictures
+from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import BundleSource, LoadedEnsemble
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import decode_decision, decode_description
@@ -131,7 +129,7 @@ class Episode:
         )
         fill_observation(seen, observation)
         if has_pictures(seen):
-            seen = _encode_pictures(Pictures(seen, loaded, _LIMITS), loaded)
+            seen = encode_pictures(seen, loaded, _LIMITS)
             message.encoded.CopyFrom(seen)
         space = requests.advance(state.space, requests.read_observation(seen, loaded, _LIMITS))
         [outcome] = loaded.ensemble.run(loaded.ensemble.step_work([state], [space]))
@@ -141,19 +139,6 @@ class Episode:
         self.steps += 1
         message.batch_size, message.compute_seconds = 1, time.monotonic() - began
         return decode_decision(message, self._started, message.compute_seconds)
-
-
-def _encode_pictures(pictures: Pictures, loaded: LoadedEnsemble) -> wire.Observation:
-    assert loaded.encoder
-    try:
-        read = [(each, each.read(_LIMITS.max_picture_pixels)) for each in pictures.sent]
-        views = [
-            view for each, picture in read for view in each.cut(picture, loaded.encoder.spec.preprocessing)
-        ]
-    except InputError as error:
-        raise invalid(str(error)) from None
-    batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
-    return pictures.encoded([row for batch in batches for row in loaded.encoder.encode(batch)])
 
 
 @contextmanager

@@ -7,9 +7,19 @@ from typer import Option
 
 from vlnse.base.device_names import check_device
 
-Data = Annotated[Path, Option("--data", help="Folder with R2R_<split>.json and connectivity/.")]
-Features = Annotated[Path, Option("--features", help="View features, as TSV or HDF5.")]
-SplitName = Annotated[str, Option("--split", help="A split's name, such as val_unseen, or a file's path.")]
+_DATA = Option("--data", help="Folder with R2R_<split>.json and connectivity/.")
+_FEATURES = Option("--features", help="View features, as TSV or HDF5.")
+_SPLIT = Option("--split", help="A split's name, such as val_unseen, or a file's path.")
+Data = Annotated[Path, _DATA]
+OptionalData = Annotated[Path | None, _DATA]
+Features = Annotated[Path, _FEATURES]
+OptionalFeatures = Annotated[Path | None, _FEATURES]
+SplitName = Annotated[str, _SPLIT]
+OptionalSplit = Annotated[str | None, _SPLIT]
+Recorded = Annotated[
+    list[Path] | None,
+    Option("--recordings", help="In the place of a split, a folder from vlnse-server --record; repeatable."),
+]
 Language = Annotated[
     str | None, Option("--language", help="For RxR: keep instructions in this language, such as en or en-IN.")
 ]

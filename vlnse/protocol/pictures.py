@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
 from vlnse.pictures.decoding import Picture, read_panorama, read_view
 from vlnse.pictures.projection import cut_panorama
 from vlnse.pictures.spec import Pixels, Preprocessing
@@ -123,3 +126,20 @@ def _panorama_heading(seen: wire.Observation) -> float:
             "degrees? Send radians."
         )
     return seen.panorama_heading
+
+
+def encode_pictures(
+    seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits
+) -> wire.Observation:
+    """The observation with features in its pictures' place, on this thread. A server schedules the work."""
+    pictures = Pictures(seen, loaded, limits)
+    assert loaded.encoder
+    try:
+        read = [(each, each.read(limits.max_picture_pixels)) for each in pictures.sent]
+        views = [
+            view for each, picture in read for view in each.cut(picture, loaded.encoder.spec.preprocessing)
+        ]
+    except InputError as error:
+        raise invalid(str(error)) from None
+    batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
+    return pictures.encoded([row for batch in batches for row in loaded.encoder.encode(batch)])

@@ -1,0 +1,101 @@
+"""Which recorded decisions another ensemble would change."""
+
+from collections.abc import Sequence
+
+from vlnse.base.files import Record
+from vlnse.bundle.self_check import TOLERANCE
+from vlnse.ensemble.action_space import Decision
+from vlnse.protocol.sources import LoadedEnsemble
+from vlnse.recordings.episodes import RecordedStep, Recordings
+from vlnse.recordings.replay import replay
+from vlnse_client import navigator_pb2 as wire
+
+
+class Choice(Record):
+    stop: bool
+    place: str | None  # where it goes; on STOP, where it walks back to, if anywhere
+
+    def __str__(self) -> str:
+        if not self.stop:
+            return repr(self.place)
+        return f"STOP, back to {self.place!r}" if self.place else "STOP"
+
+
+class Change(Record):
+    episode: str
+    step: int  # from 1
+    recorded: Choice
+    replayed: Choice
+    margin: float | None  # by which the recorded vote's best led its second; None with no second
+
+
+class Refusal(Record):
+    episode: str
+    step: int  # this step and all later ones count as changed
+    message: str
+
+
+class Changes(Record):
+    bundle: str
+    recorded_bundles: list[str]
+    episodes: int
+    steps: int
+    agreement: float  # the share of steps with the same decision
+    changed_steps: int
+    changed_episodes: int
+    changes: list[Change]
+    refused: list[Refusal]
+
+
+def find_changes(loaded: LoadedEnsemble, recordings: Recordings) -> Changes:
+    changes, refused, bundles = list[Change](), list[Refusal](), set[str]()
+    episodes = steps = same = 0
+    for each in replay(loaded, recordings, len(recordings)):
+        name, recorded = each.episode.name, each.episode.steps
+        episodes, steps = episodes + 1, steps + len(recorded)
+        bundles.update(step.decision.bundle for step in recorded)
+        for number, outcome in enumerate(each.outcomes, 1):
+            old, new = recorded[number - 1].decision, outcome.decide(each.max_moves)
+            if is_same(recorded[:number], new):
+                same += 1
+                continue
+            changes.append(
+                Change(
+                    episode=name,
+                    step=number,
+                    recorded=_choice(bool(old.stop_reason), old.path),
+                    replayed=_choice(new.stop, new.path),
+                    margin=old.margin if old.options else None,
+                )
+            )
+        if each.refusal:
+            refused.append(Refusal(episode=name, step=len(each.outcomes) + 1, message=each.refusal))
+    return Changes(
+        bundle=loaded.id,
+        recorded_bundles=sorted(bundles),
+        episodes=episodes,
+        steps=steps,
+        agreement=same / steps,
+        changed_steps=steps - same,
+        changed_episodes=len({each.episode for each in changes} | {each.episode for each in refused}),
+        changes=changes,
+        refused=refused,
+    )
+
+
+def _choice(stop: bool, path: Sequence[str]) -> Choice:
+    return Choice(stop=stop, place=path[-1] if path else None)
+
+
+def is_same(steps: Sequence[RecordedStep], new: Decision) -> bool:
+    """As the last of `steps`. Where that was a tie, which rounding decides, either side of it will do."""
+    seen, old, *_ = steps[-1]
+    if new.stop and old.stop_reason:
+        stopping = {step.seen.viewpoint: step.decision.probabilities[-1] for step in steps}
+        ours, theirs = (path[-1] if path else seen.viewpoint for path in (new.path, old.path))
+        return abs(stopping[ours] - stopping[theirs]) <= TOLERANCE
+    if new.stop_reason == "move_limit" or old.stop_reason == wire.STOP_REASON_MOVE_LIMIT:
+        return False
+    scores = dict(zip([*old.options, None], old.scores, strict=True))
+    chosen = None if new.stop else new.path[-1]
+    return chosen in scores and scores[chosen] >= max(old.scores) - TOLERANCE
