@@ -12,6 +12,7 @@ from vlnse.base.arrays import Floats, Ints
 from vlnse.ensemble.runtime import Backend, Named
 from vlnse.members.member import Member
 from vlnse.models.policy import Tensors, as_tensors
+from vlnse.runtimes import onednn
 from vlnse.runtimes.device_store import Tables
 from vlnse.world.observation import TextBatch
 
@@ -23,6 +24,8 @@ class TorchBackend(Backend):
         self.spec, self.provider = member.spec, f"torch {device.type}"
         self.policy, self.device, self.threads = member.policy.to(device).eval(), device, threads
         self.on_host = device.type == "cpu"
+        if self.on_host:
+            self.policy = onednn.for_inference(self.policy)
 
     def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
         with self.inference():

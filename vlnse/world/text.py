@@ -83,7 +83,8 @@ class Tokenizer:
     def familiarity(self, text: str) -> Familiarity:
         """Of the whole text, however long. Numbers and punctuation are not words."""
         parts = [(self._remembered if len(part) < 32 else self._judge)(part) for part in text.split()]
-        unknown, doubtful = ([word for part in parts for word in part[kind]] for kind in (1, 2))
+        unknown = [word for part in parts for word in part.unknown]
+        doubtful = [word for part in parts for word in part.doubtful]
         return Familiarity(sum([part.words for part in parts]), unknown, doubtful)
 
     def _judge(self, text: str) -> Familiarity:
