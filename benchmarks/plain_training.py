@@ -61,7 +61,7 @@ def _rollout_loss(
         last_values = critic(episodes.state).tolist()
     for row, task in enumerate(tasks):
         walk = [pose.viewpoint for pose in world.walks[row]]
-        earned = rewards(task.graph, task.path, walk, stopped[row], config.reward)
+        earned = rewards(task.graph, task.path, task.course, walk, stopped[row], config.reward)
         future = 0.0 if stopped[row] else last_values[row]
         for reward, (log_probabilities, action, value) in reversed(
             list(zip(earned, taken[row], strict=True))

@@ -8,6 +8,7 @@ import torch
 
 from vlnse.training import schedule
 from vlnse.training.config import TrainConfig
+from vlnse.training.course import Course
 from vlnse.training.guidance import guide_of, with_clauses
 from vlnse.training.rewards import discounted_returns, rewards
 from vlnse.training.rollout import sample
@@ -19,24 +20,37 @@ from vlnse.world.text import tokenizer_from_vocabulary
 PLACES = np.array([[x, 0, 0] for x in (0, 4, 8, 8.5, 12)], float)
 CORRIDOR = Graph("corridor", "abcde", PLACES, np.abs(np.arange(5) - np.arange(5)[:, None]) == 1)
 PATH = [0, 1, 2]
+COURSE = Course(CORRIDOR, PATH, True)
 
 
 def test_plain_rewards():
-    assert rewards(CORRIDOR, PATH, [0, 1, 0], True, "plain") == [1, -1, -2]
-    assert rewards(CORRIDOR, PATH, [0, 1, 2, 3], True, "plain") == [1, 1, -1, 2]
-    assert rewards(CORRIDOR, PATH, [0, 1], False, "plain") == [1]
+    assert rewards(CORRIDOR, PATH, COURSE, [0, 1, 0], True, "plain") == [1, -1, -2]
+    assert rewards(CORRIDOR, PATH, COURSE, [0, 1, 2, 3], True, "plain") == [1, 1, -1, 2]
+    assert rewards(CORRIDOR, PATH, COURSE, [0, 1], False, "plain") == [1]
 
 
 def test_shaped_rewards_measure_ndtw_in_hops_and_punish_leaving_the_goal():
     n = [math.exp(-dtw / 9) for dtw in (3, 1, 0, 1, 3)]
     expected = [1 + n[1] - n[0], 1 + n[2] - n[1], -1 + n[3] - n[2] - 2, -1 + n[4] - n[3] - 1, -2]
-    assert rewards(CORRIDOR, PATH, [0, 1, 2, 3, 4], True, "ndtw-hops") == pytest.approx(expected)
-    assert rewards(CORRIDOR, PATH, [0, 1, 2, 3], True, "ndtw-hops")[-1] == pytest.approx(2 + 2 * n[3])
+    assert rewards(CORRIDOR, PATH, COURSE, [0, 1, 2, 3, 4], True, "ndtw-hops") == pytest.approx(expected)
+    assert rewards(CORRIDOR, PATH, COURSE, [0, 1, 2, 3], True, "ndtw-hops")[-1] == pytest.approx(2 + 2 * n[3])
 
 
 def test_shaped_rewards_in_metres():
     n = [math.exp(-dtw / 9) for dtw in (12, 4, 0)]
-    assert rewards(CORRIDOR, PATH, PATH, True, "ndtw-metres") == pytest.approx([1 + n[1] - n[0], 2 - n[1], 4])
+    assert rewards(CORRIDOR, PATH, COURSE, PATH, True, "ndtw-metres") == pytest.approx(
+        [1 + n[1] - n[0], 2 - n[1], 4]
+    )
+
+
+def test_a_path_that_turns_back_is_followed_leg_by_leg():
+    path = [1, 0, 1, 2, 1]  # it ends where it began
+    course, straight = Course(CORRIDOR, path, True), Course(CORRIDOR, path, False)
+    assert course.aims(path) == [(0, 16), (2, 12), (2, 8), (1, 4), (1, 0)]
+    assert rewards(CORRIDOR, path, course, path, True, "plain") == [1, 1, 1, 1, 2]
+    assert rewards(CORRIDOR, path, course, [1], True, "plain") == [-2]
+    assert course.aims([1, 2, 3]) == [(0, 16), (1, 4), (1, 4.5)]  # past a missed turn, it goes on
+    assert rewards(CORRIDOR, path, straight, path, True, "plain") == [-1, 1, -1, 1, 2]
 
 
 def test_returns():

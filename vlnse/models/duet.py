@@ -135,7 +135,7 @@ class Duet(PanoramicPolicy):
     checkpoint = _KEYS
     presets = {
         "paper": {**_RECIPE, "imitation_weight": 0.2, "iterations": 200_000, "validate_every": 1000},
-        "small": {**_RECIPE, "model": {**panoramic.FEW_LAYERS}},
+        "small": {**_RECIPE, **panoramic.SMALL},
         "tiny": {**_RECIPE, "batch": 16, "model": {**panoramic.FEW_LAYERS, "feed_forward": 64}},
     }
     config: DuetConfig

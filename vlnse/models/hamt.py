@@ -93,7 +93,7 @@ class Hamt(PanoramicPolicy):
     checkpoint = _KEYS
     presets = {
         "paper": {**_RECIPE, "imitation_weight": 0.2, "frozen": r"history\.|text\.(?!types)"},
-        "small": {**_RECIPE, "model": {**panoramic.FEW_LAYERS}},
+        "small": {**_RECIPE, **panoramic.SMALL},
         "tiny": {
             **_RECIPE,
             "batch": 16,

@@ -48,6 +48,7 @@ class TrainConfig(Record):
     a2c_weight: NonNegativeFloat = 1.0
     correction_weight: NonNegativeFloat = 0.0  # cross-entropy towards the goal, along sampled walks
     end_at_goal: bool = False  # a sampled walk ends with its step on the goal, whatever it chose there
+    follow_detours: bool = False  # rewards and corrections lead along the path, not straight to its goal
     distillation_weight: NonNegativeFloat = 0.0  # towards an ensemble's scores; `vlnse distill` sets it
     attention_weight: NonNegativeFloat = 0.5  # for architectures that keep a history
     entropy_weight: NonNegativeFloat = 0.01
@@ -97,19 +98,21 @@ PRESETS: dict[str, dict[str, Any]] = {
             "dropout": 0.0,
             "attention_dropout": 0.0,
         },
-        "iterations": 1200,
+        "val_split": "val_unseen:a",  # which leaves half b for `vlnse search --holdout`
+        "iterations": 9600,
         "batch": 32,
         "length_pool": 16,
         "learning_rate": 1e-3,
         "warmup": 40,
-        "final_rate": 0.1,
         "weight_decay": 0.1,
         "gradient_norm": 5.0,
         "imitation_weight": 1.0,
         "correction_weight": 0.5,
+        "follow_detours": True,
         "feature_dropout": 0.2,
-        "validate_every": 60,
+        "validate_every": 480,
     },
+    "quick": {"iterations": 1200, "final_rate": 0.1, "validate_every": 60},  # and otherwise as small
     "tiny": {
         "model": {
             "hidden": 64,
@@ -147,17 +150,19 @@ def resolve_config(chosen: Mapping[str, Any]) -> TrainConfig:
         raise unknown_name("setting", min(typos), TrainConfig.model_fields)
     if chosen["preset"] not in PRESETS:
         raise unknown_name("preset", chosen["preset"], PRESETS)
-    own = architecture(chosen["arch"]).presets.get(chosen["preset"], {})
-    return parse(
-        TrainConfig, {**PRESETS[chosen["preset"]], **own, "model": {}, **chosen}, "Training settings"
-    )
+    settings = _preset(chosen["arch"], chosen["preset"])
+    return parse(TrainConfig, {**settings, "model": {}, **chosen}, "Training settings")
 
 
 def preset_sizes(config: TrainConfig) -> dict[str, Any]:
     """The preset's model settings, which give way to those of `init`, and those to the user's."""
-    kind = architecture(config.arch)
-    sizes = merged(PRESETS[config.preset], kind.presets.get(config.preset, {})).get("model", {})
-    return {name: size for name, size in sizes.items() if name in kind.Config.model_fields}
+    sizes, known = _preset(config.arch, config.preset).get("model", {}), architecture(config.arch).Config
+    return {name: size for name, size in sizes.items() if name in known.model_fields}
+
+
+def _preset(arch: str, name: str) -> dict[str, Any]:
+    base = _preset(arch, "small") if name == "quick" else {}
+    return merged(base, PRESETS[name], architecture(arch).presets.get(name, {}))
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:

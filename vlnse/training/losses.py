@@ -72,10 +72,12 @@ def towards_goal(graph: Graph, space: ActionSpace, goal: int) -> int:
 
 def _expert(batch: RolloutBatch, rollout: Rollout) -> Ints:
     """At each sampled step."""
-    sampled = [(batch.tasks[row], rollout.spaces[row]) for row in np.flatnonzero(batch.sampled).tolist()]
-    return np.array(
-        [towards_goal(task.graph, space, task.path[-1]) for task, spaces in sampled for space in spaces]
-    )
+    choices = []
+    for row in np.flatnonzero(batch.sampled).tolist():
+        task = batch.tasks[row]
+        steps = zip(rollout.spaces[row], task.course.aims(rollout.walks[row]), strict=False)
+        choices += [towards_goal(task.graph, space, aim.target) for space, aim in steps]
+    return np.array(choices)
 
 
 def _a2c(
@@ -90,7 +92,9 @@ def _a2c(
     returns = []
     for row in np.flatnonzero(batch.sampled).tolist():
         task = batch.tasks[row]
-        earned = rewards(task.graph, task.path, rollout.walks[row], rollout.stopped[row], config.reward)
+        earned = rewards(
+            task.graph, task.path, task.course, rollout.walks[row], rollout.stopped[row], config.reward
+        )
         returns += discounted_returns(earned, config.discount, last_values.get(row, 0.0))
 
     scores = _rows(rollout.scores, sampled)

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 
+from vlnse.training.course import Course
 from vlnse.world.graph import Graph
 from vlnse.world.metrics import SUCCESS_RADIUS, dtw_row
 
 
-def rewards(graph: Graph, path: Sequence[int], walk: Sequence[int], stopped: bool, kind: str) -> list[float]:
+def rewards(
+    graph: Graph, path: Sequence[int], course: Course, walk: Sequence[int], stopped: bool, kind: str
+) -> list[float]:
     """One for each move of `walk`, and one more if it ended with STOP."""
-    remaining = graph.distances[walk, path[-1]].tolist()  # metres to the goal, at each viewpoint
+    remaining = [aim.remaining for aim in course.aims(walk)]
     shaped = kind != "plain"
     fidelity = _ndtw_so_far(graph, path, walk, kind == "ndtw-hops") if shaped else [0.0] * len(walk)
     earned = []

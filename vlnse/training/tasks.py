@@ -10,6 +10,7 @@ from vlnse.base.arrays import Ints
 from vlnse.base.errors import InputError
 from vlnse.models.registry import architecture
 from vlnse.training.config import TrainConfig
+from vlnse.training.course import Course
 from vlnse.training.guidance import Guide, guide_of
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
@@ -24,6 +25,7 @@ class Task:
     path: Sequence[int]  # the annotated viewpoints
     tokens: Ints  # (L,)
     guide: Guide | None
+    course: Course
 
 
 class TaskStream:
@@ -59,11 +61,8 @@ class TaskStream:
     def retold(self, task: Task, text: str) -> Task:
         """With another instruction, unless that is empty."""
         tokens = self.tokenizer.encode(text, self.max_tokens, self._closed).ids
-        return (
-            Task(replace(task.episode, instruction=text), task.graph, task.path, tokens, None)
-            if text
-            else task
-        )
+        episode = replace(task.episode, instruction=text)
+        return replace(task, episode=episode, tokens=tokens, guide=None) if text else task
 
     def _shuffle(self, epoch: int) -> Ints:
         return np.random.default_rng([*self.seed, 0, epoch]).permutation(len(self.split.episodes))
@@ -72,7 +71,9 @@ class TaskStream:
         episode = self.split.episodes[index]
         graph = self.split.graphs[episode.scan]
         path = [graph.index[viewpoint] for viewpoint in episode.path]
+        course = Course(graph, path, self.config.follow_detours)
         if ids := episode.token_ids:
-            return Task(episode, graph, path, np.array(cut(ids, self.max_tokens, self._closed)), None)
+            return Task(episode, graph, path, np.array(cut(ids, self.max_tokens, self._closed)), None, course)
         tokens = self.tokenizer.encode(episode.instruction, self.max_tokens, self._closed)
-        return Task(episode, graph, path, tokens.ids, guide_of(episode, tokens) if self.guided else None)
+        guide = guide_of(episode, tokens) if self.guided else None
+        return Task(episode, graph, path, tokens.ids, guide, course)
