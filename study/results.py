@@ -9,7 +9,7 @@ import numpy as np
 from study.design import AVERAGED, LAST, RUNS, SEEDS, Study
 from study.jobs import record_of
 from vlnse.base.files import Record, key_of, read_json, sha256, write_json
-from vlnse.ensemble.spec import Vote
+from vlnse.ensemble.vote import Vote
 from vlnse.evaluation.local import evaluate
 from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
 from vlnse.members.loading import load_members

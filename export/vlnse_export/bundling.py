@@ -15,7 +15,7 @@ from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
 from vlnse.bundle.manifest import MANIFEST, TOKENIZER, Manifest, member_folder, write_manifest
 from vlnse.ensemble.confidence import Calibration
-from vlnse.ensemble.spec import Vote
+from vlnse.ensemble.vote import Vote
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import joint_history, load_members
 from vlnse.members.member import Member

@@ -6,7 +6,7 @@ from typing import Literal
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
 from vlnse.ensemble.confidence import Calibration
-from vlnse.ensemble.vote import Vote as Vote
+from vlnse.ensemble.vote import Vote
 from vlnse.world.feature_identity import FeatureIdentity
 
 # The instruction's tokens, the steps taken so far, or STOP and the nodes of the map.

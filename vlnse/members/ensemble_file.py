@@ -10,7 +10,7 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import Record, check_version, key_of, parse, read_json, sha256, write_json
 from vlnse.base.terminal import note
 from vlnse.ensemble.confidence import Calibration
-from vlnse.ensemble.spec import Vote
+from vlnse.ensemble.vote import Vote
 
 VERSION = 2  # 2 added the calibration, and a member's no_lang_ca
 SETTINGS = {"arch", "subout", "no_lang_ca", "max_tokens", "max_moves"}  # of an entry, that set up its model

@@ -10,7 +10,8 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import refuse_placeholder, sha256
 from vlnse.base.terminal import note
 from vlnse.ensemble.confidence import Calibration
-from vlnse.ensemble.spec import EnsembleSpec, Vote
+from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.ensemble.vote import Vote
 from vlnse.members.checkpoint import load_checkpoint
 from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry
 from vlnse.members.member import History, Member, shared_history, union

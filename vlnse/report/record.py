@@ -1,7 +1,7 @@
 """A report's numbers, as its JSON holds them. Lists by member follow the ensemble file's order."""
 
 from vlnse.base.files import Record
-from vlnse.ensemble.spec import Vote
+from vlnse.ensemble.vote import Vote
 from vlnse.report.episodes import Viewer
 from vlnse.report.line import Line
 from vlnse.report.outcomes import Building, Differences, Likeness, LongNavigations, Overlap

@@ -15,7 +15,8 @@ from vlnse.base.machine import member_threads
 from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.runtime import Backend, Runtime
-from vlnse.ensemble.spec import EnsembleSpec, Vote
+from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.ensemble.vote import Vote
 from vlnse.runtimes.device_store import DeviceStore, Tables
 from vlnse.runtimes.host_store import HostStore
 from vlnse.world.text import Tokenizer

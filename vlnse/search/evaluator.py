@@ -13,7 +13,8 @@ from vlnse.base.distributed import Group
 from vlnse.base.files import key_of
 from vlnse.base.terminal import progress
 from vlnse.ensemble.instruction import read_instruction
-from vlnse.ensemble.spec import Vote, check_can_vote
+from vlnse.ensemble.spec import check_can_vote
+from vlnse.ensemble.vote import Vote
 from vlnse.evaluation.walks import check_familiar, instruction_text
 from vlnse.search.budget import Demand, divide, release_freed_memory
 from vlnse.search.chunk import Chunk

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
-from vlnse.ensemble.spec import Vote
+from vlnse.ensemble.vote import Vote
 from vlnse.search.budget import Demand
 from vlnse.search.walking import Team
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from vlnse.base.arrays import Bools, Doubles, Floats
 from vlnse.ensemble.action_space import best_option
-from vlnse.ensemble.spec import Vote
-from vlnse.ensemble.vote import probabilities, vote
+from vlnse.ensemble.vote import Vote, probabilities, vote
 from vlnse.search.tree import STOP, UNKNOWN, Level, Places, PrefixTree
 
 Team: TypeAlias = tuple[int, ...]  # an ensemble, as its members' places among the contenders, in order
