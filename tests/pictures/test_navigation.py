@@ -34,8 +34,13 @@ def photograph(graph, room, heading, random):
     return (pixels + random.normal(0, 8, pixels.shape)).clip(0, 255).astype(np.uint8)
 
 
-def reaches_goal(client, graph, task, random, declared=True):
-    """Its camera is mounted at an angle of its own, and turns with it."""
+def follows_route(client, graph, task, random, declared=True):
+    """Its camera is mounted at an angle of its own, and turns with it.
+
+    Every room must be right. These houses are so small that a blind walk of the right length ends at the
+    goal 40% of the time, and so arriving says too little about the pictures.
+    """
+    rooms = [task.path[0]]
     room, heading, mount = graph.index[task.path[0]], task.heading, random.uniform(-math.pi, math.pi)
     with client.episode(task.instruction) as episode:
         while True:
@@ -52,7 +57,8 @@ def reaches_goal(client, graph, task, random, declared=True):
             )
             decision = episode.step(seen, timeout=300)
             if decision.stop:
-                return graph.viewpoints[room] == task.path[-1]
+                return rooms == list(task.path)
+            rooms.append(decision.candidate)
             room, heading = (
                 graph.index[decision.candidate],
                 heading + seen.candidates[decision.choice].heading,
@@ -85,7 +91,7 @@ def test_a_model_trained_on_pictures_navigates_from_pictures_alone(tmp_path):
     with serving(tmp_path / "bundle") as server, Client(server.address) as client:
         success, misled = (
             np.mean(
-                [reaches_goal(client, unseen.graphs[t.scan], t, random, declared) for t in unseen.episodes]
+                [follows_route(client, unseen.graphs[t.scan], t, random, declared) for t in unseen.episodes]
             )
             for declared in (True, False)
         )
