@@ -8,7 +8,7 @@ from enum import IntEnum
 from struct import Struct
 
 from vlnse.base.files import Record
-from vlnse.ensemble.spec import Vote
+from vlnse.ensemble.vote import Vote
 
 VERSION = 1
 MAGIC = b"vlnse recording "
