@@ -40,6 +40,7 @@ class Decision:
     total_seconds: float  # as the caller saw it, with the network and any replay
     batch_size: int
     features: NDArray[np.float32] | None = None  # (C, D), the candidates', if the step had pictures
+    confidence: float | None = None  # that this episode will end in success; None unless calibrated
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ def decode_decision(message: wire.Decision, started: wire.Started, total_seconds
         total_seconds=total_seconds,
         batch_size=message.batch_size,
         features=_features(message.encoded) if message.HasField("encoded") else None,
+        confidence=message.confidence if message.HasField("confidence") else None,
     )
 
 

@@ -428,6 +428,7 @@ class Decision(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
     PROBABILITIES_FIELD_NUMBER: builtins.int
+    CONFIDENCE_FIELD_NUMBER: builtins.int
     number: builtins.int
     tag: builtins.int
     choice: builtins.int
@@ -444,6 +445,8 @@ class Decision(google.protobuf.message.Message):
     """Seconds that the step waited for a batch, and that the batch then took."""
     compute_seconds: builtins.float
     batch_size: builtins.int
+    confidence: builtins.float
+    """The probability, 0 to 1, that this episode will end in success. Absent unless the bundle is calibrated."""
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """O + 1, the vote: the options in order, then STOP."""
@@ -497,9 +500,11 @@ class Decision(google.protobuf.message.Message):
         options: collections.abc.Iterable[builtins.str] | None = ...,
         path: collections.abc.Iterable[builtins.str] | None = ...,
         probabilities: collections.abc.Iterable[builtins.float] | None = ...,
+        confidence: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["encoded", b"encoded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "options", b"options", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_confidence", b"_confidence", "confidence", b"confidence", "encoded", b"encoded"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_confidence", b"_confidence", "agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "confidence", b"confidence", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "options", b"options", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_confidence", b"_confidence"]) -> typing.Literal["confidence"] | None: ...
 
 global___Decision = Decision
 

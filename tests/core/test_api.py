@@ -53,7 +53,7 @@ def test_a_loop_for_the_client_runs_in_process(ways_in):
     served, *local = map(robot_loop, ways_in)
     for decisions in local:
         for ours, theirs in zip(decisions, served, strict=True):
-            for name in ("stop_reason", "candidate", "choice", "options", "path", "agreement"):
+            for name in ("stop_reason", "candidate", "choice", "options", "path", "agreement", "confidence"):
                 assert getattr(ours, name) == getattr(theirs, name)
             for name in ("scores", "member_scores", "probabilities"):
                 np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=0, atol=1e-4)

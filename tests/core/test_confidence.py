@@ -6,13 +6,16 @@ import shutil
 import numpy as np
 import pytest
 
+import vlnse
 from tests.commands import refusal, run, run_json
 from tests.core.authors import write_ensemble
+from tests.servers import serving
 from vlnse.base.errors import InputError
 from vlnse.ensemble.confidence import INPUTS, logistic
 from vlnse.evaluation.calibration import Case, calibrate, judge
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.snapshot import snapshots_of
+from vlnse_client import Observation
 
 
 def cases(count, slope, seed=0):
@@ -73,12 +76,24 @@ def test_the_confidence_reaches_every_route(world, trained_run, tmp_path):
         return np.array([(row["confidence"], row["sr"]) for row in rows]).T
 
     assert set(per_episode("--bundle", trained_run.parent / "best.bundle")[0]) == {None}
+    uncalibrated = vlnse.load(ensemble)
     quality = run_json("vlnse", "calibrate", "--ensemble", ensemble, *inputs, "--split", "val_seen")
     assert quality["auroc"] > 0.6
     assert json.loads(ensemble.read_text())["members"] == names
     run("vlnse-export", "--ensemble", ensemble)
     confidence, success = per_episode("--ensemble", ensemble)
     assert confidence[success > 0].mean() > confidence[success == 0].mean() + 0.03
+    for served in (ensemble, ensemble.with_suffix(".bundle")):
+        with serving(served) as server:
+            np.testing.assert_allclose(
+                per_episode("--server", server.address)[0], confidence, atol=1e-4, rtol=0
+            )
+    navigator = vlnse.load(ensemble)
+    assert navigator.describe().bundle != uncalibrated.describe().bundle
+    seen = Observation(0.0, 0.0, [])
+    for each in (navigator, uncalibrated):
+        decision = each.episode("go to the sofa", allow_unfamiliar=True).step(seen)
+        assert (decision.confidence is None, decision.probabilities.tolist()) == (each is uncalibrated, [1])
     assert "would be lost" in refusal(
         "vlnse", "eval", *inputs, "--split", "val_seen", "--ensemble", ensemble, "--per-episode", ensemble
     )

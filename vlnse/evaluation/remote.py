@@ -45,6 +45,7 @@ class RemoteEnsemble:
         world = Simulator(split.graphs, features, split.episodes)
         waiting = iter(enumerate([instruction_text(episode) for episode in split.episodes]))
         truncated, unfamiliar = 0, list[tuple[int, str]]()
+        confidences: list[float | None] = [None] * len(split.episodes)
         most_steps = first_action_space(self.description.keeps_map).most_steps(self.description.max_moves)
         open_episode = partial(
             vlnse_client.AsyncClient.episode,
@@ -67,7 +68,9 @@ class RemoteEnsemble:
                         going = True
                         while going and episode.steps < most_steps:
                             seen = to_client(world.observe([row])[0], self.description)
-                            going = follow(world, row, await episode.step(seen, STEP_SECONDS), no_revisit)
+                            decision = await episode.step(seen, STEP_SECONDS)
+                            confidences[row] = decision.confidence
+                            going = follow(world, row, decision, no_revisit)
                 except vlnse_client.VlnseError as error:
                     raise InputError(f"Episode {split.episodes[row].id}: {error}") from None
                 advance(1)
@@ -82,7 +85,7 @@ class RemoteEnsemble:
                     raise failures.exceptions[0] from None
 
         asyncio.run(fleet())
-        return Evaluation(split, world.walks, truncated, len(unfamiliar), [None] * len(world.walks))
+        return Evaluation(split, world.walks, truncated, len(unfamiliar), confidences)
 
 
 def _describe_when_ready(client: vlnse_client.Client, address: str) -> vlnse_client.Description:

@@ -59,6 +59,8 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
         agreeing += own[best] == max(own)
     message.agreement = agreeing / len(members)
     message.margin = top[0] - top[1] if decision.options else math.inf
+    if outcome.confidence is not None:
+        message.confidence = outcome.confidence
     if episode.words:
         message.attention.extend(outcome.attention().tolist())
 

@@ -46,10 +46,13 @@ class TorchSource:
         for member in members:
             if member.assumptions:
                 self.tell("assumed", member=member.name, settings=list(member.assumptions))
+        calibration = file.valid_calibration()
         if device.type == "cpu":  # where members are quicker side by side, a core each
-            ensemble = torch_ensemble(members, file.vote)
+            ensemble = torch_ensemble(members, file.vote, calibration=calibration)
         else:
-            ensemble = torch_ensemble(members, file.vote, device, stacked=True, half=half)
+            ensemble = torch_ensemble(
+                members, file.vote, device, calibration=calibration, stacked=True, half=half
+            )
             self.check(ensemble, torch_ensemble(members, file.vote, device))
         return LoadedEnsemble(self._contents_of(file), self.precision, ensemble, None)
 
@@ -78,4 +81,5 @@ class TorchSource:
     def _contents_of(self, file: EnsembleFile) -> Contents:
         entries = [entry.model_dump(exclude={"path"}) for entry in file.members]
         nbytes = sum(Path(entry.path).stat().st_size for entry in file.members)
-        return Contents(key_of(entries, file.vote, self.precision)[:16], nbytes)
+        calibration = [file.calibration.weights.model_dump()] if file.calibration else []
+        return Contents(key_of(entries, file.vote, self.precision, *calibration)[:16], nbytes)

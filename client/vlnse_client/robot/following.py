@@ -88,7 +88,7 @@ def _observe(trip: Trip, here: str) -> Observation:
 
 
 def _check_decision(trip: Trip, decision: Decision, max_moves: int) -> None:
-    confidence: float | None = getattr(decision, "confidence", None)
+    confidence = decision.confidence
     trip.update(confidence=confidence)
     if decision.stop_reason == "move_limit":
         raise NeedsHelp("move_limit", f"It has made {max_moves} moves, and has not found the goal.")
