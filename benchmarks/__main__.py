@@ -8,6 +8,7 @@ from benchmarks import (
     map_growth,
     overhead,
     pictures,
+    recording,
     search,
     serving,
     shapes,
@@ -17,7 +18,7 @@ from benchmarks import (
 from vlnse.base.terminal import new_app, run
 
 app = new_app(__doc__)
-for module in (serving, shapes, map_growth, commands, overhead, pictures, site, training):
+for module in (serving, shapes, map_growth, commands, overhead, pictures, recording, site, training):
     app.command(module.__name__.removeprefix("benchmarks."))(module.main)
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(search.app, name="search")

@@ -41,6 +41,7 @@ class Decision:
     batch_size: int
     features: NDArray[np.float32] | None = None  # (C, D), the candidates', if the step had pictures
     confidence: float | None = None  # that this episode will end in success; None unless calibrated
+    episode_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,9 @@ class Description:
     limits: Limits
 
 
-def decode_decision(message: wire.Decision, started: wire.Started, total_seconds: float) -> Decision:
+def decode_decision(
+    message: wire.Decision, started: wire.Started, episode_id: str, total_seconds: float
+) -> Decision:
     reason = _STOP_REASONS.get(message.stop_reason)
     scores = np.array(message.scores[:], np.float32)
     return Decision(
@@ -106,6 +109,7 @@ def decode_decision(message: wire.Decision, started: wire.Started, total_seconds
         batch_size=message.batch_size,
         features=_features(message.encoded) if message.HasField("encoded") else None,
         confidence=message.confidence if message.HasField("confidence") else None,
+        episode_id=episode_id,
     )
 
 

@@ -59,10 +59,20 @@ class AsyncClient(Transport):
         wait: bool = False,
         timeout: float | None = None,
         allow_unfamiliar: bool = False,
+        episode_id: str | None = None,
     ) -> AsyncEpisode:
         """As `Client.episode`. Await the result, or enter it with `async with`."""
         return AsyncEpisode(
-            self, instruction, truncate, max_moves, bundle, attention, wait, timeout, allow_unfamiliar
+            self,
+            instruction,
+            truncate,
+            max_moves,
+            bundle,
+            attention,
+            wait,
+            timeout,
+            allow_unfamiliar,
+            episode_id,
         )
 
     async def close(self) -> None:

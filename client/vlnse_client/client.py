@@ -52,10 +52,20 @@ class Client(Transport):
         wait: bool = False,
         timeout: float | None = None,
         allow_unfamiliar: bool = False,
+        episode_id: str | None = None,
     ) -> Episode:
         """Start an episode. `bundle` pins it to one bundle's id, and `wait` queues on a full server."""
         episode = Episode(
-            self, instruction, truncate, max_moves, bundle, attention, wait, timeout, allow_unfamiliar
+            self,
+            instruction,
+            truncate,
+            max_moves,
+            bundle,
+            attention,
+            wait,
+            timeout,
+            allow_unfamiliar,
+            episode_id,
         )
         _complete(episode._begin())
         return episode

@@ -8,6 +8,7 @@ import time
 
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Decision, decode_decision
+from vlnse_client.episode_id import episode_id_or_new
 from vlnse_client.episode_stream import START, EpisodeStream
 from vlnse_client.errors import (
     BundleMismatch,
@@ -31,6 +32,7 @@ NO_ENCODER = " This episode's bundle has no picture encoder, so it takes no pict
 
 
 class EpisodeBase:
+    id: str  # in the server's log and recordings. It stays the same on every replica
     bundle: str  # the id of the bundle that it now runs on
     truncated: bool  # whether the instruction lost its end
     unknown_words: list[str]  # of the instruction, that some member does not know
@@ -50,11 +52,13 @@ class EpisodeBase:
         wait: bool,
         timeout: float | None,
         allow_unfamiliar: bool,
+        episode_id: str | None,
     ) -> None:
-        self._start = encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar)
-        self._start.sends_pieces = True
+        self._start = encode_start(
+            instruction, truncate, max_moves, bundle, attention, allow_unfamiliar, episode_id
+        )
+        self.id, self._start.sends_pieces = self._start.episode_id, True
         self._max_message_bytes, self._picture_remedy = MAX_START_BYTES, SMALLER
-        _check_size(self._start.ByteSize(), MAX_START_BYTES)
         self._transport = transport
         self._wait = wait
         self._start_timeout = WAIT_SECONDS if wait and timeout is None else timeout
@@ -66,8 +70,11 @@ class EpisodeBase:
 
     async def _begin(self) -> None:
         try:
+            _check_size(self._start.ByteSize(), MAX_START_BYTES)
             await self._exchange(START, b"", self._transport.deadline(self._start_timeout))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, VlnseError):
+                error.episode_id = self.id
             self._drop()
             raise
 
@@ -85,7 +92,7 @@ class EpisodeBase:
             started, reply = await self._exchange(self._tag, request, deadline)
             if reply.HasField("refusal"):
                 raise from_refusal(reply.refusal.cause, reply.refusal.message)
-            decision = decode_decision(reply.decision, started, time.monotonic() - began)
+            decision = decode_decision(reply.decision, started, self.id, time.monotonic() - began)
             if decision.features is not None:  # a replay then costs no upload, decoding or encoding
                 step = wire.Step(
                     number=len(self._history) + 1, tag=self._tag, observation=reply.decision.encoded
@@ -96,6 +103,9 @@ class EpisodeBase:
                 self._history.append((self._tag, request))
             self.steps += 1
             return decision
+        except VlnseError as error:
+            error.episode_id = self.id
+            raise
         finally:
             self._stepping.release()
 
@@ -122,6 +132,8 @@ class EpisodeBase:
                     untried, rounds = transport.rotation(), rounds + 1
                 # Look for room everywhere before joining one server's line.
                 self._start.wait = self._wait and (rounds > 1 or len(transport.addresses) == 1)
+                if self._begun:
+                    self._start.replay.steps = len(self._history)
                 stream = self._stream = EpisodeStream(transport, untried.pop(0))
                 stream.send(START, wire.Request(start=self._start).SerializeToString())
             try:
@@ -223,6 +235,7 @@ def encode_start(
     bundle: str | None,
     attention: bool,
     allow_unfamiliar: bool,
+    episode_id: str | None,
 ) -> wire.Start:
     if max_moves is not None and max_moves < 1:
         raise InvalidInput(f"max_moves must be at least 1, not {max_moves}.")
@@ -234,6 +247,7 @@ def encode_start(
             bundle=bundle or "",
             attention=bool(attention),
             allow_unfamiliar=bool(allow_unfamiliar),
+            episode_id=episode_id_or_new(episode_id),
         )
     except (TypeError, ValueError) as error:
         raise InvalidInput(

@@ -9,6 +9,10 @@ from grpc import StatusCode
 
 class VlnseError(Exception):
     cause = "error"
+    episode_id: str | None = None  # if it happened in an episode
+
+    def __str__(self) -> str:
+        return super().__str__() + (f" (episode {self.episode_id})" if self.episode_id else "")
 
 
 class InvalidInput(VlnseError):

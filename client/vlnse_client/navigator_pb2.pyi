@@ -141,6 +141,7 @@ class Start(google.protobuf.message.Message):
     REPLAY_FIELD_NUMBER: builtins.int
     ALLOW_UNFAMILIAR_FIELD_NUMBER: builtins.int
     SENDS_PIECES_FIELD_NUMBER: builtins.int
+    EPISODE_ID_FIELD_NUMBER: builtins.int
     instruction: builtins.str
     truncate: builtins.bool
     """Cut an instruction that is past Description.max_tokens, instead of refusing it. It loses its end."""
@@ -158,6 +159,10 @@ class Start(google.protobuf.message.Message):
     """A promise to send every large Request as Pieces. When more arrives at once than a server has memory
     for, it ends the streams that have not promised this.
     """
+    episode_id: builtins.str
+    """Names the episode in the server's log and recordings: up to 128 printable characters, with no space at
+    either end. If it is empty, the server makes one up. Send the same id again with `replay`.
+    """
     @property
     def replay(self) -> global___Replay:
         """Set where the episode began on an earlier stream. A full server keeps room for these."""
@@ -174,9 +179,10 @@ class Start(google.protobuf.message.Message):
         replay: global___Replay | None = ...,
         allow_unfamiliar: builtins.bool = ...,
         sends_pieces: builtins.bool = ...,
+        episode_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["replay", b"replay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "attention", b"attention", "bundle", b"bundle", "instruction", b"instruction", "max_moves", b"max_moves", "replay", b"replay", "sends_pieces", b"sends_pieces", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "attention", b"attention", "bundle", b"bundle", "episode_id", b"episode_id", "instruction", b"instruction", "max_moves", b"max_moves", "replay", b"replay", "sends_pieces", b"sends_pieces", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
 
 global___Start = Start
 
@@ -185,14 +191,18 @@ class Replay(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FEATURES_IDENTITY_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
     features_identity: builtins.str
     """From the episode's first Started."""
+    steps: builtins.int
+    """How many steps will be sent again. Recordings need it to tell those from new ones."""
     def __init__(
         self,
         *,
         features_identity: builtins.str = ...,
+        steps: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["features_identity", b"features_identity"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["features_identity", b"features_identity", "steps", b"steps"]) -> None: ...
 
 global___Replay = Replay
 
@@ -211,6 +221,7 @@ class Started(google.protobuf.message.Message):
     UNFAMILIAR_FIELD_NUMBER: builtins.int
     MAX_WHOLE_BYTES_FIELD_NUMBER: builtins.int
     FEATURES_ONLY_FIELD_NUMBER: builtins.int
+    EPISODE_ID_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     truncated: builtins.bool
     """Whether the instruction was cut."""
@@ -227,6 +238,8 @@ class Started(google.protobuf.message.Message):
     """A larger Request is best sent as Pieces. 0 where the server takes none."""
     features_only: builtins.bool
     """Whether the bundle has no picture encoder."""
+    episode_id: builtins.str
+    """The one from the Start, or the server's own."""
     @property
     def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The instruction, split at white space, if attention was asked for."""
@@ -249,8 +262,9 @@ class Started(google.protobuf.message.Message):
         unfamiliar: builtins.str = ...,
         max_whole_bytes: builtins.int = ...,
         features_only: builtins.bool = ...,
+        episode_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words"]) -> None: ...
 
 global___Started = Started
 

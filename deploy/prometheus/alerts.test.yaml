@@ -162,6 +162,19 @@ tests:
             exp_annotations: { summary: "a refused a new bundle and still serves the old. Its log says why." }
       - { alertname: VlnseReloadFailed, eval_time: 30m }
 
+  # The disk is full for a moment.
+  - interval: 1m
+    input_series:
+      - { series: 'vlnse_recordings_lost_total{job="vlnse", instance="a", cause="write_failed"}', values: 0x9 3x20 }
+    alert_rule_test:
+      - { alertname: VlnseRecordingsLost, eval_time: 5m }
+      - alertname: VlnseRecordingsLost
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: vlnse, instance: a, cause: write_failed }
+            exp_annotations: { summary: "a is losing recordings. Check the disk of its --record folder." }
+      - { alertname: VlnseRecordingsLost, eval_time: 30m }
+
   # b takes 40 minutes to follow a.
   - interval: 1m
     input_series:

@@ -73,6 +73,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused a new bundle and still serves the old. Its log says why."
 
+      - alert: VlnseRecordingsLost
+        expr: increase(vlnse_recordings_lost_total{job="vlnse"}[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is losing recordings. Check the disk of its --record folder."
+
       - alert: VlnseMixedBundles
         expr: count(count by (bundle) (vlnse_bundle_info{job="vlnse"})) > 1
         for: 30m

@@ -94,7 +94,8 @@ class ServedBundle:
 
 
 class Bundles:
-    def __init__(self, source: Source, limits: Limits, metrics: Metrics) -> None:
+    def __init__(self, source: Source, limits: Limits, metrics: Metrics, other_bytes: int = 0) -> None:
+        """`other_bytes` are set aside for something else."""
         self._source, self._limits, self._metrics = source, limits, metrics
         available, memory_mb = memory_limit(), limits.memory_mb
         self.limit = min(memory_mb * MB, available) if memory_mb else int(0.9 * available)
@@ -103,11 +104,11 @@ class Bundles:
         self._retired: list[tuple[weakref.ref[ServedBundle], str, int]] = []
         self._loading_bytes = 0
 
-        self._base = resident_bytes()
+        self._base = resident_bytes() + other_bytes
         contents = source.contents()
         self._require(contents, contents.nbytes, self.limit - self._base - WORKING_BYTES - self.slack)
         self.current = self._load()
-        self._base = max(self._base, resident_bytes() - contents.nbytes)
+        self._base = max(self._base, resident_bytes() + other_bytes - contents.nbytes)
         needed = self.current.nbytes + self.current.limits.max_message_bytes + 8 * MB
         self._require(contents, needed, self._free + self.current.nbytes)
         self._publish()

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -39,6 +38,13 @@ def serve(
     metrics_port: Annotated[int | None, Option(min=0, max=65535, help="For /metrics and /ready.")] = None,
     metrics_host: Annotated[str, Option(help="Where those listen. They ask for no token.")] = "127.0.0.1",
     device: Device = "auto",
+    record: Annotated[
+        Path | None, Option(help="Keep every episode in this folder, for vlnse replay.")
+    ] = None,
+    record_mb: Annotated[int, Option(min=1, help="That folder's limit. The oldest go first.")] = 1024,
+    record_pictures: Annotated[
+        bool, Option("--record-pictures", help="Keep pictures, and not only their features.")
+    ] = False,
     tls_cert: Annotated[Path | None, Option(help="The server's certificate chain, as PEM.")] = None,
     tls_key: Annotated[Path | None, Option(help="Its key, as PEM.")] = None,
     client_ca: Annotated[Path | None, Option(help="Require client certificates from this CA.")] = None,
@@ -78,7 +84,8 @@ def serve(
         float, Option(min=0, help="How long open episodes may go on after SIGTERM.")
     ] = Limits.drain_seconds,
     log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], Option(help="debug adds a line for each refusal.")
+        Literal["debug", "info", "warning", "error"],
+        Option(help="warning leaves out the lines for episodes."),
     ] = "info",
     version: Version = False,
 ) -> None:
@@ -86,6 +93,8 @@ def serve(
 
     Each option can come from the environment instead: VLNSE_MEMORY_MB for --memory-mb, and so on.
     """
+    if record_pictures and not record:
+        raise InputError("--record-pictures needs --record, which names the folder.")
     limit_heaps()
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
@@ -94,7 +103,8 @@ def serve(
 
     from vlnse.runtimes.ort import silence_log
     from vlnse_client.tuning import tune_for_messages
-    from vlnse_server.logs import configure_logs
+    from vlnse_server.logs import configure_logs, flush_logs
+    from vlnse_server.recording import Recording
     from vlnse_server.replica import Replica
     from vlnse_server.security import configure_security
     from vlnse_server.server import Ports, Server
@@ -121,12 +131,13 @@ def serve(
         drain_seconds=drain_seconds,
     )
     ports = Ports(host=host, port=port, metrics_host=metrics_host.strip("[]"), metrics_port=metrics_port)
+    recording = Recording(record, record_mb, record_pictures) if record else None
     tune_for_messages()
-    server = Server(Replica(source, limits), ports, security)
+    server = Server(Replica(source, limits, recording), ports, security)
 
     async def serve_and_exit() -> None:
         await server.run(reload_at_once=bool(early_reloads))
-        sys.stderr.flush()
+        flush_logs()
         os._exit(0)  # an orderly exit would wait for a hung batch, or a reload
 
     uvloop.run(serve_and_exit())  # asyncio's own loop costs a tenth of a small model's step more

@@ -12,6 +12,7 @@ from vlnse.world.observation import Observation
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import Reservation
 from vlnse_server.inbox import Inbox
+from vlnse_server.journal import Journal
 from vlnse_server.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES
 from vlnse_server.policy import Job
 from vlnse_server.replica import Replica
@@ -32,15 +33,16 @@ class _Step(NamedTuple):
 
 
 class Episode:
-    def __init__(self, replica: Replica, stream: ClientStream, start: wire.Start) -> None:
+    def __init__(self, replica: Replica, stream: ClientStream, start: wire.Start, journal: Journal) -> None:
         replica.check_admitting()
-        self._replica, self._stream, self._waits = replica, stream, start.wait
+        self._replica, self._stream, self._waits, self._journal = replica, stream, start.wait, journal
         self._bundle = bundle = replica.bundles.current
         self._limits = limits = bundle.limits
         self._instruction = read_start(start, bundle.loaded, limits)
         self._started = started(start, self._instruction, bundle.loaded, limits)
         self._started.max_message_bytes = limits.max_message_bytes
         self._started.max_whole_bytes = SMALL_REQUEST_BYTES
+        journal.asked_to_start(start)
         self._inbox = Inbox(stream, replica.guard, limits, start.sends_pieces)
         tokens = self._instruction.length
         host, gpu = self._charge(tokens * bundle.bytes_per_token + 2 * bundle.state_bytes, 0)
@@ -53,10 +55,11 @@ class Episode:
     async def run(self) -> NoReturn:
         """It ends by raising StreamEnded or Refused."""
         self._bundle.episodes += 1
+        answered = self._journal.answered
         try:
-            await self._stream.write(await self._begin(), self._limits.idle_seconds)
+            await self._stream.write(answered(await self._begin()), self._limits.idle_seconds)
             while True:
-                await self._stream.write(await self._answer_next(), self._limits.idle_seconds)
+                await self._stream.write(answered(await self._answer_next()), self._limits.idle_seconds)
         finally:
             self._states.clear()  # a traceback may keep this object for a while
             self._bundle.episodes -= 1
@@ -75,24 +78,26 @@ class Episode:
         replica.admission.started(reservation)
         replica.metrics.start_seconds.observe(time.monotonic() - began)
         replica.metrics.episodes[kind].inc()
+        self._journal.started(self._started, bundle.loaded.spec)
         return wire.Reply(started=self._started)
 
     async def _answer_next(self) -> wire.Reply:
         answered_at, tag = time.monotonic(), None
         try:
-            request = await self._inbox.receive()
+            request, data = await self._inbox.receive()
             began = time.monotonic()
             if not request.HasField("step"):
                 raise invalid("After the Start, every request on a stream must be a Step.")
             tag = request.step.tag
+            self._journal.asked(request, data)
             step = self._read(request.step)
-            del request
+            del request, data
             return await self._step(step, began, began - answered_at < PROMPT_SECONDS)
         except Refused as refusal:
             tag = refusal.tag if isinstance(refusal, OversizedStep) else tag
             if tag is None or refusal.cause not in STEP_REFUSALS:
                 raise
-            self._replica.note(refusal.cause)
+            self._journal.refused(refusal, self._states[0][0].steps + 1)
             return wire.Reply(refusal=wire.Refusal(tag=tag, cause=refusal.cause, message=str(refusal)))
         finally:
             self._inbox.release()
@@ -120,7 +125,8 @@ class Episode:
         decision.tag = tag
         decision.queue_seconds, decision.compute_seconds, decision.batch_size = timing
         self._keep(before, outcome.state)
-        seconds.observe(time.monotonic() - began)
+        seconds.observe(took := time.monotonic() - began)
+        self._journal.decided(decision, took)
         replica.metrics.disagreement.observe(1 - decision.agreement)
         return reply
 

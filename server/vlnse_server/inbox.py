@@ -25,8 +25,8 @@ class Inbox:
         self._held = 0
         stream.unannounced = not sends_pieces
 
-    async def receive(self) -> wire.Request:
-        """Call `release` when the request has been answered."""
+    async def receive(self) -> tuple[wire.Request, bytes]:
+        """The next request, parsed and as it came. Call `release` when it has been answered."""
         data = await (
             self._read_in_turn() if self._takes_turns else self._stream.read(self._limits.idle_seconds)
         )
@@ -34,10 +34,11 @@ class Inbox:
             self._hold_arrived(len(data))
         request = read_request(data, self._limits)
         if not request.HasField("piece"):
-            return request
+            return request, data
         if len(data) > SMALL_REQUEST_BYTES:  # it may have to wait, with no memory set aside
             raise invalid(f"A request's first piece may have {SMALL_REQUEST_BYTES // 2} bytes at most.")
-        return read_request(await self._assemble(request.piece), self._limits)
+        data = await self._assemble(request.piece)
+        return read_request(data, self._limits), data
 
     def release(self) -> None:
         if self._held:

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from vlnse.base.errors import InputError
+from vlnse.recordings.writer import LOSSES
 from vlnse_server.policy import KINDS
 from vlnse_server.refusals import FAULTS, STATUS
 
@@ -59,6 +60,7 @@ class Metrics:
         self.disagreement = histogram("member_disagreement", "Share of members outvoted in a step.", SHARES)
         self.episodes = counter("episodes", "Episodes started.", "kind", ("new", "replay"))
         self.reloads = counter("reloads", "Reloads.", "result", ("loaded", "unchanged", "failed"))
+        self.recordings_lost = counter("recordings_lost", "Recordings that end early.", "cause", LOSSES)
         self.refused = {
             **counter("refusals", "Requests turned away.", "cause", sorted(set(STATUS) - set(FAULTS))),
             **counter("errors", "Requests that the server failed.", "cause", FAULTS),

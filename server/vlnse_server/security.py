@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from vlnse.base.errors import InputError
+from vlnse.protocol.refusals import Refused
 from vlnse_client import UsageError
 from vlnse_client.security import find_tokens, is_loopback
 
@@ -71,7 +72,7 @@ def _credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCr
 class TokenGate(grpc.aio.ServerInterceptor):
     """Guards every call but health checks, since probes carry no token."""
 
-    def __init__(self, tokens: list[str], on_refusal: Callable[[str], None]) -> None:
+    def __init__(self, tokens: list[str], on_refusal: Callable[[Refused], None]) -> None:
         self._accepted = [f"Bearer {token}".encode() for token in tokens]
         self._on_refusal = on_refusal
 
@@ -83,7 +84,7 @@ class TokenGate(grpc.aio.ServerInterceptor):
             hmac.compare_digest(given, accepted) for accepted in self._accepted
         ):
             return await continuation(details)
-        self._on_refusal("unauthenticated")
+        self._on_refusal(Refused("unauthenticated", "The bearer token is missing or wrong."))
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
 

@@ -20,6 +20,7 @@ from vlnse_server.service import SERVICE, navigator
 
 TICK_SECONDS = 0.1
 NOTICE_SECONDS = 5.0  # for which a draining server still answers health checks
+FLUSH_SECONDS = 2.0  # for the last recordings to reach the disk
 STALE_SECONDS = 5.0  # without a tick, the event loop itself is stuck
 
 OPTIONS = [
@@ -82,6 +83,8 @@ class Server:
             chore.cancel()
         log("stopped", episodes_cut_off=replica.admission.episodes)
         await server.stop(TICK_SECONDS)  # lets the last replies out
+        if replica.recorder:
+            await asyncio.to_thread(replica.recorder.flush, FLUSH_SECONDS)
 
     def _listen(self) -> tuple[grpc.aio.Server, str]:
         replica, security, ports = self._replica, self._security, self._ports

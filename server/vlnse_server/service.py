@@ -9,8 +9,10 @@ from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.replies import description
 from vlnse.protocol.requests import read_request
 from vlnse_client import navigator_pb2 as wire
+from vlnse_client.episode_id import ID_RULE, episode_id_or_new, is_episode_id
 from vlnse_server.episode import Episode
 from vlnse_server.inbox import check_size
+from vlnse_server.journal import Journal
 from vlnse_server.logs import log
 from vlnse_server.refusals import STATUS
 from vlnse_server.replica import Replica
@@ -35,22 +37,24 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
         return described.SerializeToString()
 
     async def navigate(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-        stream = ClientStream(context)
+        journal = Journal(replica, context.peer())
+        stream, refusal = ClientStream(context), None
         replica.streams.add(stream)
         try:
-            await (await _open_episode(replica, stream)).run()
+            await (await _open_episode(replica, stream, journal)).run()
         except StreamEnded:
-            return
-        except Refused as error:
-            cause, message = error.cause, str(error)
+            pass
+        except Refused as error:  # a copy, because its traceback holds the episode
+            refusal = Refused(error.cause, str(error), error.logged)
         except Exception as error:
-            log("internal_error", logging.ERROR, error)
-            cause, message = "internal", "The server failed. Its log says where."
+            log("internal_error", logging.ERROR, error, episode=journal.episode_id)
+            refusal = Refused("internal", "The server failed. Its log says where.")
         finally:
             replica.streams.discard(stream)
-        replica.note(cause)
-        context.set_code(STATUS[cause])
-        context.set_details(message)
+            journal.ended(refusal)
+        if refusal:
+            context.set_code(STATUS[refusal.cause])
+            context.set_details(str(refusal))
 
     handlers: dict[str, Any] = {
         # The same on the wire as a unary call, but its request, which may be of any size, is never read.
@@ -60,11 +64,15 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
 
-async def _open_episode(replica: Replica, stream: ClientStream) -> Episode:
+async def _open_episode(replica: Replica, stream: ClientStream, journal: Journal) -> Episode:
     limits = replica.bundles.current.limits
     data = await stream.read(min(limits.start_seconds, limits.idle_seconds))
     check_size(len(data), limits.max_message_bytes)
     request = read_request(data, limits)
     if not request.HasField("start"):
         raise invalid("The first request on a stream must be a Start. A step cannot come before it.")
-    return Episode(replica, stream, request.start)
+    start = request.start
+    if start.episode_id and not is_episode_id(start.episode_id):
+        raise invalid(ID_RULE)
+    journal.episode_id = start.episode_id = start.episode_id or episode_id_or_new(None)
+    return Episode(replica, stream, start, journal)

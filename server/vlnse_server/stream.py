@@ -37,12 +37,12 @@ class ClientStream:
         self._abort: asyncio.Task[None] | None = None
         self._notice: asyncio.Task[None] | None = None
 
-    async def write(self, reply: wire.Reply, seconds: float) -> None:
+    async def write(self, reply: bytes, seconds: float) -> None:
         """A client that does not read counts as idle too."""
         if self._notice is not None:  # gRPC allows one write at a time
             await self._wait_for_client(self._notice, seconds)
             self._notice = None
-        await self._wait_for_client(self._context.write(reply.SerializeToString()), seconds)
+        await self._wait_for_client(self._context.write(reply), seconds)
         self._silent_seconds = 0.0
 
     async def read(self, seconds: float, uploading: bool = False) -> bytes:

@@ -20,7 +20,7 @@ from vlnse_client import Client, ServerFull
 PANELS = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
 RULES = read_yaml("prometheus/alerts.yaml")["groups"][0]["rules"]
 # What the traffic below cannot be relied on to raise above zero at a scrape.
-MAY_BE_ZERO = {"Hung replicas", "Queue depth", "Errors", "in line"}
+MAY_BE_ZERO = {"Recordings lost", "Hung replicas", "Queue depth", "Errors", "in line"}
 
 
 class Prometheus:

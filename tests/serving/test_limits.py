@@ -28,6 +28,7 @@ from vlnse_client.transport import NAVIGATE
 from vlnse_server import bundles
 from vlnse_server.admission import Admission, GpuTables, Reservation
 from vlnse_server.episode import Episode
+from vlnse_server.journal import Journal
 from vlnse_server.limits import Limits
 from vlnse_server.memory import MB, memory_limit
 from vlnse_server.replica import Replica
@@ -127,7 +128,9 @@ def test_what_is_counted_for_the_gpu_covers_its_real_tables(bundle, monkeypatch)
         stream = SimpleNamespace(write=lambda *_: asyncio.sleep(0), read=lambda *_: asyncio.Event().wait())
         tasks, tables = [], replica.bundles.current.tables
         for count in range(1, 121):
-            episode = Episode(replica, stream, wire.Start(instruction="go left " * 35))
+            episode = Episode(
+                replica, stream, wire.Start(instruction="go left " * 35), Journal(replica, "test")
+            )
             tasks.append(asyncio.create_task(episode.run()))
             while replica.metrics.registry.get_sample_value("vlnse_start_seconds_count") < count:
                 await asyncio.sleep(0.001)

@@ -31,7 +31,8 @@ def test_sigterm_drains_and_exits(bundle, ensemble):
             decisions = [episode.step(seen) for seen in SCRIPT.observations]
         assert server.process.wait(60) == 0
     assert_scores(decisions, expected_scores(ensemble, SCRIPT))
-    assert [json.loads(line)["event"] for line in server.lines] == ["ready", "draining", "stopped"]
+    events = [json.loads(line)["event"] for line in server.lines]
+    assert list(dict.fromkeys(events)) == ["ready", "draining", "refused", "episode", "stopped"]
 
 
 def test_a_drain_does_not_wait_for_ever(bundle):

@@ -67,10 +67,12 @@ class Navigator:
         wait: bool = False,
         timeout: float | None = None,
         allow_unfamiliar: bool = False,
+        episode_id: str | None = None,
     ) -> "Episode":
         """`wait` and `timeout` are taken so that a client's loop runs as it is. Nothing here has to wait."""
         return Episode(
-            self, encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar)
+            self,
+            encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar, episode_id),
         )
 
     def close(self) -> None:
@@ -90,7 +92,8 @@ class Episode:
 
     def __init__(self, navigator: Navigator, start: wire.Start):
         self._navigator, self._stepping, loaded = navigator, Lock(), navigator.loaded
-        with _as_the_clients_errors():
+        self.id = start.episode_id
+        with _as_the_clients_errors(self.id):
             instruction = requests.read_start(start, loaded, _LIMITS)
         self._started = started = replies.started(start, instruction, loaded, _LIMITS)
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
@@ -104,7 +107,7 @@ class Episode:
         if not self._stepping.acquire(blocking=False):
             raise vlnse_client.UsageError("This episode is already in a step. Its steps must not overlap.")
         try:
-            with _as_the_clients_errors():
+            with _as_the_clients_errors(self.id):
                 return self._step(observation)
         finally:
             self._stepping.release()
@@ -138,12 +141,16 @@ class Episode:
             self._state = outcome.state
         self.steps += 1
         message.batch_size, message.compute_seconds = 1, time.monotonic() - began
-        return decode_decision(message, self._started, message.compute_seconds)
+        return decode_decision(message, self._started, self.id, message.compute_seconds)
 
 
 @contextmanager
-def _as_the_clients_errors() -> Iterator[None]:
+def _as_the_clients_errors(episode_id: str) -> Iterator[None]:
     try:
-        yield
-    except Refused as refusal:
-        raise from_refusal(refusal.cause, str(refusal)) from None
+        try:
+            yield
+        except Refused as refusal:
+            raise from_refusal(refusal.cause, str(refusal)) from None
+    except vlnse_client.VlnseError as error:
+        error.episode_id = episode_id
+        raise

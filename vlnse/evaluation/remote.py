@@ -16,6 +16,7 @@ from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.observation import Observation
 from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
+from vlnse_client.episode_id import is_episode_id
 
 STEP_SECONDS = 600  # a batch job would rather wait for a busy server than fail
 LOADING_SECONDS = 120  # for which a server that does not answer yet is waited for
@@ -59,8 +60,11 @@ class RemoteEnsemble:
         async def robot(client: vlnse_client.AsyncClient) -> None:
             nonlocal truncated
             for row, text in waiting:
+                name = split.episodes[row].id
                 try:
-                    async with open_episode(client, text) as episode:
+                    async with open_episode(
+                        client, text, episode_id=name if is_episode_id(name) else None
+                    ) as episode:
                         if episode.unfamiliar:
                             unfamiliar.append((row, episode.unfamiliar))
                             check_familiar(split, unfamiliar)
@@ -72,7 +76,7 @@ class RemoteEnsemble:
                             confidences[row] = decision.confidence
                             going = follow(world, row, decision, no_revisit)
                 except vlnse_client.VlnseError as error:
-                    raise InputError(f"Episode {split.episodes[row].id}: {error}") from None
+                    raise InputError(f"Episode {name}: {error.args[0]}") from None
                 advance(1)
 
         async def fleet() -> None:

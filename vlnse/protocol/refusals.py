@@ -1,10 +1,11 @@
-"""A request that is not served. The cause labels metrics and logs; only the caller sees the message."""
+"""A request that is not served. The cause labels metrics and logs."""
 
 
 class Refused(Exception):
-    def __init__(self, cause: str, message: str) -> None:
+    def __init__(self, cause: str, message: str, logged: str | None = None) -> None:
+        """`logged` takes the place, in the log, of a message that quotes the instruction."""
         super().__init__(message)
-        self.cause = cause
+        self.cause, self.logged = cause, logged or message
 
 
 class OversizedStep(Refused):

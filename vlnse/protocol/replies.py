@@ -31,6 +31,7 @@ def started(
         unknown_words=instruction.unknown_words,
         unfamiliar=instruction.unfamiliar or "",
         features_only=loaded.encoder is None,
+        episode_id=start.episode_id,
     )
 
 

@@ -54,7 +54,9 @@ def read_start(start: wire.Start, loaded: LoadedEnsemble, limits: RequestLimits)
     except InputError as error:
         raise invalid(str(error)) from None
     if instruction.unfamiliar and not start.allow_unfamiliar:
-        raise invalid(instruction.unfamiliar)
+        raise Refused(
+            "invalid_input", instruction.unfamiliar, "The members know too few of the instruction's words."
+        )
     return instruction
 
 

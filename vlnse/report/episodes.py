@@ -89,6 +89,7 @@ def step_of(outcome: Outcome, decision: Decision, graph: Graph, earlier: Sequenc
         options=[graph.index[each] for each in decision.options],
         path=[graph.index[each] for each in decision.path],
         stop_reason=decision.stop_reason,
+        confidence=outcome.confidence,
     )
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlnse.base.files import atomic, check_output, first_bytes, holds_keys, write_json
+from vlnse.base.files import atomic, check_output, first_bytes, holds_keys
 from vlnse.report.charts import line_chart, search_chart
 from vlnse.report.episodes import Shown
 from vlnse.report.record import Report
+from vlnse.report.recorded import FILTERS, RecordedReport
 from vlnse.world.metrics import SUCCESS_RADIUS
 
 _POLICY = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
@@ -27,7 +29,7 @@ def numbers_path(page: Path) -> Path:
 
 def check_report_output(page: Path) -> None:
     check_output(page, "a report's page", _is_page)
-    check_output(numbers_path(page), "a report's numbers", holds_keys("version", "failure_overlap", "viewer"))
+    check_output(numbers_path(page), "a report's numbers", holds_keys("version", "viewer"))
 
 
 def _is_page(path: Path) -> bool:
@@ -43,13 +45,23 @@ def render(report: Report) -> str:
         "filters": _filters(report.viewer.episodes),
         "success_radius": SUCCESS_RADIUS,
     }
-    return fill(
+    return _fill(
         "page.html",
         report=report,
         viewer=viewer,
         line_chart=report.line and line_chart(report.line, report.ensemble.metrics["sr"]),
         search_chart=report.search and search_chart(report.search),
     )
+
+
+def render_recorded(report: RecordedReport) -> str:
+    episodes = report.viewer.episodes
+    viewer = report.viewer.model_dump() | {
+        "filters": {
+            name: (label, [name in each.filters for each in episodes]) for name, label in FILTERS.items()
+        }
+    }
+    return _fill("recordings.html", report=report, viewer=viewer)
 
 
 def _filters(episodes: Sequence[Shown]) -> dict[str, tuple[str, list[bool]]]:
@@ -69,7 +81,7 @@ def _filters(episodes: Sequence[Shown]) -> dict[str, tuple[str, list[bool]]]:
     return {name: (label, passes.tolist()) for name, (label, passes) in filters.items()}
 
 
-def fill(template: str, **values: Any) -> str:
+def _fill(template: str, **values: Any) -> str:
     """`values` has at least the `viewer`'s data."""
     style, *scripts = (
         (files(__package__) / "templates" / name).read_text(encoding="utf-8")
@@ -95,7 +107,11 @@ def fill(template: str, **values: Any) -> str:
     )
 
 
-def write_report(page: Path, report: Report) -> None:
-    write_json(numbers_path(page), report.model_dump(), indent=None)
-    with atomic(page) as draft:
-        draft.write_text(render(report), encoding="utf-8")
+def write_report(page: Path, report: Report | RecordedReport) -> None:
+    """That of recordings is as private as they are."""
+    text, mode = (render(report), 0o666) if isinstance(report, Report) else (render_recorded(report), 0o600)
+    numbers = json.dumps(report.model_dump(), ensure_ascii=False) + "\n"
+    for path, content in ((numbers_path(page), numbers), (page, text)):
+        with atomic(path) as draft:
+            draft.touch(mode)
+            draft.write_text(content, encoding="utf-8")

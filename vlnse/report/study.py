@@ -39,12 +39,12 @@ def study(
     shown = episodes.places_of(split, options.episode_ids)
     pairs = possible_ends(members, [Path(entry.path) for entry in file.members], options.between)
     points = options.line_points if pairs else 0
-    everyone = subject.members_and_single
+    everyone, calibration = subject.members_and_single, file.valid_calibration()
 
     with progress(split.name, (len(everyone) + len(members) + points) * len(split.episodes)) as advance:
 
         def walk(name: str, team: Sequence[Member], watch: Watcher | None = None) -> Walked:
-            engine = torch_ensemble(team, file.vote, device)
+            engine = torch_ensemble(team, file.vote, device, calibration=calibration if watch else None)
             return walk_split(name, engine, split, features, lambda count: advance(count * len(team)), watch)
 
         singles = [walk(member.name, [member]) for member in everyone]

@@ -5,14 +5,25 @@ from typer import Option
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note, print_json
-from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
+from vlnse.cli.options import (
+    AsJson,
+    Device,
+    DropLogits,
+    FeaturesName,
+    Language,
+    OptionalData,
+    OptionalFeatures,
+    OptionalSplit,
+    Recorded,
+)
 
 
 def command(
-    ensemble: Annotated[Path, Option(help="An ensemble file, such as a search's best.json.")],
-    data: Data,
-    features_file: Features,
-    split_name: SplitName,
+    ensemble: Annotated[Path | None, Option(help="An ensemble file, such as a search's best.json.")] = None,
+    data: OptionalData = None,
+    features_file: OptionalFeatures = None,
+    split_name: OptionalSplit = None,
+    recordings: Recorded = None,
     out: Annotated[
         Path | None, Option(help="The page. Default: a/best.json gives a/best.report.html.")
     ] = None,
@@ -31,26 +42,44 @@ def command(
     language: Language = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show why an ensemble is better than its members, as one HTML page and as JSON."""
-    from vlnse.base.devices import choose_device
+    """Show why an ensemble is better than its members, or what a server recorded, as a page and as JSON."""
     from vlnse.report.page import check_report_output, numbers_path, write_report
-    from vlnse.report.study import Options, study
-    from vlnse.report.subject import load_subject
-    from vlnse.world.features import open_features
-    from vlnse.world.splits import load_split
+    from vlnse.report.record import Report
+    from vlnse.report.recorded import RecordedReport, report_recordings
 
-    out = out or ensemble.with_name(f"{ensemble.stem}.report.html")
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(
-            f"--out names the page, so it must end in .html, and {out} does not. The JSON goes beside it."
+    def checked(page: Path) -> Path:
+        if page.suffix.lower() not in (".html", ".htm"):
+            raise InputError(
+                f"--out names the page, so it must end in .html, and {page} does not. "
+                "The JSON goes beside it."
+            )
+        check_report_output(page)
+        return page
+
+    report: Report | RecordedReport
+    if recordings and not (ensemble or data or features_file or split_name):
+        from vlnse.recordings.episodes import Recordings
+
+        out = checked(out or Path("recordings.report.html"))
+        report = report_recordings(Recordings(recordings), episodes, episode or ())
+    elif ensemble and data and features_file and split_name and not recordings:
+        from vlnse.base.devices import choose_device
+        from vlnse.report.study import Options, study
+        from vlnse.report.subject import load_subject
+        from vlnse.world.features import open_features
+        from vlnse.world.splits import load_split
+
+        out = checked(out or ensemble.with_name(f"{ensemble.stem}.report.html"))
+        split = load_split(data, split_name, language)
+        subject = load_subject(ensemble)
+        width = subject.members[0].features.width
+        features = open_features(features_file, name=features_name, width=width, drop_logits=drop_logits)
+        options = Options(
+            episodes=episodes, episode_ids=episode or (), line_points=line_points, between=between
         )
-    check_report_output(out)
-    split = load_split(data, split_name, language)
-    subject = load_subject(ensemble)
-    width = subject.members[0].features.width
-    features = open_features(features_file, name=features_name, width=width, drop_logits=drop_logits)
-    options = Options(episodes=episodes, episode_ids=episode or (), line_points=line_points, between=between)
-    report = study(subject, split, features, choose_device(device), options)
+        report = study(subject, split, features, choose_device(device), options)
+    else:
+        raise InputError("Give either all of --ensemble, --data, --features and --split, or --recordings.")
     write_report(out, report)
     (note if as_json else print)(f"Wrote {out}, and its numbers to {numbers_path(out)}.")
     if as_json:

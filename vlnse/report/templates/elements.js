@@ -3,6 +3,11 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
+// A recorded episode brings its own map and members, and has no true path.
+const recorded = !data.maps;
+for (const episode of data.episodes) {
+  Object.assign(episode, recorded ? { path: [], near_goal: [], members: [] } : { map: data.maps[episode.scan], names: data.names, vote: data.vote });
+}
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);

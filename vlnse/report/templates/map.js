@@ -45,7 +45,7 @@ function scaleBar(scale, height) {
 }
 
 function drawMap(episode, step, alone) {
-  const map = data.maps[episode.scan];
+  const { map } = episode;
   const { clientWidth: width, clientHeight: height } = byId("map");
   const walked = episode.ensemble.viewpoints;
   const [here, goal] = [walked[step.at], episode.path.at(-1)];

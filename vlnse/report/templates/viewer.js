@@ -51,11 +51,13 @@ function draw() {
   byId("forward").ariaDisabled = place >= last;
   byId("position").textContent = `Step ${place} of ${last}`;
   byId("link").href = address({ ...view, episode: episode.id, step: place });
-  drawInstruction(episode, step.attention);
+  for (const each of document.querySelectorAll(".stepped")) each.hidden = !step; // a recording may have none
+  (recorded ? drawFacts : drawEndings)(episode);
+  drawInstruction(episode, step?.attention ?? []);
+  if (!step) return;
   drawMap(episode, step, episode.members[view.member - 1]?.viewpoints ?? []);
   drawDecision(episode, step);
   drawVotes(episode, step);
-  drawEndings(episode);
 }
 
 // Back undoes a change of episode or filter. It skips single steps and letters.
@@ -81,8 +83,11 @@ const fromTheStart = { episode: "", step: "" };
 const buildings = [...new Set(data.episodes.map((each) => each.scan))].sort();
 byId("show").append(new Option(`all (${data.episodes.length})`, ""),
   ...[...filters].map(([name, [label, passes]]) => new Option(`${label} (${passes.filter(Boolean).length})`, name)));
-byId("building").append(new Option("any", ""), ...buildings.map((each) => new Option(each, each)));
-byId("member").append(new Option("no member", ""), ...data.names.map((name, place) => new Option(`${place + 1} ${name}`, place + 1)));
+byId("building").parentNode.hidden = byId("member").parentNode.hidden = recorded;
+if (!recorded) {
+  byId("building").append(new Option("any", ""), ...buildings.map((each) => new Option(each, each)));
+  byId("member").append(new Option("no member", ""), ...data.names.map((name, place) => new Option(`${place + 1} ${name}`, place + 1)));
+}
 
 byId("find").oninput = ({ target }) => change({ find: target.value, ...fromTheStart }, !view.find);
 byId("show").onchange = byId("building").onchange = ({ target }) => change({ [target.id]: target.value, ...fromTheStart }, true);

@@ -1,0 +1,41 @@
+"""`--record`: its settings, and what the server says when recordings are lost."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlnse.base.errors import InputError
+from vlnse.recordings.folder import Folder
+from vlnse.recordings.writer import Recorder
+from vlnse_server.logs import log
+from vlnse_server.memory import MB
+from vlnse_server.metrics import Metrics
+
+QUIET_SECONDS = 60.0  # between two lines about lost recordings
+
+
+@dataclass(frozen=True)
+class Recording:
+    folder: Path
+    max_mb: int
+    pictures: bool
+
+    def start(self, metrics: Metrics) -> Recorder:
+        logged_at = -math.inf
+
+        def on_loss(cause: str, reason: str) -> None:
+            nonlocal logged_at
+            metrics.recordings_lost[cause].inc()
+            if time.monotonic() > logged_at + QUIET_SECONDS:
+                logged_at = time.monotonic()
+                log("recording_lost", logging.WARNING, cause=cause, reason=reason)
+
+        try:
+            return Recorder(Folder(self.folder, self.max_mb * MB), self.pictures, on_loss)
+        except OSError as error:
+            raise InputError(
+                f"Cannot record into {self.folder}: {error.strerror}. Give --record a folder that this user "
+                "may write to."
+            ) from None
