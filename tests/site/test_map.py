@@ -200,6 +200,9 @@ def test_bad_maps_get_a_clear_error(office, tmp_path):
         map_site(office, site, 0.25)
     image.unlink()
     assert "office.pgm, which is missing" in refusal("vlnse", "site", "map", office, "--out", site)
+    office.write_text("")
+    with pytest.raises(InputError, match=r"office\.yaml is empty"):
+        map_site(office, site, 0.25)
     assert not list(site.glob("*"))
 
 

@@ -51,6 +51,16 @@ def test_instructions_tell_turns_distances_and_names():
     ]
 
 
+def test_a_shared_name_means_its_nearest_waypoint_however_it_is_typed(site):
+    (site / "places.yaml").write_text("name: {w1: store room, w30: Store  Room}")
+    map_site(site / "office.yaml", site, 0.25)
+    write_routes(site, site, 30)
+    episodes = [each for name in ("train", "val", "test") for each in load_split(site, name).episodes]
+    assert len({(each.path[0], each.path[-1]) for each in episodes}) == len(
+        {each.path[0] for each in episodes}
+    )
+
+
 def test_held_out_routes_stay_held_out_under_another_seed(site):
     def paths(seed):
         write_routes(site, site, 10, seed)

@@ -98,6 +98,7 @@ def test_the_origin_comes_from_the_caller_then_the_file_then_its_name(tmp_path):
     for stem, name in {
         "ResNet-152-places365": "places365",
         "ResNet-152-imagenet": "imagenet",
+        "pth_vit_base_patch16_224_imagenet_r2r.e2e.ft.22k": "vit-b16-e2e",
         "f": None,
     }.items():
         assert open_features(tsv(tmp_path / f"{stem}.tsv", panoramas())).identity.name == name

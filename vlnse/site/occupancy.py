@@ -55,7 +55,9 @@ class OccupancyMap:
 def read_map(path: Path) -> OccupancyMap:
     if path.suffix.lower() in (".pgm", ".png"):
         raise InputError(f"{path} is a map's image. Give the YAML file that was saved beside it.")
-    settings = parse(_Settings, read_yaml(path), path)
+    if not isinstance(content := read_yaml(path), dict):
+        raise InputError(f"{path} is empty, or not a map's YAML file, which has `image` and `resolution`.")
+    settings = parse(_Settings, content, path)
     image = path.parent / Path(settings.image).expanduser()
     free, occupied = _classify(*_read_image(image, path), settings)
     merged = max(1, int(_FINEST / settings.resolution + 1e-6))

@@ -75,8 +75,9 @@ def _routes(
     wanted = (graph.distances > SUCCESS_RADIUS) & (graph.hops <= max_moves)  # or standing still would succeed
     if names:
         ends = np.zeros_like(wanted)
-        for name in set(names.values()):  # "the kitchen" means its nearest waypoint
-            places = np.array([place for place in names if names[place] == name])
+        heard = {place: " ".join(name.lower().split()) for place, name in names.items()}  # as members read it
+        for name in set(heard.values()):  # "the kitchen" means its nearest waypoint
+            places = np.array([place for place in heard if heard[place] == name])
             ends[np.arange(len(ends)), places[graph.distances[:, places].argmin(1)]] = True
         wanted &= ends
     routes: dict[str, list[list[int]]] = {split: [] for split in _SHARES}
