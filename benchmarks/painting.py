@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.members import make_member
+from vlnse.ensemble.confidence import Calibration
 from vlnse.pictures.spec import EncoderSpec
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse_export.bundling import export_members
@@ -32,7 +33,11 @@ def saved(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
 
 
 def make_picture_bundle(
-    bundle: Path, encoder: EncoderSpec, archs: Sequence[str] = ("prevalent", "prevalent"), **sizes: Any
+    bundle: Path,
+    encoder: EncoderSpec,
+    archs: Sequence[str] = ("prevalent", "prevalent"),
+    calibration: Calibration | None = None,
+    **sizes: Any,
 ) -> Path:
     """Seeded members that claim to have been trained on this encoder's features."""
     features = FeatureIdentity(width=encoder.width, encoder=encoder.model_dump(mode="json"))
@@ -40,5 +45,5 @@ def make_picture_bundle(
         replace(make_member(arch, width=encoder.width, seed=seed, **sizes), features=features)
         for seed, arch in enumerate(archs)
     ]
-    export_members(members, "sum", bundle, {"weights": "seeded"})
+    export_members(members, "sum", bundle, {"weights": "seeded"}, calibration=calibration)
     return bundle

@@ -104,7 +104,9 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden": 768, "text_layers": 9, "step_layers": 4}
         spec = load_encoder(encoder).spec
-        bundle = make_picture_bundle(Path(folder) / "bundle", spec, ["prevalent"] * members, **sizes)
+        bundle = make_picture_bundle(
+            Path(folder) / "bundle", spec, ["prevalent"] * members, calibration=None, **sizes
+        )
         with serving(bundle) as server, Client(server.address, timeout=120) as client:
             seen = ways["usual_by_6"]()  # which warms it up
             timed_step(client, ways["ours"])

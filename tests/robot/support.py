@@ -9,11 +9,10 @@ import pytest
 import yaml
 
 from benchmarks.building import ROOMS, Building
+from tests.isolation import ISOLATED, require_isolation
 from vlnse.site.mapping import map_site
 
 ROOT = Path(__file__).parents[2]
-# DDS sends multicast, so ROS gets a network namespace of its own, with only loopback.
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def write_site(folder):
@@ -26,14 +25,11 @@ def write_site(folder):
 def require_ros():
     if not os.environ.get("VLNSE_ROS_PYTHON"):
         pytest.skip("VLNSE_ROS_PYTHON is unset: `make test-ros` installs ROS, and sets it")
-    try:
-        subprocess.run([*ISOLATED, "true"], check=True, capture_output=True, text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"cannot make a network namespace: {getattr(error, 'stderr', error)}")
+    require_isolation()
 
 
 def run_with_ros(folder, *arguments, **variables):
-    """Run ROS's Python in the namespace. Returns its standard output."""
+    """Run ROS's Python with only loopback, since DDS sends multicast. Returns its standard output."""
     paths = [ROOT, ROOT / "client", ROOT / "ros" / "vlnse_ros", ROOT / "tests" / "robot" / "inside"]
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, [*paths, os.environ.get("PYTHONPATH", ROOT)])),

@@ -48,8 +48,10 @@ def outcomes(folder, camera, doors):
         gap = graph.distances[graph.index[end["at"]], graph.index[end["goal"]]]
         return "wrong place" if gap >= SUCCESS_RADIUS else "near the goal" if gap else "at the goal"
 
-    counts = Counter(map(outcome, drive(folder, doors, folder / "site", camera, folder / "best.bundle")))
-    print(camera, doors, counts.total(), dict(counts))
+    ends = drive(folder, doors, folder / "site", camera, folder / "best.bundle")
+    counts, confidences = Counter(map(outcome, ends)), [end["confidence"] for end in ends]
+    assert None not in confidences  # the guide's calibration has come all the way to the node
+    print(camera, doors, counts.total(), dict(counts), f"confidence from {min(confidences):.2f}")
     return counts
 
 

@@ -19,7 +19,7 @@ from vlnse_client.robot import Pilot, Settings, Site
 class Script:
     """A client whose steps answer with these changes to a confident STOP, or raise them."""
 
-    max_moves, encoder, needs_panorama = 15, "tiny", False
+    id, max_moves, encoder, needs_panorama = "job", 15, "tiny", False
 
     def __init__(self, *answers):
         self.answers, self.seen = [*answers, {}], []

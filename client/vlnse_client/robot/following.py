@@ -22,6 +22,7 @@ def follow(trip: Trip, client: Client, instruction: str) -> None:
     try:
         _check_bundle(trip, client)
         with client.episode(instruction, timeout=timeout) as episode:
+            trip.update(episode=episode.id)
             here = _join_graph(trip)
             while True:
                 trip.update(state="looking")
@@ -68,9 +69,7 @@ def _observe(trip: Trip, here: str) -> Observation:
     """Every neighbour is offered, blocked or not. Without the right one, members choose a wrong one."""
     site, pose, picture = trip.site, *trip.look()
     seen = observation_from_pose(
-        site.positions[
-            here
-        ],  # the waypoint's own, so that each candidate gets the view that it had in training
+        site.positions[here],  # not the robot's, so that each candidate gets the view that it had in training
         (0.0, 0.0, math.sin(pose.yaw / 2), math.cos(pose.yaw / 2)),
         {there: site.positions[there] for there in site.neighbours[here]},
         picture,

@@ -77,6 +77,7 @@ class Status:
     reason: str | None = None
     message: str = ""  # for a person
     instruction: str | None = None
+    episode: str | None = None  # its id in the server's log and recordings
     visited: tuple[str, ...] = ()  # the waypoints reached so far
     path: tuple[str, ...] = ()  # those that it is about to drive through
     confidence: float | None = None  # of the last decision; None unless the bundle is calibrated

@@ -40,6 +40,7 @@ def runs(stage, site, blocked):
         yield {
             "state": end["state"],
             "reason": end["reason"],
+            "confidence": end["confidence"],
             "at": end["visited"][-1],
             "goal": entry["path"][-1],
         }

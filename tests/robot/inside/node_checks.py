@@ -52,7 +52,7 @@ class TestOneNode:
         assert end["state"] == "arrived" or end["reason"] == "move_limit", end  # the weights are seeded
         assert len(end["visited"]) > 1
         assert [goal[:2] for goal in stage.robot.goals] == [SITE.positions[id] for id in end["visited"]]
-        assert math.isnan(stage.latest["confidence"].data)
+        wait_until(lambda: stage.latest["confidence"].data == 0.5)  # this bundle is always half sure
 
         def shown():
             markers = deserialize_message(stage.latest["markers"], MarkerArray).markers
@@ -102,6 +102,18 @@ class TestOneNode:
         wait_until(lambda: stage.robot.goal)
         stage.process.send_signal(signal.SIGINT)
         assert (stage.process.wait(15), stage.robot.goal) == (0, None)
+
+
+def test_low_confidence_asks_for_a_person_before_any_move(running):
+    robot = SimulatedRobot()
+    robot.at = (*SITE.positions["office"], 0.0)
+    with staged(robot, site=SITE.folder, server=running.address, min_confidence=0.6) as stage:
+        wait_until(lambda: "confidence" in stage.latest)
+        assert math.isnan(stage.latest["confidence"].data)
+        stage.tell("Walk to the kitchen.")
+        end = stage.outcome()
+    assert (end["reason"], end["confidence"], robot.goals) == ("low_confidence", 0.5, [])
+    assert "only 50%" in end["message"] and end["episode"]
 
 
 def test_a_survey_from_raw_images_needs_no_server_but_an_instruction_does(running, tmp_path):
