@@ -73,6 +73,7 @@ def export_members(
         options.trial.check(reference)
     source = encoder if isinstance(encoder, str) else None
     pictures = bool(source or (encoder and recorded_encoder(features.encoder, "The members' encoder")))
+    in_fp32: list[JsonValue] = []
     with atomic(out) as draft:
         with progress("Exporting", pictures + len(members)) as advance:
             if pictures:
@@ -89,11 +90,12 @@ def export_members(
             for index, member in enumerate(members):
                 folder = member_folder(draft, index)
                 folder.mkdir(parents=True)
-                export_graphs(member.policy, folder, options.precision)
+                in_fp32.append(export_graphs(member, folder, options.precision))
                 (folder / TOKENIZER).write_text(member.tokenizer.definition, encoding="utf-8")
                 advance(1)
         provenance = provenance | {
             **verify(draft, reference, options.precision, options.min_agreement, options.trial),
+            **({"shares_in_fp32": in_fp32} if options.precision == "int8" else {}),
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "versions": {"vlnse": __version__, "torch": version("torch"), "onnx": version("onnx")},
         }

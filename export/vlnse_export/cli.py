@@ -46,6 +46,7 @@ def export(
         raise InputError(
             "To measure agreement on your own episodes, give all of --data, --features and --split."
         )
+    from vlnse.base.files import parse
     from vlnse.bundle.agreement import Agreement
     from vlnse.bundle.encoder import bundled_encoder
     from vlnse.recordings.episodes import Recordings
@@ -72,6 +73,10 @@ def export(
         agreement = Agreement.model_validate(manifest.provenance["agreement"])
         success = " Success is {exported:.2f}%, against {exact:.2f}%." if agreement.success else ""
         print(f"{agreement}.{success.format(**agreement.success)}")
+    shares = parse(list[float], manifest.provenance.get("shares_in_fp32", []), out)
+    for member, share in zip(manifest.ensemble.members, shares, strict=False):
+        if share:
+            print(f"{share:.0%} of {member.name}'s arithmetic stays in fp32, for accuracy.")
     if spec := bundled_encoder(manifest):
         print(f"It takes pictures: {spec.name}, within {manifest.provenance['encoder_error']:.1e} of torch.")
 

@@ -1,6 +1,7 @@
 """One policy to two ONNX graphs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,44 @@ from vlnse.base.precisions import Precision
 from vlnse.bundle.scripts import random_walk
 from vlnse.ensemble.action_space import first_action_space
 from vlnse.ensemble.batches import GRIDS, pack
+from vlnse.members.member import Member
 from vlnse.models.policy import Policy, Tensors, as_tensors
 from vlnse.models.registry import BUILT_IN
-from vlnse.runtimes.onnx_backend import ENCODE_GRAPH, STEP_GRAPH, Graph, open_session
+from vlnse.runtimes.onnx_backend import ENCODE_GRAPH, OVERFLOW_PROBE, STEP_GRAPH, Graph, open_session
 from vlnse.world.observation import TextBatch, arrays_of, pack_text, with_arrays
-from vlnse_export.precision import to_fp16, to_int8
+from vlnse_export.int8 import save_overflow_probe, to_int8
+from vlnse_export.layer_inputs import sample_inputs
+from vlnse_export.rewriting import to_fp16
+from vlnse_export.sensitivity import spare_layers
 from vlnse_export.tracing import Rewrite, trace
 
 Groups = dict[str, Tensors]
 
 
-def export_graphs(policy: Policy, folder: Path, precision: Precision) -> None:
+def export_graphs(member: Member, folder: Path, precision: Precision) -> float:
+    """Returns the share of its linear layers' multiply-adds that int8 left in fp32."""
+    policy = member.policy
+    if precision != "int8":
+        _export_somehow(policy, folder, [to_fp16 if precision == "fp16" else None] * 2)
+        return 0.0
+    if any(isinstance(module, nn.RNNBase) for module in policy.modules()):
+        # An LSTM's rounding follows its batch, and int8 would magnify that.
+        _export_somehow(policy, folder, [None] * 2)
+        return 1.0
+    spared = spare_layers(samples := sample_inputs(member))
+    save_overflow_probe(folder / OVERFLOW_PROBE)
+    _export_somehow(
+        policy, folder, [partial(to_int8, *own) for own in zip(samples, spared.layers, strict=True)]
+    )
+    return spared.share
+
+
+def _export_somehow(policy: Policy, folder: Path, rewrites: Sequence[Rewrite | None]) -> None:
     """torch's TorchScript exporter takes a second where its current one takes a minute, so it goes first."""
     reasons = []
     for dynamo in (False, True):
         try:
-            _export(policy, folder, precision, dynamo)
+            _export(policy, folder, rewrites, dynamo)
             if type(policy) not in BUILT_IN:  # a trace may fix sizes that should vary, as in stock attention
                 _run_other_shapes(policy, folder)
             return
@@ -61,10 +84,7 @@ def _examples(policy: Policy, tokens: Sequence[int], steps: int) -> tuple[TextBa
     return pack_text([np.ones(length, np.int64) for length in tokens]), batches
 
 
-def _export(policy: Policy, folder: Path, precision: Precision, dynamo: bool) -> None:
-    # An LSTM's rounding follows the batch and cannot be moved to float64, so int8 would magnify it.
-    recurrent = any(isinstance(module, nn.RNNBase) for module in policy.modules())
-    rewrite = {"fp16": to_fp16, "int8": None if recurrent else to_int8}.get(precision)
+def _export(policy: Policy, folder: Path, rewrites: Sequence[Rewrite | None], dynamo: bool) -> None:
     text, batches = _examples(policy, (2, 3), steps=3)  # so that no history is empty, or one row long
     text, (*earlier, seen) = as_tensors(text), map(as_tensors, batches)
     with torch.no_grad():
@@ -80,9 +100,9 @@ def _export(policy: Policy, folder: Path, precision: Precision, dynamo: bool) ->
         result = policy.step(inputs["memory"], inputs["state"], with_arrays(seen, inputs["seen"]))
         return {"step": {"scores": result.scores, "word_scores": result.word_scores}, "next": result.state}
 
-    _trace_groups(_Flat(policy, encode, {"text": text._asdict()}), folder / ENCODE_GRAPH, rewrite, dynamo)
+    _trace_groups(_Flat(policy, encode, {"text": text._asdict()}), folder / ENCODE_GRAPH, rewrites[0], dynamo)
     example = {"memory": memory, "state": state, "seen": arrays_of(seen)}
-    _trace_groups(_Flat(policy, step, example), folder / STEP_GRAPH, rewrite, dynamo)
+    _trace_groups(_Flat(policy, step, example), folder / STEP_GRAPH, rewrites[1], dynamo)
 
 
 def _run_other_shapes(policy: Policy, folder: Path) -> None:

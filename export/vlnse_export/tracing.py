@@ -15,7 +15,7 @@ from onnx.external_data_helper import set_external_data
 from torch import nn
 
 from vlnse.models.policy import Tensors
-from vlnse_export.precision import INTEGER_PRODUCT
+from vlnse_export.int8 import INTEGER_PRODUCT
 
 OPSET = 20
 Rewrite = Callable[[onnx.ModelProto], None]

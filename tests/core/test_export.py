@@ -47,11 +47,11 @@ def test_export_replaces_a_bundle_and_nothing_else(tmp_path):
 def test_a_graph_that_differs_from_torch_is_refused_and_the_old_bundle_stays(bundle, monkeypatch):
     before, export = read_manifest(bundle), bundling.export_graphs
 
-    def export_slightly_wrong(policy, *where):
-        wrong = make_member().policy
+    def export_slightly_wrong(member, *where):
+        wrong = make_member()
         with torch.no_grad():
-            wrong.next_state_norm.bias += 0.05  # shows only from the second step on
-        export(wrong, *where)
+            wrong.policy.next_state_norm.bias += 0.05  # shows only from the second step on
+        return export(wrong, *where)
 
     monkeypatch.setattr(bundling, "export_graphs", export_slightly_wrong)
     with pytest.raises(InputError, match="prevalent-0 differs from torch"):

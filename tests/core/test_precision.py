@@ -1,10 +1,19 @@
 import json
+import platform
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
+import onnx
 import pytest
+import torch
+from onnx import TensorProto
+from torch import nn
 
+from examples.bag_of_words import BagOfWords
 from tests.commands import refusal, run, run_json
 from tests.core.authors import write_ensemble
 from tests.members import make_member, sharp_member
@@ -14,9 +23,15 @@ from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
 from vlnse.bundle.scripts import random_observation, typical_scripts, varied_scripts
 from vlnse.bundle.self_check import load_self_check, play, record, save_self_check, step_errors, worst_errors
 from vlnse.members.snapshot import snapshots_of
+from vlnse.models.policy import PolicyConfig
+from vlnse.runtimes import onnx_backend
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse_export import precision
-from vlnse_export.bundling import Options, export_members
+from vlnse.world.features import open_features
+from vlnse.world.splits import load_split
+from vlnse_export import quantisation, sensitivity, verification
+from vlnse_export.bundling import Options, export_ensemble, export_members
+from vlnse_export.rewriting import Rewriter
+from vlnse_export.trial import SplitTrial
 
 
 @pytest.fixture(scope="module")
@@ -55,26 +70,115 @@ def test_one_robots_input_does_not_move_anothers_int8_scores(int8, factor):
     )
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_pair_of_integer_products_can_saturate(seed):
+def test_a_cpu_that_would_overflow_gets_the_same_scores_from_unsigned_weights(int8, monkeypatch):
+    ours = load_bundle(int8).ensemble
+    scripts, asked = varied_scripts(ours.spec), []
+    monkeypatch.setattr(onnx_backend, "_overflows", lambda probe: asked.append(probe.exists()) or True)
+    unsigned = load_bundle(int8).ensemble
+    assert sorted(asked) == [False] * 2 + [True] * 6  # EnvDrop has no integers
+    assert worst_errors(*(list(chain(*play(each, scripts))) for each in (ours, unsigned))).max() < 1e-4
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="no qemu-user")
+@pytest.mark.slow
+def test_an_emulated_cpu_without_vnni_passes_the_self_check(int8):
+    program = (
+        "import sys; from pathlib import Path; from vlnse.bundle.loading import load_bundle; "
+        "from vlnse.runtimes.onnx_backend import _overflows; bundle = Path(sys.argv[1]); "
+        "assert _overflows(bundle / 'member-0/overflow.onnx'); load_bundle(bundle)"
+    )
+    subprocess.run(["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", program, int8], check=True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_outlying_channels_cost_a_layer_little_accuracy(seed):
+    """Two channels are always large, as after BERT's LayerNorm. One is large only on rows never sampled."""
     random = np.random.default_rng(seed)
-    weight = (random.standard_t(3, (50, 33)) + random.choice([-9, 0, 9], (50, 1))).astype(np.float32)
-    weight[0], weight[1] = 0, -1
-    integers, scales = precision.integer_weights(weight)
-    pairs = np.stack([integers[:-1], integers[1:]]).astype(int)
-    assert 255 * pairs.clip(min=0).sum(0).max() <= 32767 and 255 * pairs.clip(max=0).sum(0).min() >= -32768
-    assert (np.abs(integers.T * scales[:, None] - weight) <= 0.5001 * scales[:, None]).all()
+    weight, rows = (random.normal(size=(count, 256)).astype(np.float32) for count in (64, 200))
+    outlying = random.choice(256, 3, replace=False)
+    rows[:, outlying[:2]] *= 60
+    rows[100:, outlying[2]] = 20
+    weight[:, outlying] /= 10
+    factors = quantisation.channel_factors([weight], rows[:100])
+    integers, scales = quantisation.integer_weights(weight, factors, rows[:100])
+
+    def rounded(rows):
+        steps = np.abs(rows).max(1, keepdims=True) / 127
+        return np.rint(rows / steps) * steps
+
+    unseen = rows[100:]
+    rotated = ((unseen * factors).reshape(-1, 32) @ quantisation.rotation(256)).reshape(unseen.shape)
+    ours, plain = rounded(rotated) @ integers * scales, rounded(unseen) @ rounded(weight).T
+    assert (ours - unseen @ weight.T).std() < (plain - unseen @ weight.T).std() / 4
 
 
-def test_export_refuses_int8_that_depends_on_the_batch(members, tmp_path, monkeypatch):
-    add = precision._Rewriter.add
+def test_weights_are_rounded_so_that_their_errors_cancel_on_usual_rows():
+    random = np.random.default_rng(0)
+    weight, ones = random.normal(size=(64, 512)).astype(np.float32), np.ones(512, np.float32)
+    rows = (random.normal(size=512) + random.normal(0, 0.1, (40, 512))).astype(np.float32)
+    rotated = (rows[20:].reshape(-1, 32) @ quantisation.rotation(512)).reshape(20, 512)
+    informed, nearest = (
+        (
+            rotated @ np.multiply(*quantisation.integer_weights(weight, ones, seen)) - rows[20:] @ weight.T
+        ).std()
+        for seen in (rows[:20], rows[:0])
+    )
+    assert informed < nearest / 2
+
+
+def test_only_a_sensitive_member_keeps_layers_in_fp32_and_that_lowers_its_error(tmp_path, monkeypatch):
+    def export(member):
+        found = export_members([member], "sum", tmp_path / "bundle", {}, Options("int8", 0)).provenance
+        return found["shares_in_fp32"][0], found["largest_error"]
+
+    monkeypatch.setattr(verification, "typical_scripts", varied_scripts)  # agreement is not at issue
+    assert export(make_member())[0] == 0
+    touchy = make_member(layers=2)
+    with torch.no_grad():
+        for layer in (touchy.policy.layers[-1].attention.query, touchy.policy.layers[-1].attention.key):
+            layer.weight *= 8
+    share, error = export(touchy)
+    monkeypatch.setattr(sensitivity, "MOST_IN_FP32", 0)
+    assert 0 < share <= 0.2 and error < 0.7 * export(touchy)[1]
+
+
+class ReadsPanoramas(BagOfWords):
+    needs_panorama = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.views = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, config.hidden, bias=False))
+
+    def step(self, memory, state, seen):
+        return super().step(memory, {"state": state["state"] + self.views(seen.panorama).mean(1)}, seen)
+
+
+@pytest.mark.parametrize(("kind", "stored"), [("int8", TensorProto.INT8), ("fp16", TensorProto.FLOAT16)])
+def test_a_linear_layer_on_a_whole_panorama_is_converted_too(kind, stored, tmp_path):
+    member = make_member()
+    torch.manual_seed(0)
+    policy = ReadsPanoramas(PolicyConfig(feature_width=32, vocab_size=member.tokenizer.size, hidden=64))
+    manifest = export_members([replace(member, policy=policy)], "sum", tmp_path / "b", {}, Options(kind, 0))
+    weights = onnx.load(tmp_path / "b/member-0/step.onnx").graph.initializer
+    assert [weight.data_type for weight in weights if len(weight.dims) == 2 and 256 in weight.dims] == [
+        stored
+    ] * 2
+    assert 0 < manifest.provenance["largest_error"] < 0.01
+
+
+@pytest.mark.parametrize("fault", ["one scale", "plain sums"])
+def test_export_refuses_int8_that_depends_on_the_batch(fault, members, tmp_path, monkeypatch):
+    add = Rewriter.add
 
     def one_scale(self, operator, *inputs, **settings):
         return add(self, operator, *inputs[: 1 if operator == "ReduceMax" else None], **settings)
 
-    monkeypatch.setattr(precision._Rewriter, "add", one_scale)
+    if fault == "one scale":
+        monkeypatch.setattr(Rewriter, "add", one_scale)
+    else:
+        monkeypatch.setattr("vlnse_export.int8.add_invariant", lambda graph, node: graph.nodes.append(node))
     with pytest.raises(InputError, match="changes with its batch"):
-        export_members(members[:1], "sum", tmp_path / "bundle", {}, Options("int8", 0))
+        export_members(members[1:3], "sum", tmp_path / "bundle", {}, Options("int8", 0))
 
 
 def test_fp16_halves_the_layers_and_loading_still_checks_the_scores(tmp_path):
@@ -99,18 +203,22 @@ def test_int8_is_for_cpus(int8):
         load_bundle(int8, "cuda")
 
 
-def test_export_measures_agreement_on_the_users_episodes(world, trained_run, tmp_path):
+def test_export_measures_agreement_on_the_users_episodes(world, trained_run, tmp_path, monkeypatch):
     ensemble = write_ensemble(tmp_path, str(snapshots_of(trained_run)[0]))  # still unsure of itself
     episodes = "--data", world.data, "--features", world.features, "--split", "val_unseen"
     export, bundle = ("vlnse-export", "--ensemble", ensemble, "--precision", "int8"), tmp_path / "best.bundle"
     assert "all of --data, --features and --split" in refusal(*export, *episodes[:2])
-    assert "val_unseen episodes agree" in run(*export, *episodes, "--min-agreement", 0.9).stdout
+    assert "val_unseen episodes agree" in run(*export, *episodes).stdout
     stored = (bundle / MANIFEST).read_text()
     agreement = json.loads(stored)["provenance"]["agreement"]
-    assert read_manifest(bundle).precision == "int8" and 0.9 < agreement["same"] / agreement["decisions"] < 1
+    assert read_manifest(bundle).precision == "int8" and agreement["same"] / agreement["decisions"] >= 0.99
     assert agreement["success"]["exported"] == run_json("vlnse", "eval", "--bundle", bundle, *episodes)["sr"]
 
-    assert "--min-agreement is 1" in refusal(*export, *episodes, "--min-agreement", 1)
+    for module in ("quantisation", "int8"):  # three bits in place of eight
+        monkeypatch.setattr(f"vlnse_export.{module}.LEVELS", 3)
+    trial = SplitTrial(load_split(world.data, "val_unseen"), open_features(world.features))
+    with pytest.raises(InputError, match=r"--min-agreement is 0\.99"):
+        export_ensemble(ensemble, bundle, Options("int8", trial=trial))
     assert (bundle / MANIFEST).read_text() == stored
 
 

@@ -15,7 +15,7 @@ from vlnse.runtimes.ort import onnxruntime
 from vlnse.world.observation import TextBatch, arrays_of
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-ENCODE_GRAPH, STEP_GRAPH = "encode.onnx", "step.onnx"
+ENCODE_GRAPH, STEP_GRAPH, OVERFLOW_PROBE = "encode.onnx", "step.onnx", "overflow.onnx"
 THREADED_BYTES = 8_000_000  # in a smaller graph, waking a second thread costs more than it saves
 
 
@@ -28,6 +28,8 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
     options.enable_cpu_mem_arena = False  # the arena would keep the largest batch's memory for ever
     options.enable_mem_pattern = False  # it would keep a plan for every shape that it has seen
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle pools would fight for cores
+    if _overflows(path.with_name(OVERFLOW_PROBE)):
+        options.add_session_config_entry("session.x64quantprecision", "1")  # the same sums, more slowly
 
     use_cuda = device != "cpu" and CUDA in onnxruntime.get_available_providers() and _has_nvidia_driver()
     if use_cuda:
@@ -42,6 +44,16 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
             "an NVIDIA GPU and driver, and `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
         )
     return session
+
+
+def _overflows(probe: Path) -> bool:
+    """Without VNNI, x86 adds pairs of int8 products in 16 bits. Only int8 graphs have a probe beside them."""
+    if not probe.exists():
+        return False
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    [shares] = onnxruntime.InferenceSession(str(probe), options, providers=[CPU]).run(None, {})
+    return not np.allclose(shares, 1)
 
 
 def _has_nvidia_driver() -> bool:

@@ -1,0 +1,99 @@
+"""Rewrites a graph's linear layers in int8. Memory, state and all between the layers stay fp32.
+
+Each row of a layer's input has its own scale, so nothing is clipped and no episode moves another's scores.
+"""
+
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from vlnse.base.arrays import Floats
+from vlnse.models.policy import ANGLE_REPEATS, ANGLE_WIDTH
+from vlnse_export.batch_invariance import add_invariant
+from vlnse_export.layer_inputs import LayerInputs, key_of
+from vlnse_export.quantisation import LEVELS, channel_factors, integer_weights, rotation
+from vlnse_export.rewriting import MICROSOFT, Linear, Rewriter
+
+INTEGER_PRODUCT = "MatMulIntegerToFloat"
+_ZERO = np.uint8(128)  # x86 multiplies unsigned inputs by signed weights
+
+
+class _Input(NamedTuple):
+    """Layers that read the same rows share one, as queries, keys and values do."""
+
+    factors: Floats  # (inputs,)
+    levels: str  # (..., inputs) uint8
+    peaks: str  # (..., 1)
+
+
+def to_int8(samples: LayerInputs, spared: set[bytes], model: onnx.ModelProto) -> None:
+    graph = Rewriter(model)
+    graph.linears = {name: each for name, each in graph.linears.items() if key_of(each.weight) not in spared}
+    model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
+    readers: dict[str, list[Floats]] = defaultdict(list)
+    for each in graph.linears.values():
+        readers[each.rows].append(each.weight)
+    inputs: dict[str, _Input] = {}
+
+    def linear(layer: Linear) -> None:
+        rows, weight = layer.rows, layer.weight
+        if parts := _joined_with_angles(graph, rows):
+            # An angle's rounding error would repeat with it, and outweigh all others. Folded, it is cheap.
+            (rows, angles), (weight, repeated) = parts, np.hsplit(weight, [-ANGLE_WIDTH])
+            folded = graph.constant(repeated.reshape(len(weight), ANGLE_REPEATS, -1).sum(1).T)
+            layer = layer._replace(bias=graph.add("Gemm", angles, folded, *filter(None, [layer.bias])))
+        sampled, width = samples.get(key_of(layer.weight)), weight.shape[1]
+        usual = sampled.rows[:, :width] if sampled else weight[:0]  # only an nn.Linear can be watched
+        if layer.rows not in inputs:
+            factors = channel_factors([each[:, :width] for each in readers[layer.rows]], usual)
+            inputs[layer.rows] = _add_input(graph, rows, factors, layer.flat)
+        factors, levels, peaks = inputs[layer.rows]
+        integers, scales = integer_weights(weight, factors, usual)
+        constants = graph.constant(integers), peaks, graph.constant(scales / LEVELS), graph.constant(_ZERO)
+        graph.finish(layer, graph.add(INTEGER_PRODUCT, levels, *constants, domain=MICROSOFT))
+
+    graph.rewrite(linear, partial(add_invariant, graph))
+
+
+def _add_input(graph: Rewriter, rows: str, factors: Floats, flat: bool) -> _Input:
+    matrix = rotation(len(factors))
+    blocks = graph.add(
+        "Reshape", graph.add("Mul", rows, graph.constant(factors)), graph.constant([-1, len(matrix)])
+    )
+    shape = graph.constant([-1, len(factors)]) if flat else graph.add("Shape", rows)
+    rotated = graph.add("Reshape", graph.add("MatMul", blocks, graph.constant(matrix)), shape)
+    peaks = graph.add("ReduceMax", graph.add("Abs", rotated), graph.constant([-1]))
+    # A row of zeros gets arbitrary levels, which its peak of zero then cancels.
+    grid = graph.constant(np.float32(1 / LEVELS)), graph.constant(_ZERO)
+    return _Input(factors, graph.add("QuantizeLinear", graph.add("Div", rotated, peaks), *grid), peaks)
+
+
+def _joined_with_angles(graph: Rewriter, rows: str) -> tuple[str, str] | None:
+    """If `with_angles` made these rows: from which values (N, D) and angles (N, 4)."""
+    joined = graph.makers.get(rows)
+    if not joined or joined.op_type != "Concat" or len(joined.input) != 2:
+        return None
+    tile = graph.makers.get(joined.input[1])
+    if tile and tile.op_type == "Tile" and np.array_equal(graph.value_of(tile.input[1]), [1, ANGLE_REPEATS]):  # type: ignore[arg-type]
+        return joined.input[0], tile.input[0]
+    return None
+
+
+def save_overflow_probe(path: Path) -> None:
+    """A graph that gives 1 where the CPU adds the largest products rightly. `open_session` runs it."""
+    model = helper.make_model(
+        helper.make_graph([], "probe", [], [helper.make_tensor_value_info("share", TensorProto.FLOAT, None)]),
+        opset_imports=[helper.make_opsetid("", 18), helper.make_opsetid(MICROSOFT, 1)],
+        ir_version=8,
+    )
+    graph, width = Rewriter(model), 64
+    largest = np.full((4, width), 255, np.uint8), np.full((width, 16), LEVELS, np.int8)
+    scales = np.float32(1 / 255), np.float32(1 / LEVELS / width)
+    graph.add(INTEGER_PRODUCT, *map(graph.constant, (*largest, *scales)), output="share", domain=MICROSOFT)
+    model.graph.node.extend(graph.nodes)
+    onnx.save(model, path)
