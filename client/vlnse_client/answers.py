@@ -82,6 +82,7 @@ class Description:
     max_moves: int
     max_tokens: int
     limits: Limits
+    workers: int = 1  # the server's processes
 
 
 def decode_decision(
@@ -123,6 +124,7 @@ def decode_description(message: wire.Description) -> Description:
     values["members"] = [Member(member.name, member.arch) for member in message.members]
     values["features_name"] = message.features_name or None
     values["encoder"] = message.encoder or None
+    values["workers"] = message.workers or 1
     values["limits"] = Limits(**_same_named(Limits, message.limits))
     return Description(**values)
 

@@ -46,6 +46,8 @@ class AsyncEpisode(EpisodeBase):
 class AsyncClient(Transport):
     """For one event loop, on which any number of episodes may run at once."""
 
+    _api = grpc.aio
+
     async def describe(self, timeout: float | None = None, wait: bool = False) -> Description:
         return await self._describe(timeout, wait)
 
@@ -77,7 +79,7 @@ class AsyncClient(Transport):
 
     async def close(self) -> None:
         self.closed = True
-        for channel in self._channels.values():
+        for channel in self._all_channels():
             await channel.close()
 
     async def __aenter__(self) -> AsyncClient:
@@ -86,15 +88,19 @@ class AsyncClient(Transport):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def open_stream(self, address: str) -> Stream:
-        call = self._channel(grpc.aio, address).stream_stream(NAVIGATE)(metadata=self._metadata)
+    @staticmethod
+    def _disconnect(channel: Any) -> None:
+        asyncio.ensure_future(channel.close())  # noqa: RUF006 (with no calls, it ends at its first turn)
+
+    def _navigate(self, channel: Any, address: str) -> Stream:
+        call = channel.stream_stream(NAVIGATE)(metadata=self._metadata)
         return _TaskStream(call, lambda: self._call(address, DESCRIBE, self.stall_timeout))
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
-        call = self._channel(grpc.aio, address).unary_unary(method)
+        call = self._channel(address).unary_unary(method)
         try:
             return cast(bytes, await call(b"", timeout=seconds, metadata=self._metadata))
         except grpc.aio.AioRpcError as error:

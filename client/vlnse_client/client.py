@@ -38,6 +38,8 @@ class Episode(EpisodeBase):
 class Client(Transport):
     """Safe to share among threads, each with episodes of its own."""
 
+    _api = grpc
+
     def describe(self, timeout: float | None = None, wait: bool = False) -> Description:
         """It fails at once where nothing listens, unless it is to `wait` for a server that is loading."""
         return _complete(self._describe(timeout, wait))
@@ -73,7 +75,7 @@ class Client(Transport):
     def close(self) -> None:
         with self._lock:
             self.closed = True
-        for channel in self._channels.values():
+        for channel in self._all_channels():
             channel.close()
 
     def __enter__(self) -> Client:
@@ -82,16 +84,19 @@ class Client(Transport):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def open_stream(self, address: str) -> Stream:
-        with self._lock:  # so that close() cannot come between the check and the call
-            return _ThreadStream(self._channel(grpc, address), self._metadata)
+    def _navigate(self, channel: Any, address: str) -> Stream:
+        return _ThreadStream(channel, self._metadata)
+
+    @staticmethod
+    def _disconnect(channel: Any) -> None:
+        channel.close()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
         with self._lock:
-            call = self._channel(grpc, address).unary_unary(method)
+            call = self._channel(address).unary_unary(method)
             future = call.future(b"", timeout=seconds, metadata=self._metadata)
         return _ended(future) if future.code() != grpc.StatusCode.OK else cast(bytes, future.result())
 

@@ -29,7 +29,7 @@ class EpisodeStream:
         self.address = address
         self.started: wire.Started | None = None
         self.unanswered: deque[int] = deque()  # tags, rising
-        self._call = transport.open_stream(address)
+        self._call, self._connections, self._connection = transport.open_stream(address, id(self))
         self._stall_timeout = transport.stall_timeout
         # It outlives a call, so that a caller with short deadlines still leaves a stalled server.
         self._silent_since = time.monotonic()
@@ -60,6 +60,7 @@ class EpisodeStream:
             kind = reply.WhichOneof("kind")
             if kind == "started":
                 self.started, tag = reply.started, START
+                self._connection.worker, self._connections.workers = self.started.worker, self.started.workers
             elif kind in ("decision", "refusal"):
                 tag = getattr(reply, kind).tag
             else:
@@ -80,6 +81,7 @@ class EpisodeStream:
             self.cancel()
 
     def cancel(self) -> None:
+        self._connection.streams.discard(id(self))
         self._call.cancel()
 
     def __del__(self) -> None:

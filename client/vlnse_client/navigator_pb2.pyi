@@ -222,6 +222,8 @@ class Started(google.protobuf.message.Message):
     MAX_WHOLE_BYTES_FIELD_NUMBER: builtins.int
     FEATURES_ONLY_FIELD_NUMBER: builtins.int
     EPISODE_ID_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     truncated: builtins.bool
     """Whether the instruction was cut."""
@@ -240,6 +242,11 @@ class Started(google.protobuf.message.Message):
     """Whether the bundle has no picture encoder."""
     episode_id: builtins.str
     """The one from the Start, or the server's own."""
+    worker: builtins.int
+    """Which of the server's processes this is, from 0, and how many it has. A connection stays with one of
+    them, so a client with many episodes may open more connections, to reach them all.
+    """
+    workers: builtins.int
     @property
     def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The instruction, split at white space, if attention was asked for."""
@@ -263,8 +270,10 @@ class Started(google.protobuf.message.Message):
         max_whole_bytes: builtins.int = ...,
         features_only: builtins.bool = ...,
         episode_id: builtins.str = ...,
+        worker: builtins.int = ...,
+        workers: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words", "worker", b"worker", "workers", b"workers"]) -> None: ...
 
 global___Started = Started
 
@@ -590,6 +599,7 @@ class Description(google.protobuf.message.Message):
     ENCODER_FIELD_NUMBER: builtins.int
     NEEDS_VIEWPOINT_FIELD_NUMBER: builtins.int
     KEEPS_MAP_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -613,6 +623,8 @@ class Description(google.protobuf.message.Message):
     """Whether the members build a map, and choose among all its places. The observation and each of its
     candidates must then have a `position`.
     """
+    workers: builtins.int
+    """The server's processes. Each has an equal share of the limits on episodes, their memory and the queue."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
@@ -635,9 +647,10 @@ class Description(google.protobuf.message.Message):
         encoder: builtins.str = ...,
         needs_viewpoint: builtins.bool = ...,
         keeps_map: builtins.bool = ...,
+        workers: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
 
 global___Description = Description
 

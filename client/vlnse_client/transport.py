@@ -13,12 +13,14 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
 
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Description, decode_description
+from vlnse_client.connections import Connection, Connections
 from vlnse_client.errors import Unavailable, UsageError, from_status
 from vlnse_client.security import File, channel_credentials, find_tokens, is_local, switched_on
 
@@ -61,6 +63,8 @@ class Stream(ABC):
 
 
 class Transport(ABC):
+    _api: Any  # grpc or grpc.aio
+
     def __init__(
         self,
         address: str | Sequence[str],
@@ -104,7 +108,7 @@ class Transport(ABC):
                         f"The token would travel to {each} in plain text. Turn TLS on (VLNSE_TLS=1 or "
                         "VLNSE_CA_FILE), or allow it with VLNSE_INSECURE=1."
                     )
-        self._channels: dict[str, Any] = {}
+        self._connections: dict[str, Connections] = {}
         self._lock = threading.Lock()
         self._turn = itertools.count(random.randrange(len(self.addresses)))
         self._shunned_until = dict.fromkeys(self.addresses, 0.0)
@@ -127,19 +131,35 @@ class Transport(ABC):
     def deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self.timeout if timeout is None else checked_seconds("timeout", timeout))
 
-    def _channel(self, api: Any, address: str) -> Any:
-        """`api` is grpc or grpc.aio. Channels open on first use, since the latter's need a running loop."""
+    def open_stream(self, address: str, owner: int) -> tuple[Stream, Connections, Connection]:
+        """`owner` counts among the connection's streams until the caller takes it out."""
+        with self._lock:  # so that close() cannot come between the check and the call
+            connections = self._connections_to(address)
+            connection = connections.least_busy()
+            stream = self._navigate(connection.channel, address)
+            connection.streams.add(owner)
+        return stream, connections, connection
+
+    def _channel(self, address: str) -> Any:
+        return self._connections_to(address).all[0].channel
+
+    def _all_channels(self) -> list[Any]:
+        return [each.channel for own in self._connections.values() for each in own.all]
+
+    def _connections_to(self, address: str) -> Connections:
+        """Channels open on first use, since those of grpc.aio need a running loop."""
         self.check_open()
-        if address not in self._channels:
+        if address not in self._connections:
             # gRPC would obey http_proxy even for loopback, and a proxy reads all that has no TLS.
             direct = is_local(address) or (self._metadata and self._credentials is None)
             options = (*CHANNEL_OPTIONS, *(NO_PROXY if direct else ()))
-            self._channels[address] = (
-                api.insecure_channel(address, options)
+            connect = (
+                partial(self._api.insecure_channel, address, options)
                 if self._credentials is None
-                else api.secure_channel(address, self._credentials, options)
+                else partial(self._api.secure_channel, address, self._credentials, options)
             )
-        return self._channels[address]
+            self._connections[address] = Connections(connect, self._disconnect)
+        return self._connections[address]
 
     async def _describe(self, timeout: float | None, wait: bool) -> Description:
         self.check_open()
@@ -158,7 +178,11 @@ class Transport(ABC):
             await self.sleep(DESCRIBE_PAUSE)
 
     @abstractmethod
-    def open_stream(self, address: str) -> Stream: ...
+    def _navigate(self, channel: Any, address: str) -> Stream: ...
+
+    @staticmethod
+    @abstractmethod
+    def _disconnect(channel: Any) -> None: ...
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...

@@ -35,11 +35,12 @@ tests:
           - exp_labels: { severity: warning, job: vlnse, instance: a }
             exp_annotations: { summary: "a does not answer scrapes." }
 
-  # b restarts once.
+  # b restarts once. c stays up, but loses three workers.
   - interval: 1m
     input_series:
       - { series: 'process_start_time_seconds{job="vlnse", instance="a"}', values: 1x4 2x4 3x4 4x10 }
       - { series: 'process_start_time_seconds{job="vlnse", instance="b"}', values: 1x4 2x20 }
+      - { series: 'vlnse_worker_restarts_total{job="vlnse", instance="c"}', values: 0x4 1x4 2x4 3x10 }
     alert_rule_test:
       - { alertname: VlnseReplicaRestarting, eval_time: 12m }
       - alertname: VlnseReplicaRestarting
@@ -47,6 +48,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: vlnse, instance: a }
             exp_annotations: { summary: "a keeps restarting. Check its memory limit and its logs." }
+          - exp_labels: { severity: warning, job: vlnse, instance: c }
+            exp_annotations: { summary: "c keeps restarting. Check its memory limit and its logs." }
 
   # A hang that lasts a minute is still reported.
   - interval: 1m

@@ -17,7 +17,9 @@ groups:
           summary: "{{ $labels.instance }} does not answer scrapes."
 
       - alert: VlnseReplicaRestarting
-        expr: changes(process_start_time_seconds{job="vlnse"}[30m]) >= 3
+        expr: |
+          changes(process_start_time_seconds{job="vlnse"}[30m]) >= 3
+            or increase(vlnse_worker_restarts_total{job="vlnse"}[30m]) >= 3
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} keeps restarting. Check its memory limit and its logs."

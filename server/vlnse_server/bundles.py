@@ -7,6 +7,7 @@ import time
 import weakref
 from dataclasses import replace
 
+from vlnse.base.device_names import gpu_number
 from vlnse.base.errors import InputError
 from vlnse.base.machine import return_freed_memory, usable_cores
 from vlnse.ensemble.action_space import ActionSpace
@@ -19,6 +20,7 @@ from vlnse_server.logs import log
 from vlnse_server.memory import MB, free_gpu_bytes, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics
 from vlnse_server.policy import Workload
+from vlnse_server.workers.shares import SUPERVISOR_MB
 
 STEP_BATCH, START_BATCH, ENCODE_BATCH = 32, 320, 4  # the most steps, tokens and views, however quick they are
 WAITING_VIEWS = 96  # between decoding and encoding
@@ -36,7 +38,7 @@ GPU_SHARE = 0.8  # of what is free on the GPU, for episodes' tables
 class ServedBundle:
     """A loaded bundle, with what admission and the scheduler must know of its costs."""
 
-    def __init__(self, loaded: LoadedEnsemble, limits: Limits) -> None:
+    def __init__(self, loaded: LoadedEnsemble, limits: Limits, gpu: int = 0) -> None:
         self.loaded, self.id, self.ensemble, spec = loaded, loaded.id, loaded.ensemble, loaded.spec
         self.episodes = 0
         picture_limits = replace(limits, max_message_bytes=limits.max_picture_message_bytes)
@@ -69,8 +71,8 @@ class ServedBundle:
             width, height = loaded.encoder.spec.preprocessing.crop
             self.nbytes += WAITING_VIEWS * 3 * width * height
         self.tables = GpuTables()
-        if self.ensemble.on_device and (free := free_gpu_bytes()) is not None:
-            self.tables.limit = GPU_SHARE * free - batch_bytes
+        if self.ensemble.on_device and (free := free_gpu_bytes(gpu)) is not None:
+            self.tables.limit = GPU_SHARE * free / limits.gpu_sharers - batch_bytes
 
     @property
     def seconds_per_token(self) -> float:
@@ -98,14 +100,18 @@ class Bundles:
         """`other_bytes` are set aside for something else."""
         self._source, self._limits, self._metrics = source, limits, metrics
         available, memory_mb = memory_limit(), limits.memory_mb
-        self.limit = min(memory_mb * MB, available) if memory_mb else int(0.9 * available)
+        whole = min(memory_mb * MB, available) if memory_mb else int(0.9 * available)
+        self._share = (whole - SUPERVISOR_MB * MB) // limits.workers if limits.workers > 1 else whole
+        # Shared weights count in full in each worker's resident memory, but are there only once.
+        self._others_pay = 1 - 1 / limits.workers if limits.shares_weights else 0.0
         # For the copies of the one request that is being parsed, and what arrives before the guard can act.
-        self.slack = max(2 * limits.max_picture_message_bytes, self.limit // 20)
-        self._retired: list[tuple[weakref.ref[ServedBundle], str, int]] = []
+        self.slack = max(2 * limits.max_picture_message_bytes, self._share // 20)
+        self._retired: list[tuple[weakref.ref[ServedBundle], str, int, int]] = []  # id, bytes, weights' bytes
         self._loading_bytes = 0
 
         self._base = resident_bytes() + other_bytes
         contents = source.contents()
+        self._weight_bytes = contents.nbytes  # of all bundles that are loaded or loading
         self._require(contents, contents.nbytes, self.limit - self._base - WORKING_BYTES - self.slack)
         self.current = self._load()
         self._base = max(self._base, resident_bytes() + other_bytes - contents.nbytes)
@@ -113,6 +119,11 @@ class Bundles:
         self._require(contents, needed, self._free + self.current.nbytes)
         self._publish()
         metrics.loaded_bundles.set_function(lambda: 1 + len(self._retired))
+
+    @property
+    def limit(self) -> int:
+        """Bytes that this process may have resident."""
+        return self._share + int(self._others_pay * self._weight_bytes)
 
     @property
     def episode_budget(self) -> int:
@@ -126,7 +137,7 @@ class Bundles:
 
     @property
     def _free(self) -> int:
-        bundles = self.current.nbytes + self._loading_bytes + sum(nbytes for *_, nbytes in self._retired)
+        bundles = self.current.nbytes + self._loading_bytes + sum(entry[2] for entry in self._retired)
         return self.limit - self._base - WORKING_BYTES - self.slack - bundles
 
     async def reload(self, episode_bytes: int) -> None:
@@ -138,6 +149,7 @@ class Bundles:
                 await asyncio.to_thread(self._source.verify)
                 result = "unchanged"
             else:
+                self._weight_bytes += contents.nbytes
                 free, old = self.episode_budget - episode_bytes, self.current
                 needed = int(LOADING * contents.nbytes) + old.nbytes - old.loaded.weight_bytes
                 self._require(contents, needed, free)
@@ -145,7 +157,7 @@ class Bundles:
                 new = await asyncio.to_thread(self._load)
                 self._require(contents, new.nbytes, free)  # only now is it known whether it takes pictures
                 self.current = new
-                self._retired.append((weakref.ref(old), old.id, old.nbytes))
+                self._retired.append((weakref.ref(old), old.id, old.nbytes, old.loaded.weight_bytes))
                 self._publish()
                 result = "loaded"
             log("reload", result=result, bundle=self.current.id, provider=self.current.ensemble.provider)
@@ -153,6 +165,7 @@ class Bundles:
             result = "failed"
             log("reload", logging.ERROR, result=result, bundle=self.current.id, reason=str(error))
         self._loading_bytes, new = 0, None
+        self._weight_bytes = self.current.loaded.weight_bytes + sum(entry[3] for entry in self._retired)
         self._metrics.reloads[result].inc()
         if result == "failed":
             await asyncio.to_thread(_collect)
@@ -164,18 +177,24 @@ class Bundles:
             await asyncio.to_thread(_collect)
             for entry in gone:
                 self._retired.remove(entry)
+                self._weight_bytes -= entry[3]
                 log("unloaded", bundle=entry[1])
 
     def _load(self) -> ServedBundle:
-        served = ServedBundle(self._source.load(), self._limits)
+        served = ServedBundle(self._source.load(), self._limits, gpu_number(self._source.device) or 0)
         return_freed_memory()
         return served
 
     def _require(self, contents: Contents, needed: int, free: int) -> None:
         if needed > free:
+            owner, more = (
+                ("each worker's", ", or lower --workers")
+                if self._limits.workers > 1
+                else ("the server's", "")
+            )
             raise InputError(
                 f"Bundle {contents.id} will not fit: it needs {needed // MB} MB, and {max(free, 0) // MB} of "
-                f"the server's {self.limit // MB} MB are free. Raise --memory-mb or the container's limit."
+                f"{owner} {self.limit // MB} MB are free. Raise --memory-mb or the container's limit{more}."
             )
 
     def _publish(self) -> None:

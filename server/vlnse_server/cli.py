@@ -1,5 +1,6 @@
 """The `vlnse-server` command."""
 
+import json
 import os
 import signal
 from importlib.util import find_spec
@@ -8,12 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
+from vlnse.base.device_names import demands_gpu
 from vlnse.base.errors import InputError
-from vlnse.base.machine import limit_heaps
+from vlnse.base.machine import limit_cores, limit_heaps
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import Version, new_app, run
 from vlnse.cli.options import Device, MinAgreement
 from vlnse_server.limits import Limits
+from vlnse_server.ports import Ports
+from vlnse_server.workers.shares import VARIABLE, Share, gpus_for
 
 if TYPE_CHECKING:
     from vlnse.protocol.sources import Source
@@ -38,6 +42,15 @@ def serve(
     metrics_port: Annotated[int | None, Option(min=0, max=65535, help="For /metrics and /ready.")] = None,
     metrics_host: Annotated[str, Option(help="Where those listen. They ask for no token.")] = "127.0.0.1",
     device: Device = "auto",
+    workers: Annotated[
+        int, Option(min=1, max=256, help="Processes, which divide the cores, memory and GPUs.")
+    ] = 1,
+    threads: Annotated[
+        int | None, Option(min=1, help="Cores for the whole server to compute on. By default, all.")
+    ] = None,
+    share_weights: Annotated[
+        bool, Option(help="Workers on a CPU map one copy of the weights, from TMPDIR.")
+    ] = True,
     record: Annotated[
         Path | None, Option(help="Keep every episode in this folder, for vlnse replay.")
     ] = None,
@@ -95,28 +108,28 @@ def serve(
     """
     if record_pictures and not record:
         raise InputError("--record-pictures needs --record, which names the folder.")
+    # A worker runs this same command line, with its share of the machine in a variable.
+    share = Share(**json.loads(os.environ.pop(VARIABLE))) if VARIABLE in os.environ else None
+    if share:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # while it loads. Ctrl-C reaches the supervisor too
+    if cores := share.cores if share else threads:
+        limit_cores(cores)
     limit_heaps()
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
-    import uvloop
-
-    from vlnse.runtimes.ort import silence_log
-    from vlnse_client.tuning import tune_for_messages
-    from vlnse_server.logs import configure_logs, flush_logs
+    from vlnse_server.launch import launch
+    from vlnse_server.logs import configure_logs
     from vlnse_server.recording import Recording
-    from vlnse_server.replica import Replica
     from vlnse_server.security import configure_security
-    from vlnse_server.server import Ports, Server
+    from vlnse_server.workers.supervisor import supervise
 
-    configure_logs(log_level)
-    silence_log()
+    configure_logs(log_level, **({"worker": share.index} if share else {}))
     # For a name, gRPC is content with any one of its addresses, and would miss a taken port.
     host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     security = configure_security(host, tls_cert, tls_key, client_ca, token_file, insecure)
-    source = _source(
-        _only(bundle, "--bundle"), _only(ensemble, "--ensemble"), device, precision, min_agreement
-    )
+    served, ensemble_file = _only(bundle, "--bundle"), _only(ensemble, "--ensemble")
+    _check_source(served, ensemble_file, precision)
     limits = Limits(
         memory_mb=memory_mb,
         max_episodes=max_episodes,
@@ -132,15 +145,15 @@ def serve(
     )
     ports = Ports(host=host, port=port, metrics_host=metrics_host.strip("[]"), metrics_port=metrics_port)
     recording = Recording(record, record_mb, record_pictures) if record else None
-    tune_for_messages()
-    server = Server(Replica(source, limits, recording), ports, security)
-
-    async def serve_and_exit() -> None:
-        await server.run(reload_at_once=bool(early_reloads))
-        flush_logs()
-        os._exit(0)  # an orderly exit would wait for a hung batch, or a reload
-
-    uvloop.run(serve_and_exit())  # asyncio's own loop costs a tenth of a small model's step more
+    if workers > 1 and not share:
+        gpus = gpus_for(device)
+        on_cpu = not (gpus or demands_gpu(device))
+        supervise(
+            workers, gpus, share_weights and on_cpu and bool(bundle), ports, limits, bool(early_reloads)
+        )
+    else:
+        source = _source(served, ensemble_file, device, precision, min_agreement)
+        launch(source, limits, ports, security, recording, share, early_reloads)
 
 
 def _only(paths: list[Path] | None, option: str) -> Path | None:
@@ -151,19 +164,23 @@ def _only(paths: list[Path] | None, option: str) -> Path | None:
     return paths[0] if paths else None
 
 
+def _check_source(bundle: Path | None, ensemble: Path | None, precision: Precision | None) -> None:
+    if bool(bundle) == bool(ensemble):
+        raise InputError("Give exactly one of --bundle and --ensemble.")
+    if bundle and precision:
+        raise InputError("A bundle's precision is chosen at export. --precision goes with --ensemble.")
+    if ensemble and not find_spec("torch"):
+        raise InputError("--ensemble needs torch, which this install lacks. Export it, and give --bundle.")
+
+
 def _source(
     bundle: Path | None, ensemble: Path | None, device: str, precision: Precision | None, min_agreement: float
 ) -> "Source":
-    if bundle and not ensemble:
+    if bundle:
         from vlnse.protocol.sources import BundleSource
 
-        if precision:
-            raise InputError("A bundle's precision is chosen at export. --precision goes with --ensemble.")
         return BundleSource(bundle, device)
-    if bundle or not ensemble:
-        raise InputError("Give exactly one of --bundle and --ensemble.")
-    if not find_spec("torch"):
-        raise InputError("--ensemble needs torch, which this install lacks. Export it, and give --bundle.")
+    assert ensemble
     from vlnse.protocol.torch_source import TorchSource
     from vlnse_server.logs import log
 

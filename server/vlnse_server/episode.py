@@ -42,6 +42,7 @@ class Episode:
         self._started = started(start, self._instruction, bundle.loaded, limits)
         self._started.max_message_bytes = limits.max_message_bytes
         self._started.max_whole_bytes = SMALL_REQUEST_BYTES
+        self._started.worker, self._started.workers = replica.worker, limits.workers
         journal.asked_to_start(start)
         self._inbox = Inbox(stream, replica.guard, limits, start.sends_pieces)
         tokens = self._instruction.length

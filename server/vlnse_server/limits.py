@@ -10,7 +10,7 @@ WINDOW_BYTES = 128 * 1024  # that a client may send ahead on a stream, beyond th
 
 @dataclass(frozen=True, kw_only=True)
 class Limits(RequestLimits):
-    memory_mb: int | None = None  # for the whole process; None takes 90% of the container's or machine's
+    memory_mb: int | None = None  # for the whole server; None takes 90% of the container's or machine's
     max_episodes: int = 1024
     max_queue: int = 256  # starts that wait for the runtime; an episode never has two steps waiting
     max_queue_seconds: float = 10.0  # that those starts are expected to take
@@ -21,3 +21,7 @@ class Limits(RequestLimits):
     piece_seconds: float = 20.0  # between the pieces of a request, for which memory is set aside
     hang_seconds: float = 15.0  # in which work is running and none ends
     drain_seconds: float = 25.0  # within Kubernetes' default of 30 before it kills
+    # With several workers, `max_episodes` and `max_queue` are one worker's, and `memory_mb` is for them all.
+    workers: int = 1
+    gpu_sharers: int = 1  # the workers on this one's GPU
+    shares_weights: bool = False  # whether the workers hold one copy of them

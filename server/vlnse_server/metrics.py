@@ -40,6 +40,8 @@ class Metrics:
             return {value: family.labels(value) for value in values}
 
         self.ready = gauge("ready", "1 while health says SERVING.")
+        self.workers = gauge("workers", "Serving processes that are ready.")
+        worker_restarts(registry)  # only a supervisor counts any
         self.hung = gauge("hung", "1 while work is running and none ends.")
         self.bundle = gauge(
             "bundle_info", "The bundle that new episodes get.", "bundle", "provider", "precision"
@@ -67,9 +69,13 @@ class Metrics:
         }
 
 
-def serve_http(host: str, port: int, metrics: Metrics, is_ready: Callable[[], bool]) -> WSGIServer:
+def worker_restarts(registry: CollectorRegistry) -> Counter:
+    return Counter("vlnse_worker_restarts", "Workers that died or hung.", registry=registry)
+
+
+def serve_http(host: str, port: int, registry: CollectorRegistry, is_ready: Callable[[], bool]) -> WSGIServer:
     """/ready is for balancers that cannot speak gRPC's health protocol."""
-    scrape = make_wsgi_app(metrics.registry)
+    scrape = make_wsgi_app(registry)
 
     def application(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         if request["PATH_INFO"] != "/ready":

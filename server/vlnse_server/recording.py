@@ -22,7 +22,7 @@ class Recording:
     max_mb: int
     pictures: bool
 
-    def start(self, metrics: Metrics) -> Recorder:
+    def start(self, metrics: Metrics, workers: int) -> Recorder:
         logged_at = -math.inf
 
         def on_loss(cause: str, reason: str) -> None:
@@ -33,7 +33,7 @@ class Recording:
                 log("recording_lost", logging.WARNING, cause=cause, reason=reason)
 
         try:
-            return Recorder(Folder(self.folder, self.max_mb * MB), self.pictures, on_loss)
+            return Recorder(Folder(self.folder, self.max_mb * MB, workers), self.pictures, on_loss)
         except OSError as error:
             raise InputError(
                 f"Cannot record into {self.folder}: {error.strerror}. Give --record a folder that this user "

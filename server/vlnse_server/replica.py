@@ -22,10 +22,12 @@ REFUSAL_BURST, REFUSALS_A_SECOND = 200, 10  # lines. A flood of refusals must no
 
 
 class Replica:
-    def __init__(self, source: Source, limits: Limits, recording: Recording | None = None) -> None:
-        self.limits = limits
+    def __init__(
+        self, source: Source, limits: Limits, recording: Recording | None = None, worker: int = 0
+    ) -> None:
+        self.limits, self.worker = limits, worker
         self.metrics = metrics = Metrics()
-        self.recorder = recording.start(metrics) if recording else None
+        self.recorder = recording.start(metrics, limits.workers) if recording else None
         # Twice, since the queue is copied when it grows.
         self.bundles = Bundles(source, limits, metrics, 2 * self.recorder.max_bytes if self.recorder else 0)
         self.scheduler = Scheduler(usable_cores(), metrics)
@@ -37,6 +39,7 @@ class Replica:
         self._refusal_lines = float(REFUSAL_BURST)
 
         metrics.ready.set_function(lambda: self.ready)
+        metrics.workers.set_function(lambda: self.ready)
         metrics.hung.set_function(lambda: self.scheduler.hung)
         metrics.max_episodes.set(limits.max_episodes)
         metrics.open_episodes.set_function(lambda: self.admission.episodes)

@@ -2,21 +2,25 @@
 
 import asyncio
 import math
+import os
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from vlnse.base.errors import InputError
+from vlnse.base.machine import usable_cores
 from vlnse_server.limits import WINDOW_BYTES
 from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http
+from vlnse_server.ports import Ports, address_of, port_taken
 from vlnse_server.replica import Replica
 from vlnse_server.security import Security, TokenGate
 from vlnse_server.service import SERVICE, navigator
+from vlnse_server.workers.link import Link
 
 TICK_SECONDS = 0.1
 NOTICE_SECONDS = 5.0  # for which a draining server still answers health checks
@@ -24,7 +28,6 @@ FLUSH_SECONDS = 2.0  # for the last recordings to reach the disk
 STALE_SECONDS = 5.0  # without a tick, the event loop itself is stuck
 
 OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.keepalive_time_ms", 20_000),  # these three find a client that has vanished
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
@@ -37,17 +40,11 @@ OPTIONS = [
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ports:
-    host: str
-    port: int
-    metrics_host: str
-    metrics_port: int | None
-
-
 class Server:
-    def __init__(self, replica: Replica, ports: Ports, security: Security) -> None:
-        self._replica, self._ports, self._security = replica, ports, security
+    def __init__(self, replica: Replica, ports: Ports, security: Security, link: Link | None = None) -> None:
+        """With a `link` it is one of several workers, whose supervisor has the metrics and gives the port."""
+        self._replica, self._ports, self._security, self._link = replica, ports, security, link
+        self._listening = False
         self._health = health.aio.HealthServicer()
         self._reload_wanted = asyncio.Event()
         self._drain_until = self._close_door_at = math.inf
@@ -58,25 +55,22 @@ class Server:
         replica, loop = self._replica, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._drain)
+            loop.add_signal_handler(number, self._drain_once if self._link else self._drain)
         if reload_at_once:
             self._reload_wanted.set()
+        if link := self._link:
+            link.status, link.registry = self._status, replica.metrics.registry
+            self._ports = replace(self._ports, port=await asyncio.wrap_future(link.port), metrics_port=None)
 
         server, address = self._listen()
         metrics_address = self._serve_metrics()
         await self._publish_health()
         await server.start()
-        log(
-            "ready",
-            address=address,
-            metrics=metrics_address,
-            bundle=replica.bundles.current.id,
-            members=len(replica.bundles.current.loaded.spec.members),
-            provider=replica.bundles.current.ensemble.provider,
-            tls=self._security.credentials is not None,
-            mutual_tls=self._security.mutual,
-            token=bool(self._security.tokens),
-        )
+        self._listening, self._ticked_at = True, time.monotonic()
+        if link:
+            log("worker_ready", pid=os.getpid(), threads=usable_cores(), bundle=replica.bundles.current.id)
+        else:
+            log("ready", address=address, metrics=metrics_address, **self._described())
         chores = [asyncio.create_task(each) for each in (self._reload_when_asked(), replica.guard.run())]
         await self._watch_until_drained(server)
         for chore in chores:
@@ -86,44 +80,71 @@ class Server:
         if replica.recorder:
             await asyncio.to_thread(replica.recorder.flush, FLUSH_SECONDS)
 
+    def _described(self) -> dict[str, Any]:
+        bundle, security = self._replica.bundles.current, self._security
+        return {
+            "bundle": bundle.id,
+            "members": len(bundle.loaded.spec.members),
+            "provider": bundle.ensemble.provider,
+            "tls": security.credentials is not None,
+            "mutual_tls": security.mutual,
+            "token": bool(security.tokens),
+        }
+
+    def _is_ready(self) -> bool:
+        return self._listening and self._replica.ready and time.monotonic() - self._ticked_at < STALE_SECONDS
+
+    def _status(self) -> dict[str, object]:
+        """For the supervisor, from another thread."""
+        return {
+            "ready": self._is_ready(),
+            "hung": self._replica.scheduler.hung,
+            "ticked_at": self._ticked_at,
+            "described": self._described(),
+            "bundle": self._replica.bundles.current.id,
+        }
+
     def _listen(self) -> tuple[grpc.aio.Server, str]:
         replica, security, ports = self._replica, self._security, self._ports
         server = grpc.aio.server(
             handlers=[navigator(replica)],
             interceptors=[TokenGate(security.tokens, replica.note)] if security.tokens else [],
-            # This cannot change later, so it is the most that any bundle takes. Each checks its own limit.
-            options=[*OPTIONS, ("grpc.max_receive_message_length", replica.limits.max_picture_message_bytes)],
+            options=[
+                *OPTIONS,
+                (
+                    "grpc.so_reuseport",
+                    int(bool(self._link)),
+                ),  # or a second server would silently share the port
+                # This cannot change later, so it is the most that any bundle takes. Each checks its own.
+                ("grpc.max_receive_message_length", replica.limits.max_picture_message_bytes),
+            ],
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        wanted = _address(ports.host, ports.port)
+        wanted = address_of(ports.host, ports.port)
         try:
             if security.credentials is None:
                 port = server.add_insecure_port(wanted)
             else:
                 port = server.add_secure_port(wanted, security.credentials)
         except RuntimeError:
-            raise InputError(
-                f"Cannot listen on {wanted}: the port is already in use, or the address is not this "
-                "machine's. Choose another --port or --host."
-            ) from None
-        return server, _address(ports.host, port)
+            raise port_taken(ports.host, ports.port) from None
+        return server, address_of(ports.host, port)
 
     def _serve_metrics(self) -> str | None:
         host, port, replica = self._ports.metrics_host, self._ports.metrics_port, self._replica
         if port is None:
             return None
-
-        def is_ready() -> bool:
-            return replica.ready and time.monotonic() - self._ticked_at < STALE_SECONDS
-
-        return _address(host, serve_http(host, port, replica.metrics, is_ready).server_port)
+        return address_of(host, serve_http(host, port, replica.metrics.registry, self._is_ready).server_port)
 
     async def _watch_until_drained(self, server: grpc.aio.Server) -> None:
         replica, published = self._replica, True
+        commands = {"reload": self._reload_wanted.set, "drain": self._drain_once, "stop": self._drain}
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._ticked_at = time.monotonic()
+            while self._link and self._link.commands:
+                commands[self._link.commands.popleft()]()
             replica.tick(TICK_SECONDS)
             if replica.ready != published:
                 published = replica.ready
@@ -154,6 +175,7 @@ class Server:
         self._close_door_at = time.monotonic() + NOTICE_SECONDS
         log("draining", episodes=replica.admission.episodes, seconds=seconds)
 
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    def _drain_once(self) -> None:
+        """A worker may get one signal twice: from its supervisor, and as one of a group of processes."""
+        if not self._replica.draining:
+            self._drain()

@@ -26,14 +26,15 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
         limits = replica.bundles.current.limits
         described = description(replica.bundles.current.loaded, limits)
         own = wire.Limits(
-            max_episodes=limits.max_episodes,
-            episode_memory_bytes=max(replica.bundles.episode_budget, 0),
-            max_queue=limits.max_queue,
+            max_episodes=limits.workers * limits.max_episodes,
+            episode_memory_bytes=limits.workers * max(replica.bundles.episode_budget, 0),
+            max_queue=limits.workers * limits.max_queue,
             max_queue_seconds=limits.max_queue_seconds,
             max_message_bytes=limits.max_message_bytes,
             idle_seconds=limits.idle_seconds,
         )
         described.limits.MergeFrom(own)
+        described.workers = limits.workers
         return described.SerializeToString()
 
     async def navigate(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:

@@ -115,9 +115,10 @@ def test_gpu_tables_count_as_doubled_and_as_never_shrinking():
 
 
 def test_what_is_counted_for_the_gpu_covers_its_real_tables(bundle, monkeypatch):
-    monkeypatch.setattr(bundles, "free_gpu_bytes", lambda: 1000 * MB)
+    monkeypatch.setattr(bundles, "free_gpu_bytes", lambda _: 1000 * MB)
     ensemble = open_graphs(bundle, read_manifest(bundle).ensemble, "cpu", on_device=True)
     source = SimpleNamespace(
+        device="cpu",
         contents=lambda: Contents("id", 0),
         load=lambda: LoadedEnsemble(Contents("id", 0), "fp32", ensemble, None),
     )

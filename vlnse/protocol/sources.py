@@ -35,6 +35,9 @@ class LoadedEnsemble:
 
 
 class Source(Protocol):
+    @property
+    def device(self) -> str: ...
+
     def contents(self) -> Contents:
         """What `load` would give now."""
 

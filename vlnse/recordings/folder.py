@@ -21,10 +21,10 @@ _OUR_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}" + re.escape(SUFFIX))  # nothi
 class Folder:
     """For one thread. Several servers may share a folder, and each may then pass the limit by one file."""
 
-    def __init__(self, path: Path, max_bytes: int) -> None:
-        """Raises OSError if nothing can be created there."""
-        self._path, self._max_bytes = path, max_bytes
-        self._file_bytes = min(max_bytes // FILES, MAX_FILE_BYTES)
+    def __init__(self, path: Path, max_bytes: int, writers: int = 1) -> None:
+        """It leaves room for the open files of `writers` in all. Raises OSError if it cannot write there."""
+        self._file_bytes = min(max_bytes // max(FILES, 4 * writers), MAX_FILE_BYTES)
+        self._path, self._max_bytes = path, max_bytes - (writers - 1) * self._file_bytes
         self._file: FileIO | None = None
         path.mkdir(0o700, parents=True, exist_ok=True)
         if not os.access(path, os.R_OK | os.W_OK | os.X_OK):

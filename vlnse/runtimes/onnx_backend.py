@@ -12,6 +12,7 @@ from vlnse.base.errors import InputError
 from vlnse.ensemble.runtime import Backend, Named
 from vlnse.ensemble.spec import MemberSpec
 from vlnse.runtimes.ort import onnxruntime
+from vlnse.runtimes.shared_weights import open_on_cpu
 from vlnse.world.observation import TextBatch, arrays_of
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -34,8 +35,12 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
     use_cuda = device != "cpu" and CUDA in onnxruntime.get_available_providers() and _has_nvidia_driver()
     if use_cuda:
         onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
-    providers = [(CUDA, {"use_tf32": "0", "device_id": gpu_number(device) or 0}), CPU] if use_cuda else [CPU]
-    session = onnxruntime.InferenceSession(str(path), options, providers=providers)
+    providers = [(CUDA, {"use_tf32": "0", "device_id": gpu_number(device) or 0}), CPU]
+    session = (
+        onnxruntime.InferenceSession(str(path), options, providers)
+        if use_cuda
+        else open_on_cpu(path, options)
+    )
     session.disable_fallback()
     # CUDA is listed as available even where it cannot load, so only the session knows.
     if demands_gpu(device) and session.get_providers()[0] != CUDA:

@@ -1,0 +1,1 @@
+"""`--workers`: a supervisor, and several serving processes that listen on one port."""

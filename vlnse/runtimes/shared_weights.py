@@ -1,0 +1,73 @@
+"""One copy of the weights in memory for several processes.
+
+ONNX Runtime repacks a graph's weights for the CPU, into memory of its own. It can also save the repacked
+weights, and then maps that file in place of repacking. Processes that map one file share its pages.
+"""
+
+import fcntl
+import shutil
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from vlnse.base.errors import InputError
+from vlnse.base.files import key_of
+from vlnse.runtimes.ort import onnxruntime
+
+_folder: Path | None = None
+
+
+def share_weights(folder: Path) -> None:
+    """For entry points, before they load anything. Processes share if they name the same folder."""
+    global _folder
+    _folder = folder
+
+
+def open_on_cpu(graph: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    if _folder is None:
+        return _open(graph, options)
+    files = map(Path.stat, sorted(graph.parent.glob(f"{graph.stem}.*")))
+    own = _folder / key_of([(each.st_dev, each.st_ino, each.st_mtime_ns, each.st_size) for each in files])
+    in_use = own.with_suffix(".use").open("w")
+    try:
+        fcntl.flock(in_use, fcntl.LOCK_SH)
+        with own.with_suffix(".make").open("w") as making:
+            fcntl.flock(making, fcntl.LOCK_EX)
+            if not own.exists():
+                _repack(graph, options, own)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it has been
+        session = _open(own / graph.name, options)
+    except BaseException:
+        in_use.close()
+        raise
+    weakref.finalize(session, in_use.close)
+    return session
+
+
+def remove_unused(folder: Path) -> None:
+    for path in folder.glob("*.use"):
+        with suppress(BlockingIOError), path.open("w") as in_use:
+            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for each in (path.with_suffix(""), path.with_suffix(".draft")):
+                shutil.rmtree(each, ignore_errors=True)
+
+
+def _repack(graph: Path, options: onnxruntime.SessionOptions, out: Path) -> None:
+    needed = 2 * sum(each.stat().st_size for each in graph.parent.glob(f"{graph.stem}.*"))
+    if shutil.disk_usage(out.parent).free < needed:
+        raise InputError(
+            f"{out.parent.parent} has no room for the weights that the workers share, which take twice the "
+            "bundle's size. Point TMPDIR at another folder, or pass --no-share-weights."
+        )
+    (draft := out.with_suffix(".draft")).mkdir(exist_ok=True)
+    options.optimized_model_filepath = str(draft / graph.name)
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+    _open(graph, options)
+    options.optimized_model_filepath = ""
+    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "0")
+    draft.rename(out)
+
+
+def _open(graph: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
