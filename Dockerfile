@@ -25,11 +25,14 @@ ENV VLNSE_BUNDLE=/models/best.bundle
 ENTRYPOINT ["vlnse-server", "--host", "0.0.0.0", "--metrics-port", "9464"]
 
 FROM base AS cuda
-# These are the CUDA libraries that this ONNX Runtime was built for. The host supplies only the driver.
+# These are the CUDA libraries that this ONNX Runtime was built for. The host supplies only the driver,
+# which for CUDA 13 must be 580 or newer.
 RUN pip install "onnxruntime-gpu[cuda,cudnn]"
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-deps /wheels/*.whl
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver and nvidia-smi here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 # Not `auto`: a container that was given no GPU must fail, rather than serve slowly.
 ENTRYPOINT ["vlnse-server", "--host", "0.0.0.0", "--metrics-port", "9464", "--device", "cuda"]

@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
@@ -14,6 +15,10 @@ def show(row: Row) -> Row:
     return row
 
 
-def time_peer(command: str) -> list[Row]:
-    output = subprocess.run(shlex.split(command), stdout=subprocess.PIPE, text=True, check=True).stdout
+def time_peer(command: str, device: str = "cpu") -> list[Row]:
+    """For a GPU, the command must be a Python, its script, and the script's arguments."""
+    words = shlex.split(command)
+    if device != "cpu":
+        words[1:1] = [str(Path(__file__).with_name("peer_on_device.py")), device]
+    output = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

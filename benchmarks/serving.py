@@ -86,7 +86,7 @@ def main(
             for form, server in servers.items()
         }
         machines.append(measure_machine())
-        others = [list(map(show, time_peer(command))) for command in peer or []]
+        others = [list(map(show, time_peer(command, device))) for command in peer or []]
         if plain and {member.policy.arch for member in members} <= {"prevalent", "past-action"}:
             others.append([show(time_plain(members, scripts, batch, device)) for batch in (1, 8)])
         if others:

@@ -21,7 +21,7 @@ from vlnse.bundle.self_check import Script, play, record, step_errors
 from vlnse.protocol.torch_source import TorchSource
 from vlnse.runtimes import device_store
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.runtimes.onnx_backend import CUDA
+from vlnse.runtimes.ort import CUDA
 from vlnse_export.bundling import Options, export_members
 
 ARCHS = ["prevalent", "past-action", "envdrop", "prevalent", "oscar", "past-action"]
@@ -119,7 +119,7 @@ def test_members_of_one_shape_share_a_runtime_and_a_few_recordings(members, devi
     ]
     plain = torch_ensemble(members[::3])
     assert all(errors(ours, plain, [script]).max() < 1e-4 for script in scripts)
-    assert len(ours.runtimes[0].backend.graphs) == 2  # a start and a step
+    assert len(ours.runtimes[0].backend.starts) == len(ours.runtimes[0].backend.steps) == 1
 
 
 def test_half_precision_stays_close_and_the_server_checks_it(members, device):

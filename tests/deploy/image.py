@@ -75,7 +75,8 @@ class Image:
                 folder = self.root / self.place(rest)
                 folder.mkdir(exist_ok=True)
             elif word == "ENV":
-                self.env |= dict(pair.split("=") for pair in shlex.split(self.place(rest)))
+                pairs = shlex.split(self.place(rest))
+                self.env |= dict(pair.replace("$PATH", self.env["PATH"]).split("=") for pair in pairs)
             elif word == "RUN":
                 succeed("sh", "-c", self.place(rest), env=self.env, cwd=folder)
             elif word == "COPY" and rest.startswith("--from="):

@@ -18,6 +18,7 @@ from vlnse.bundle.encoder import SELF_CHECK, bundled_encoder, open_encoder
 from vlnse.bundle.manifest import read_manifest
 from vlnse.members.member import Member
 from vlnse.members.snapshot import save_snapshot
+from vlnse.pictures.spec import sample_views
 from vlnse.pictures.torch_encoder import TorchEncoder, load_encoder, load_processor
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse_export.bundling import Options, export_ensemble, export_members
@@ -107,3 +108,14 @@ def test_an_encoder_that_misses_its_recording_is_not_served(picture_bundle, tmp_
     np.savez(bundle / SELF_CHECK, pixels=recorded["pixels"], features=recorded["features"] + 1e-3)
     with pytest.raises(InputError, match="misses the features recorded"):
         open_encoder(bundle, manifest, "cpu")
+
+
+def test_a_gpus_fixed_batches_give_the_same_features(picture_bundle, monkeypatch):
+    ours, sizes = open_encoder(picture_bundle, read_manifest(picture_bundle), "cpu"), []
+    pixels = np.stack([ours.spec.preprocessing.prepare(view) for view in sample_views(6)])
+    expected, run = ours.encode(pixels), ours._session.run
+    ours.fixed_batch = 4
+    monkeypatch.setattr(
+        ours._session, "run", lambda _, fed: sizes.append(len(fed["pixels"])) or run(None, fed)
+    )
+    assert ours.error(pixels, expected) < 1e-4 and sizes == [4, 4]

@@ -191,7 +191,7 @@ def test_the_server_refuses_to_start_with_the_cause(server, bundle, tmp_path):
     assert "--metrics-port" in start("--metrics-port", port_of(server.metrics_address))
     assert "will not fit" in start("--memory-mb", 50)
     if server.events("ready")[0]["provider"] == "CPUExecutionProvider":
-        assert "could not load its CUDA provider" in start("--device", "cuda")
+        assert "--device cuda was asked for, but" in start("--device", "cuda")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """The device on which torch runs."""
 
+import logging
+import re
+
 import torch
 
 from vlnse.base.device_names import demands_gpu, gpu_number
@@ -7,12 +10,33 @@ from vlnse.base.errors import InputError
 
 
 def choose_device(name: str) -> torch.device:
-    if demands_gpu(name) and not torch.cuda.is_available():
-        raise InputError(f"--device {name} was asked for, but torch finds no usable GPU.")
-    if name == "cpu" or not torch.cuda.is_available():
+    """`auto` does without a GPU that is unfit, and says why. `cuda` and `cuda:N` are then refused."""
+    if name == "cpu":
         return torch.device("cpu")
-    number, count = gpu_number(name), torch.cuda.device_count()
-    if number is not None and number >= count:
-        raise InputError(f"--device {name} was asked for, but the last GPU here is cuda:{count - 1}.")
-    torch.backends.cudnn.allow_tf32 = False  # on by default, and EnvDrop's LSTM would use it
-    return torch.device("cuda", torch.cuda.current_device() if number is None else number)
+    if (number := gpu_number(name)) is None:
+        number = torch.cuda.current_device() if torch.cuda.is_available() else 0
+    if not (fault := _fault(number)):
+        torch.backends.cudnn.allow_tf32 = False  # on by default, and EnvDrop's LSTM would use it
+        return torch.device("cuda", number)
+    if demands_gpu(name):
+        raise InputError(f"--device {name} was asked for, but {fault}.")
+    if torch.cuda.is_available():  # of a driver that is too old, torch warns by itself
+        logging.getLogger(__name__).warning("Using the CPU, since %s.", fault)
+    return torch.device("cpu")
+
+
+def _fault(number: int) -> str | None:
+    if not torch.cuda.is_available():
+        built = (
+            f"CUDA {torch.version.cuda}, which the driver must support" if torch.version.cuda else "CPUs only"
+        )
+        return f"torch finds no usable GPU. It is built for {built}"
+    if number >= (count := torch.cuda.device_count()):
+        return f"the last GPU here is cuda:{count - 1}"
+    major, minor = torch.cuda.get_device_capability(number)
+    oldest = min(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))), default=0)
+    if 10 * major + minor < oldest:
+        return (
+            f"GPU {number} has compute capability {major}.{minor}, and this torch needs {oldest / 10} or more"
+        )
+    return None

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from vlnse.base.device_names import gpu_number
 from vlnse.base.devices import choose_device
+from vlnse.base.errors import InputError
 
 T = TypeVar("T")
 
@@ -24,10 +26,21 @@ class Group:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def device(self, name: str) -> torch.device:
-        if name != "cpu" and torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        return choose_device(name)
+    def device(self, name: str, may_share: bool = False) -> torch.device:
+        """A machine's processes take its GPUs in turn. To `average`, NCCL needs one for each."""
+        if name == "cpu" or not torch.cuda.is_available():
+            return choose_device(name)
+        gpus = torch.cuda.device_count() if gpu_number(name) is None else 1
+        processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if processes > gpus and not may_share:
+            raise InputError(
+                f"Each of the {processes} processes needs a GPU of its own, and --device {name} "
+                f"gives {gpus}. Lower torchrun's --nproc-per-node, or use --device cpu."
+            )
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        if (device := choose_device(name)).type == "cuda":
+            torch.cuda.set_device(device)
+        return device
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank, in every process."""
@@ -37,6 +50,7 @@ class Group:
         return values
 
     def barrier(self) -> None:
+        """Through gloo. torch's own would start NCCL wherever there is a GPU."""
         self.gather(None)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
@@ -57,7 +71,7 @@ def process_group() -> Iterator[Group]:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(hours=12))
     try:
-        yield Group(distributed.get_rank(), distributed.get_world_size())
-        distributed.barrier()  # a process that hung up first could abort one that is still writing
+        yield (group := Group(distributed.get_rank(), distributed.get_world_size()))
+        group.barrier()  # a process that hung up first could abort one that is still writing
     finally:
         distributed.destroy_process_group()

@@ -10,20 +10,26 @@ from vlnse.base.machine import usable_cores
 from vlnse.bundle.manifest import Manifest, check_unchanged
 from vlnse.bundle.self_check import TOLERANCE, worst_errors
 from vlnse.pictures.spec import EncoderSpec, Pixels, recorded_encoder
+from vlnse.runtimes.buckets import padded
 from vlnse.runtimes.onnx_backend import open_session
+from vlnse.runtimes.ort import CUDA
 
 GRAPH, SELF_CHECK = "encoder/encoder.onnx", "encoder/view.npz"
+GPU_BATCH = 4  # views. ONNX Runtime plans its cuDNN convolutions anew whenever a batch's size changes
 
 
 class OnnxEncoder:
     def __init__(self, bundle: Path, spec: EncoderSpec, device: str) -> None:
         self.spec = spec
         self._session = open_session(bundle / GRAPH, device, usable_cores())
+        self.fixed_batch = GPU_BATCH if self._session.get_providers()[0] == CUDA else None
 
     def encode(self, pixels: Pixels) -> Floats:
         """(N, height, width, 3) to (N, D)."""
-        features: Floats = self._session.run(None, {"pixels": pixels})[0]
-        return features
+        size = self.fixed_batch or len(pixels)
+        batches = (padded(pixels[first : first + size], [size]) for first in range(0, len(pixels), size))
+        features = [self._session.run(None, {"pixels": batch})[0] for batch in batches]
+        return np.concatenate(features)[: len(pixels)]
 
     def error(self, pixels: Pixels, expected: Floats) -> float:
         """To compare with TOLERANCE."""

@@ -127,7 +127,9 @@ class EnvDrop(Policy):
         packed = pack_padded_sequence(
             embedded, text.mask.sum(1).cpu(), batch_first=True, enforce_sorted=False
         )
-        outputs, (final, cells) = self.reader(packed)
+        # Under any autocast cuDNN's LSTM takes fp16, whose gradients would need loss scaling.
+        with torch.autocast(embedded.device.type, enabled=False):
+            outputs, (final, cells) = self.reader(packed)
         words, _ = pad_packed_sequence(outputs, batch_first=True)
         if self.config.subout == "max":
             summary = (words + bias_of(text.mask).unsqueeze(2)).amax(1)

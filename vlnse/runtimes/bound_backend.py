@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 from vlnse.base.arrays import Ints
 from vlnse.ensemble.runtime import Named
 from vlnse.runtimes.device_store import Tables
-from vlnse.runtimes.onnx_backend import CPU, CUDA, Graph, OnnxBackend
-from vlnse.runtimes.ort import onnxruntime
+from vlnse.runtimes.onnx_backend import Graph, OnnxBackend
+from vlnse.runtimes.ort import CPU, CUDA, onnxruntime
 
 InferenceSession: TypeAlias = onnxruntime.InferenceSession
 OrtValue: TypeAlias = onnxruntime.OrtValue
@@ -75,9 +75,9 @@ def _run(session: InferenceSession, feeds: Named, into: Sequence[OrtValue] = ())
             binding.bind_ortvalue_output(output.name, into[place])
         else:
             binding.bind_output(output.name, *device)
-    binding.synchronize_inputs()
+    # Binding waits for its own copies, and a run for its own stream. The binding's `synchronize` methods
+    # would wait for the whole device, and so for every other member's work and for starts.
     session.run_with_iobinding(binding)
-    binding.synchronize_outputs()  # each session has a stream of its own
     return list(binding.get_outputs())
 
 

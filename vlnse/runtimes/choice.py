@@ -36,7 +36,8 @@ def onnx_ensemble(
     on_device: bool = False,
 ) -> Ensemble:
     """Episodes stay with the sessions' device if that is a GPU, or if `on_device`."""
-    from vlnse.runtimes.onnx_backend import CUDA, Graph, OnnxBackend
+    from vlnse.runtimes.onnx_backend import Graph, OnnxBackend
+    from vlnse.runtimes.ort import CUDA
 
     provider = steppers[0].get_providers()[0]
     backend, graph, tables = OnnxBackend, Graph, None

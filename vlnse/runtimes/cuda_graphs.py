@@ -1,9 +1,10 @@
 """A function of tensors, captured once for each shape. A CUDA graph launches a whole step in one call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from threading import Lock
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -14,7 +15,8 @@ Function: TypeAlias = Callable[..., Sequence[Tensors]]  # takes and gives groups
 # that the others on its stream still use.
 MOST_GRAPHS = 256
 
-_LOCK = Lock()  # for all, since a process can capture only one graph at a time
+# A step and a start may run at once. Capturing takes both locks: torch allows no other launch meanwhile.
+_LOCKS = {"start": Lock(), "step": Lock()}
 
 
 class _Captured(NamedTuple):
@@ -23,12 +25,14 @@ class _Captured(NamedTuple):
 
 
 class CudaGraphs:
-    """On a CPU a launch calls the function again, on the same fixed inputs."""
+    """Of one kind of work, on a stream of its own. On a CPU, a launch just calls the function."""
 
-    def __init__(self, device: torch.device):
-        self._device = device
+    def __init__(self, device: torch.device, kind: Literal["start", "step"]):
+        self._device, self._lock = device, _LOCKS[kind]
         self._captured: dict[object, _Captured] = {}
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # also those whose capture failed
+        priority = -1 if kind == "step" else 0  # the lower goes first
+        self._stream = torch.cuda.Stream(device, priority) if device.type == "cuda" else None
         # Graphs share their working memory, which is safe because outputs are copied out at once.
         self._pool: Any = torch.cuda.graph_pool_handle() if self._stream else None
 
@@ -36,30 +40,50 @@ class CudaGraphs:
         return len(self._captured)
 
     def __call__(self, function: Function, *groups: Tensors) -> list[Tensors]:
-        key = function.__name__, *(tensor.shape for group in groups for tensor in group.values())
-        # A thread begins on GPU 0, whichever one has the weights. -1 selects none.
-        with _LOCK, torch.cuda.device(self._device if self._stream else -1):
+        key = tuple(tensor.shape for group in groups for tensor in group.values())
+        if key not in self._captured:
+            self._capture(key, function, groups)
+        with self._lock, self._on_stream():
             if captured := self._captured.get(key):
                 for fixed, group in zip(captured.inputs, groups, strict=True):
                     for name, tensor in group.items():
                         fixed[name].copy_(tensor)
-            else:
-                inputs = [{name: t.to(self._device, copy=True) for name, t in g.items()} for g in groups]
-                captured = _Captured(inputs, partial(function, *inputs))
-                if len(self) < MOST_GRAPHS:
-                    self._captured[key] = captured = _Captured(inputs, self._capture(captured.launch))
-            return [{name: tensor.clone() for name, tensor in group.items()} for group in captured.launch()]
+            results = captured.launch() if captured else function(*self._copies(groups))
+            outputs = [{name: tensor.clone() for name, tensor in group.items()} for group in results]
+        for tensor in (each for group in outputs for each in group.values() if each.is_cuda):
+            tensor.record_stream(torch.cuda.current_stream(self._device))  # the stores read it there
+        return outputs
 
-    def _capture(self, run: Callable[[], Sequence[Tensors]]) -> Callable[[], Sequence[Tensors]]:
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        """It ends by waiting on the host. If the main stream waited, steps would queue behind a start."""
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._stream.synchronize()
+
+    def _copies(self, groups: Sequence[Tensors]) -> list[Tensors]:
+        return [{name: each.to(self._device, copy=True) for name, each in own.items()} for own in groups]
+
+    def _capture(self, key: object, function: Function, groups: Sequence[Tensors]) -> None:
+        if len(self) >= MOST_GRAPHS:
+            return
+        with _LOCKS["start"], _LOCKS["step"], self._on_stream():
+            if key not in self._captured:  # another thread may have been first
+                inputs = self._copies(groups)
+                self._captured[key] = _Captured(inputs, self._record(partial(function, *inputs)))
+
+    def _record(self, run: Callable[[], Sequence[Tensors]]) -> Callable[[], Sequence[Tensors]]:
         if self._stream is None:
             return run
-        main, side = torch.cuda.current_stream(), self._stream
-        side.wait_stream(main)
-        with torch.cuda.stream(side):
-            run()  # libraries set themselves up at their first call, which cannot be captured
-        main.wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
+        run()  # libraries set themselves up at their first call, which cannot be captured
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             outputs = run()
 
         def launch() -> Sequence[Tensors]:

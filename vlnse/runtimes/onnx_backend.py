@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from vlnse.base.arrays import Floats
-from vlnse.base.device_names import demands_gpu, gpu_number
-from vlnse.base.errors import InputError
+from vlnse.base.device_names import gpu_number
 from vlnse.ensemble.runtime import Backend, Named
 from vlnse.ensemble.spec import MemberSpec
-from vlnse.runtimes.ort import onnxruntime
+from vlnse.runtimes.cuda_provider import open_on_cuda, uses_cuda
+from vlnse.runtimes.ort import CPU, onnxruntime
 from vlnse.runtimes.shared_weights import open_on_cpu
 from vlnse.world.observation import TextBatch, arrays_of
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 ENCODE_GRAPH, STEP_GRAPH, OVERFLOW_PROBE = "encode.onnx", "step.onnx", "overflow.onnx"
 THREADED_BYTES = 8_000_000  # in a smaller graph, waking a second thread costs more than it saves
 
@@ -32,22 +31,11 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
     if _overflows(path.with_name(OVERFLOW_PROBE)):
         options.add_session_config_entry("session.x64quantprecision", "1")  # the same sums, more slowly
 
-    use_cuda = device != "cpu" and CUDA in onnxruntime.get_available_providers() and _has_nvidia_driver()
-    if use_cuda:
-        onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
-    providers = [(CUDA, {"use_tf32": "0", "device_id": gpu_number(device) or 0}), CPU]
-    session = (
-        onnxruntime.InferenceSession(str(path), options, providers)
-        if use_cuda
-        else open_on_cpu(path, options)
-    )
+    if uses_cuda(device):
+        session = open_on_cuda(path, options, gpu_number(device) or 0)
+    else:
+        session = open_on_cpu(path, options)
     session.disable_fallback()
-    # CUDA is listed as available even where it cannot load, so only the session knows.
-    if demands_gpu(device) and session.get_providers()[0] != CUDA:
-        raise InputError(
-            f"--device {device} was asked for, but ONNX Runtime could not load its CUDA provider. It needs "
-            "an NVIDIA GPU and driver, and `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
-        )
     return session
 
 
@@ -59,10 +47,6 @@ def _overflows(probe: Path) -> bool:
     options.intra_op_num_threads = 1
     [shares] = onnxruntime.InferenceSession(str(probe), options, providers=[CPU]).run(None, {})
     return not np.allclose(shares, 1)
-
-
-def _has_nvidia_driver() -> bool:
-    return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))  # the second is WSL's
 
 
 class Graph:

@@ -12,7 +12,9 @@ finally:
     if not _chosen:
         del os.environ[_TELEMETRY]
 
-__all__ = ["onnxruntime", "silence_log"]
+__all__ = ["CPU", "CUDA", "onnxruntime", "silence_log"]
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def silence_log() -> None:

@@ -23,20 +23,21 @@ class StackedBackend(Backend):
 
     def __init__(self, members: Sequence[Member], device: torch.device, half: bool):
         self.spec, self.provider = members[0].spec, f"torch {device.type}, stacked"
-        self.graphs, self._device, self._half, self._count = CudaGraphs(device), device, half, len(members)
+        self._device, self._half, self._count = device, half, len(members)
+        self.starts, self.steps = CudaGraphs(device, "start"), CudaGraphs(device, "step")
         first = members[0].policy
         self._methods = _Methods(empty_policy(type(first), first.config).to("meta").eval())
         self._weights = _stack_weights([member.policy for member in members], device, half)
 
     def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
-        memory, state = self.graphs(self._start_all, _tensors(buckets.pad_text(text)))
+        memory, state = self.starts(self._start_all, _tensors(buckets.pad_text(text)))
         return self._outside(memory, len(text.slots)), self._outside(state, len(text.slots))
 
     def step(
         self, memory: Named, state: Named, seen: ObservationBatch[np.ndarray]
     ) -> tuple[Floats, Floats, Named]:
         count, width = seen.mask.shape
-        step, following = self.graphs(
+        step, following = self.steps(
             self._step_all,
             self._inside(memory),
             self._inside(state),

@@ -51,7 +51,7 @@ def search(
     demand = demand_of(len(entries), settings)
 
     with _work_folder(out, group) as home:
-        contenders = load_contenders(entries, group.device(device), memory * GB, home)
+        contenders = load_contenders(entries, group.device(device, may_share=True), memory * GB, home)
         features = open_features(
             feature_file, name=features_name, width=contenders.features.width, drop_logits=drop_logits
         )
