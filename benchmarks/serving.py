@@ -23,6 +23,7 @@ from benchmarks.rows import Row, show, time_peer
 from benchmarks.servers import RunningServer, serving
 from vlnse.base.files import parse, write_json
 from vlnse.base.precisions import Precision
+from vlnse.bundle.manifest import read_manifest
 from vlnse.bundle.self_check import Script
 from vlnse.evaluation.remote import to_client
 from vlnse.members.ensemble_file import read_ensemble_file
@@ -55,6 +56,7 @@ def main(
     ] = None,
     episodes: int = 48,
     passes: Annotated[int | None, Option(help="Over the episodes, with many clients.")] = None,
+    clients: Annotated[int | None, Option(help="Those many: 16 on a CPU, and 128 on a GPU.")] = None,
     seed: int = 0,
     peer: Annotated[list[str] | None, Option(help="A command that prints rows like ours, as JSON.")] = None,
     plain: bool = True,
@@ -73,7 +75,7 @@ def main(
     if routes:
         features = open_features(routes[2], width=members[0].features.width)
         scripts = workload.along_routes(scripts, *routes[:2], features)
-    passes = passes or PASSES[device]
+    passes, clients = passes or PASSES[device], clients or CLIENTS[device]
 
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = keep or Path(scratch)
@@ -81,10 +83,7 @@ def main(
             form: stack.enter_context(serve(members, form, device, folder)) for form in forms or FORMS[device]
         }
         machines = [measure_machine()]
-        ours = {
-            form: time_server(form, server, scripts, passes, CLIENTS[device])
-            for form, server in servers.items()
-        }
+        ours = {form: time_server(form, server, scripts, passes, clients) for form, server in servers.items()}
         machines.append(measure_machine())
         others = [list(map(show, time_peer(command, device))) for command in peer or []]
         if plain and {member.policy.arch for member in members} <= {"prevalent", "past-action"}:
@@ -92,7 +91,7 @@ def main(
         if others:
             machines.append(measure_machine())
             for form, server in servers.items():
-                ours[form] += time_server(form, server, scripts, passes, CLIENTS[device])
+                ours[form] += time_server(form, server, scripts, passes, clients)
             machines.append(measure_machine())
 
         gmac, curves = gmac_an_episode(members, scripts), {}
@@ -131,7 +130,7 @@ def main(
 
 @contextmanager
 def serve(members: Sequence[Member], form: str, device: str, folder: Path) -> Iterator[RunningServer]:
-    """Agreement is not required, since seeded members' decisions are near ties."""
+    """Agreement is not required, since seeded members' decisions are near ties. The scheme is the same."""
     precision: Precision = parse(Precision, form.removeprefix("torch-"), "--form")  # type: ignore[arg-type]
     source, flags = folder / form, ["--device", device]
     if form != precision:
@@ -142,6 +141,12 @@ def serve(members: Sequence[Member], form: str, device: str, folder: Path) -> It
         write_json(source, {"members": names})
     elif not source.exists():
         export_members(members, "sum", source, {}, Options(precision, min_agreement=0))
+    if precision == "int8":
+        provenance = read_manifest(source).provenance
+        show(
+            {"form": form}
+            | {key: provenance.get(key) for key in ("largest_error", "agreement", "shares_in_fp32")}
+        )
     began = time.perf_counter()
     with serving(source, *flags) as server:
         show({"form": form, "ready_s": time.perf_counter() - began, "idle_mb": server.memory_mb()})

@@ -114,7 +114,8 @@ def serve(
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # while it loads. Ctrl-C reaches the supervisor too
     if cores := share.cores if share else threads:
         limit_cores(cores)
-    limit_heaps()
+    if any((each / "encoder").exists() for each in bundle or []):  # its requests are photos
+        limit_heaps()
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON

@@ -1,10 +1,13 @@
 import json
+import platform
 import shutil
 import subprocess
 import sys
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -16,6 +19,7 @@ from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import read_manifest, write_manifest
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import load_self_check, play, save_self_check, worst_errors
+from vlnse.runtimes import convolutions, shared_weights
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse_export import bundling
 
@@ -123,3 +127,17 @@ def test_a_correct_member_whose_rounding_builds_up_is_exported(tmp_path):
     ours, scripts = load_bundle(tmp_path / "bundle").ensemble, varied_scripts(export.ensemble)
     running_free = [list(chain(*play(each, scripts))) for each in (ours, torch_ensemble([member]))]
     assert export.provenance["largest_error"] < 1e-4 < worst_errors(*running_free)[0]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="convolutions are for x86")
+@pytest.mark.parametrize("arch", ["oscar", "hamt"])
+def test_large_layers_run_as_convolutions_and_keep_no_file_mapped(arch, tmp_path, monkeypatch):
+    """Export compares them with torch. HAMT's history has no rows at a first step."""
+    monkeypatch.setattr(shared_weights, "CACHED_BYTES", 0)
+    monkeypatch.setattr(convolutions, "LEAST_WEIGHTS", 0)
+    bundling.export_members([make_member(arch)], "sum", bundle := tmp_path / "bundle", {})
+    rewritten = onnx.load_from_string(convolutions.with_convolutions(bundle / "member-0/step.onnx"))
+    kinds = [node.op_type for node in rewritten.graph.node]
+    assert kinds.count("Conv") >= 10 > kinds.count("Gemm")
+    loaded = load_bundle(bundle)
+    assert str(loaded.path) not in Path("/proc/self/maps").read_text()

@@ -66,7 +66,11 @@ def reuse_freed_memory(megabytes: int = 64) -> None:
 
 
 def limit_heaps() -> None:
-    """For entry points. glibc gives each thread a heap, and each heap keeps its own peak for reuse."""
+    """For entry points. glibc gives each thread a heap, and each heap keeps its own peak for reuse.
+
+    It is only worth it where threads handle large requests. Members that share a heap wait for its lock,
+    which makes an int8 step nearly half as long again.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         arena_max = -8
         mallopt(arena_max, max(1, usable_cores() // 4))

@@ -28,6 +28,8 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
     options.enable_cpu_mem_arena = False  # the arena would keep the largest batch's memory for ever
     options.enable_mem_pattern = False  # it would keep a plan for every shape that it has seen
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle pools would fight for cores
+    if path.name in (ENCODE_GRAPH, STEP_GRAPH):  # see convolutions.py. Its default of 128 suits pictures
+        options.add_session_config_entry("mlas.nchwc_pointwise_conv_max_input_channel_batch", "768")
     if _overflows(path.with_name(OVERFLOW_PROBE)):
         options.add_session_config_entry("session.x64quantprecision", "1")  # the same sums, more slowly
 

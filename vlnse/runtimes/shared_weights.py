@@ -5,6 +5,7 @@ weights, and then maps that file in place of repacking. Processes that map one f
 """
 
 import fcntl
+import platform
 import shutil
 import weakref
 from contextlib import suppress
@@ -12,7 +13,9 @@ from pathlib import Path
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import key_of
-from vlnse.runtimes.ort import onnxruntime
+from vlnse.runtimes.ort import CPU, onnxruntime
+
+CACHED_BYTES = 8_000_000  # of weights. Fewer stay in the cache, so convolutions would gain nothing
 
 _folder: Path | None = None
 
@@ -70,4 +73,14 @@ def _repack(graph: Path, options: onnxruntime.SessionOptions, out: Path) -> None
 
 
 def _open(graph: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
-    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    model, matrices = None, graph.with_suffix(".weights")
+    if platform.machine() == "x86_64" and matrices.exists() and matrices.stat().st_size > CACHED_BYTES:
+        from vlnse.runtimes.convolutions import with_convolutions  # onnx is slow to import
+
+        model = with_convolutions(graph)
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(graph.parent)
+    )
+    session = onnxruntime.InferenceSession(model or str(graph), options, providers=[CPU])
+    session._model_bytes = None  # or it would keep a second copy of the embeddings
+    return session
