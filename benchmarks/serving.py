@@ -33,7 +33,7 @@ from vlnse.members.snapshot import SUFFIX, save_snapshot
 from vlnse.world.features import open_features
 from vlnse_export.bundling import Options, export_members
 
-CLIENTS = {"cpu": 16, "cuda": 128}
+CLIENTS = {"cpu": 32, "cuda": 128}
 PASSES = {
     "cpu": 3,
     "cuda": 100,
@@ -56,7 +56,7 @@ def main(
     ] = None,
     episodes: int = 48,
     passes: Annotated[int | None, Option(help="Over the episodes, with many clients.")] = None,
-    clients: Annotated[int | None, Option(help="Those many: 16 on a CPU, and 128 on a GPU.")] = None,
+    clients: Annotated[int | None, Option(help="Those many: 32 on a CPU, and 128 on a GPU.")] = None,
     seed: int = 0,
     peer: Annotated[list[str] | None, Option(help="A command that prints rows like ours, as JSON.")] = None,
     plain: bool = True,

@@ -11,6 +11,8 @@ batch, and a batch runs as parts, one for each member. The rules are:
 4. A batch takes jobs until, at the speed lately measured, a part of it will take PART_SECONDS.
 5. Every batch reads all the weights, so a small batch of steps waits for the running one to end, and then
    briefly for the episodes that were just answered and are expected to come straight back.
+6. While a full batch of starts waits, and only such episodes are stepping, starts get all the cores beside the
+   steps. That fills the moments in which steps gather, and makes their batches larger.
 """
 
 from collections import OrderedDict, deque
@@ -209,7 +211,7 @@ class Policy:
         queue = min(waiting, key=lambda each: each.served_seconds)
         self._least_served_seconds = queue.served_seconds
         busy = self._busy_cores(steps=False)
-        if gathering or self._busy_cores(steps=True):
+        if (gathering or self._busy_cores(steps=True)) and not self._starts_hold_up_simulators(queue):
             return None if busy or now < self._rest_until else queue
         following = queue.batch or queue.first
         workload = following.workload
@@ -219,3 +221,12 @@ class Policy:
         if workload.kind == "decode" and pixels and pixels + following.size > workload.max_size:
             return None
         return queue
+
+    def _starts_hold_up_simulators(self, queue: Queue) -> bool:
+        workload, begun = (queue.batch or queue.first).workload, queue.batch.size if queue.batch else 0
+        steps = (part.batch for part in self.running if part.batch.workload.kind == "step")
+        return (
+            workload.kind == "start"
+            and begun + queue.size >= workload.batch_size
+            and all(job.returns for batch in steps for job in batch.jobs)
+        )

@@ -197,6 +197,18 @@ def test_a_full_batch_takes_a_free_core_at_once_and_a_small_one_gathers():
     assert len(drain(policy, 0.04)) == 1
 
 
+@pytest.mark.parametrize(
+    ("returns", "tokens", "parts"), [(True, 10, 2), (True, 9, 1), (False, 10, 1)], ids=["all", "few", "robot"]
+)
+def test_a_backlog_of_starts_gets_all_cores_beside_simulators_but_not_beside_a_robot(returns, tokens, parts):
+    policy, steps = Policy(2), quick("step", parts=2)
+    policy.add(Job(steps, "simulator", 1, returns=True))
+    policy.add(Job(steps, "other", 1, returns=returns))
+    assert len(drain(policy)) == 2
+    policy.add(Job(quick("start", parts=4), "new", tokens))
+    assert len(drain(policy)) == parts
+
+
 def test_hung_means_that_nothing_ends_or_that_one_part_never_does():
     policy = Policy(2)
     assert not policy.is_hung(100, hang_seconds=1)
