@@ -11,8 +11,8 @@ batch, and a batch runs as parts, one for each member. The rules are:
 4. A batch takes jobs until, at the speed lately measured, a part of it will take PART_SECONDS.
 5. Every batch reads all the weights, so a small batch of steps waits for the running one to end, and then
    briefly for the episodes that were just answered and are expected to come straight back.
-6. While a full batch of starts waits, and only such episodes are stepping, starts get all the cores beside the
-   steps. That fills the moments in which steps gather, and makes their batches larger.
+6. While a full batch of starts waits, and only such episodes are stepping, starts get all the cores beside
+   the steps. That fills the moments in which steps gather, and makes their batches larger.
 """
 
 from collections import OrderedDict, deque
