@@ -13,6 +13,7 @@ from pathlib import Path
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import key_of
+from vlnse.base.machine import return_freed_memory
 from vlnse.runtimes.ort import CPU, onnxruntime
 
 CACHED_BYTES = 8_000_000  # of weights. Fewer stay in the cache, so convolutions would gain nothing
@@ -83,4 +84,7 @@ def _open(graph: Path, options: onnxruntime.SessionOptions) -> onnxruntime.Infer
     )
     session = onnxruntime.InferenceSession(model or str(graph), options, providers=[CPU])
     session._model_bytes = None  # or it would keep a second copy of the embeddings
+    if model:
+        del model
+        return_freed_memory()  # convolutions' weights are copied once on their way in
     return session
