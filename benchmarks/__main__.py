@@ -14,11 +14,12 @@ from benchmarks import (
     shapes,
     site,
     training,
+    workers,
 )
 from vlnse.base.terminal import new_app, run
 
 app = new_app(__doc__)
-for module in (serving, shapes, map_growth, commands, overhead, pictures, recording, site, training):
+for module in (serving, shapes, map_growth, commands, overhead, pictures, recording, site, training, workers):
     app.command(module.__name__.removeprefix("benchmarks."))(module.main)
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(search.app, name="search")

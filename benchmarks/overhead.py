@@ -25,7 +25,7 @@ def time_ours(address: str, clients: int, seconds: float, steps: int) -> dict[st
     return {"clients": clients, "steps_per_s": report["steps_per_s"], "step_ms_p50": report["step_ms"]["p50"]}
 
 
-def main(peer: str | None = None, seconds: float = 6, rounds: int = 2) -> None:
+def main(peer: str | None = None, seconds: float = 6, rounds: int = 2, workers: int = 2) -> None:
     """The server's own cost, with a model that costs almost nothing."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -39,6 +39,15 @@ def main(peer: str | None = None, seconds: float = 6, rounds: int = 2) -> None:
                             (f"episodes_of_{steps}", time_ours(server.address, clients, seconds, steps))
                         )
                         note(str(rows[-1]))
+            with serving(bundle, "--workers", workers) as server:
+                for clients in CLIENTS:
+                    rows.append(
+                        (
+                            f"episodes_of_7_on_{workers}_workers",
+                            time_ours(server.address, clients, seconds, 7),
+                        )
+                    )
+                    note(str(rows[-1]))
             for row in time_peer(peer) if peer else []:
                 rows.append(("peer", row))
                 note(str(rows[-1]))

@@ -1,4 +1,4 @@
-"""Settings for a process that does little but pass messages: the load tester's, and the server's.
+"""Settings for a process that does little but pass messages: the server, the load tester and `eval --server`.
 
 The clients never apply them, since a robot's process is its own.
 """

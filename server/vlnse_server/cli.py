@@ -112,6 +112,8 @@ def serve(
     share = Share(**json.loads(os.environ.pop(VARIABLE))) if VARIABLE in os.environ else None
     if share:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # while it loads. Ctrl-C reaches the supervisor too
+        if share.cpus:
+            os.sched_setaffinity(0, share.cpus)
     if cores := share.cores if share else threads:
         limit_cores(cores)
     if any((each / "encoder").exists() for each in bundle or []):  # its requests are photos

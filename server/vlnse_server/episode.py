@@ -50,6 +50,7 @@ class Episode:
         self._reservation = Reservation(
             host, tokens * bundle.seconds_per_token, start.HasField("replay"), gpu, bundle.tables
         )
+        self._is_expected = False  # whether a batch may be waiting for its next step
         # After the last step, and before it, since it may be taken back.
         self._states: list[tuple[EpisodeState, Footprint]] = []
 
@@ -63,6 +64,8 @@ class Episode:
                 await self._stream.write(answered(await self._answer_next()), self._limits.idle_seconds)
         finally:
             self._states.clear()  # a traceback may keep this object for a while
+            if self._is_expected:
+                self._replica.scheduler.expect_one_fewer()
             self._bundle.episodes -= 1
             self._replica.admission.release(self._reservation)
 
@@ -121,6 +124,7 @@ class Episode:
         space = advance(before.space, seen)
         job = Job(bundle.steps, self, 1 + space.nodes // NODES_PER_STEP, returns=prompt)
         outcome, timing = await replica.scheduler.run(job, bundle.step_work, (before, space))
+        self._is_expected = prompt
 
         fill_decision(decision, outcome, self._started)
         decision.tag = tag

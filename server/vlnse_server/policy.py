@@ -6,7 +6,7 @@ batch, and a batch runs as parts, one for each member. The rules are:
 1. Steps never wait for other kinds of work. They get all the cores, even those on which a part of another
    kind is still running. The operating system shares such a core until that part ends.
 2. Starts and pictures get all the cores while there are no steps. Beside steps they run one part at a time,
-   with a bounded rest after each. Of their kinds, the one that has had the least time goes next.
+   with a bounded rest after each. Their kinds get equal time.
 3. Within a kind, owners take turns, a job each.
 4. A batch takes jobs until, at the speed lately measured, a part of it will take PART_SECONDS.
 5. Every batch reads all the weights, so a small batch of steps waits for the running one to end, and then
@@ -25,8 +25,10 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 PART_SECONDS = 0.2  # long enough for reading a full-size member's weights to be a small share of it
 GATHER_SHARE = 0.25  # of the last batch's time, for rule 5
-SHORTEST_GATHER, LONGEST_GATHER = 0.002, 0.015  # seconds
+QUICK_GATHER_SHARE = 2  # for a small model, whose time goes on the batch's own cost, and on the messages
+QUICK_GATHER, LONGEST_GATHER = 0.004, 0.015  # seconds: the most for a small model, and for any
 REST_FACTOR, LONGEST_REST = 4, 0.3  # for rule 2: times the part's own time, and seconds
+HARMLESS_SECONDS = 0.01  # a part this short holds no step up, so its batch's next follows without a rest
 STUCK_PATIENCE = 4  # one part may take this many times as long as a standstill, if others go on ending
 
 
@@ -147,6 +149,10 @@ class Policy:
         self.queues[job.workload.kind].add(job)
         self._returning -= job.workload.kind == "step"
 
+    def expect_one_fewer(self) -> None:
+        """An episode whose last job `returns` has ended instead."""
+        self._returning -= 1
+
     def withdraw(self, job: Job) -> None:
         self.queues[job.workload.kind].remove(job)
 
@@ -169,14 +175,15 @@ class Policy:
         workload.measure(batch.size, now - part.began)
         self.queues[workload.kind].served_seconds += now - part.began
         batch.parts_ended += 1
-        if workload.kind != "step":
+        is_last = batch.parts_ended == workload.parts
+        if workload.kind != "step" and (is_last or now - part.began > HARMLESS_SECONDS):
             self._rest_until = now + min(REST_FACTOR * (now - part.began), LONGEST_REST)
-        returning = sum(job.returns for job in batch.jobs) if batch.parts_ended == workload.parts else 0
+        returning = sum(job.returns for job in batch.jobs) if is_last else 0
         if returning:
-            seconds = min(GATHER_SHARE * (now - batch.began), LONGEST_GATHER)
-            if seconds >= SHORTEST_GATHER:
-                self._returning = returning + (max(self._returning, 0) if now < self.gather_until else 0)
-                self.gather_until = now + seconds
+            took = now - batch.began
+            seconds = max(GATHER_SHARE * took, min(QUICK_GATHER_SHARE * took, QUICK_GATHER))
+            self._returning = returning + (max(self._returning, 0) if now < self.gather_until else 0)
+            self.gather_until = now + min(seconds, LONGEST_GATHER)
 
     def is_hung(self, passed_seconds: float, hang_seconds: float) -> bool:
         """Whether parts are running and none ends. However long the queues are, that is no hang."""

@@ -64,15 +64,18 @@ class Scheduler:
         job.payload = _Order(make_work, item, answer, time.monotonic())
         with self._lock:
             self._policy.add(job)
-        if not self._dispatch_due:  # after the other requests that have already arrived
-            self._dispatch_due = True
-            loop.call_soon(self._dispatch)
+        self._dispatch_soon()
         try:
             return await answer
         except BaseException:
             with self._lock:
                 self._policy.withdraw(job)
             raise
+
+    def expect_one_fewer(self) -> None:
+        with self._lock:
+            self._policy.expect_one_fewer()
+        self._dispatch_soon()
 
     def picture_work(self) -> tuple[int, int]:
         """The pixels that are being decoded, and the views that are being encoded."""
@@ -92,6 +95,12 @@ class Scheduler:
                 jobs += [job for own in queue.turns.values() for job in own]
         for job in jobs:
             _fail(job, Refused("hung", HUNG))
+
+    def _dispatch_soon(self) -> None:
+        """After the other requests that have already arrived."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False

@@ -147,7 +147,7 @@ def test_a_token_crosses_a_proxy_only_inside_tls(monkeypatch, settings, direct):
     """No channel is opened."""
     for name in ("insecure_channel", "secure_channel"):
         monkeypatch.setattr(grpc, name, lambda *arguments: arguments[-1])
-    options = Client("robot.invalid:1", **settings)._channel(grpc, "robot.invalid:1")
+    options = Client("robot.invalid:1", **settings)._channel("robot.invalid:1")
     assert (set(NO_PROXY) <= set(options)) == direct
 
 

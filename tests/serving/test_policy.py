@@ -223,3 +223,15 @@ def test_hung_means_that_nothing_ends_or_that_one_part_never_does():
     assert verdicts == [False, False, False, True]
     policy.end(stuck, 0.0)
     assert not policy.is_hung(0.9, hang_seconds=1)
+
+
+def test_a_batch_does_not_wait_for_an_episode_that_has_ended():
+    policy, steps = Policy(1), Workload("step", 1, 1, 32, recent_seconds=0.001, recent_size=1)
+    for owner in "ab":
+        policy.add(Job(steps, owner, 1, returns=True))
+    [part] = drain(policy, 0.0)
+    policy.end(part, 0.001)
+    policy.add(Job(steps, "a", 1, returns=True))
+    assert not drain(policy, 0.0011)
+    policy.expect_one_fewer()
+    assert len(drain(policy, 0.0012)) == 1

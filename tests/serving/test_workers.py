@@ -159,11 +159,15 @@ def test_workers_that_cannot_start_say_why_once(bundle):
 
 def test_cores_and_gpus_are_divided(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
-    shares = divide(3, 8, gpus_for("auto"), None)
+    shares = divide(3, 8, list(range(2, 10)), gpus_for("auto"), None)
     assert [(each.cores, each.gpu, each.gpu_sharers) for each in shares] == [
         (3, "3", 2),
         (3, "5", 1),
         (2, "3", 2),
     ]
     assert gpus_for("cuda:1") == gpus_for("cpu") == []
-    assert [(each.cores, each.gpu_sharers) for each in divide(3, 2, [], None)] == [(1, 3)] * 3
+    assert [each.cpus for each in shares] == [[2, 3, 4], [5, 6, 7], [8, 9]]
+    for cores, cpus in ((2, [0, 1]), (3, [0, 1, 2, 3])):  # too few cores, and a container's quota
+        assert [(each.cores, each.cpus, each.gpu_sharers) for each in divide(3, cores, cpus, [], None)] == [
+            (1, [], 3)
+        ] * 3

@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from functools import partial
 
+import uvloop
+
 import vlnse_client
 from vlnse.base.errors import InputError
 from vlnse.base.files import parse
@@ -88,7 +90,7 @@ class RemoteEnsemble:
                 except ExceptionGroup as failures:
                     raise failures.exceptions[0] from None
 
-        asyncio.run(fleet())
+        uvloop.run(fleet())
         return Evaluation(split, world.walks, truncated, len(unfamiliar), confidences)
 
 

@@ -44,7 +44,7 @@ class SentPicture:
 
 
 def has_pictures(seen: wire.Observation) -> bool:
-    return bool(seen.panorama_picture) or any(candidate.picture for candidate in seen.candidates)
+    return bool(seen.panorama_picture) or any(each.picture for each in seen.candidates[:])
 
 
 class Pictures:

@@ -159,7 +159,7 @@ def _read_panorama(data: bytes, loaded: LoadedEnsemble) -> Floats | None:
 
 def _is_plainly_sound(views: Floats, loaded: LoadedEnsemble) -> bool:
     """One quick pass that clears usual steps: all the views together are no larger than one may be."""
-    return bool(np.einsum("nd,nd->", views, views) <= loaded.sound_sum_of_squares)  # NaN is not
+    return bool(np.vdot(views, views) <= loaded.sound_sum_of_squares)  # NaN is not
 
 
 def _check_scale(views: Floats, loaded: LoadedEnsemble) -> None:

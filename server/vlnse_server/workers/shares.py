@@ -9,7 +9,7 @@ from vlnse_server.limits import Limits
 from vlnse_server.memory import visible_gpus
 
 VARIABLE = "_VLNSE_WORKER"  # holds a worker's Share as JSON
-SUPERVISOR_MB = 64
+SUPERVISOR_MB = 96
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Share:
     index: int
     workers: int
     cores: int
+    cpus: list[int]  # to which it keeps; none, if the server does not have the machine's cores to itself
     gpu: str | None  # for CUDA_VISIBLE_DEVICES
     gpu_sharers: int  # the workers on its GPU, itself included
     weights: str | None  # the folder through which the workers share the weights' memory
@@ -42,12 +43,19 @@ def gpus_for(device: str) -> list[str]:
     return visible_gpus()
 
 
-def divide(workers: int, cores: int, gpus: list[str], weights: os.PathLike[str] | None) -> list[Share]:
+def divide(
+    workers: int, cores: int, cpus: list[int], gpus: list[str], weights: os.PathLike[str] | None
+) -> list[Share]:
+    """`cores` may be fewer than the `cpus` that it may run on, by a container's quota or --threads."""
+    edges = [-(-index * cores // workers) for index in range(workers + 1)]
+    # Python's threads pass their lock back and forth, which costs more from one core to another.
+    is_pinned = workers <= cores == len(cpus)
     return [
         Share(
             index,
             workers,
-            cores=max(1, len(range(index, cores, workers))),
+            cores=max(1, edges[index + 1] - edges[index]),
+            cpus=cpus[edges[index] : edges[index + 1]] if is_pinned else [],
             gpu=gpus[index % len(gpus)] if gpus else None,
             gpu_sharers=len(range(index % len(gpus), workers, len(gpus))) if gpus else workers,
             weights=os.fspath(weights) if weights else None,

@@ -1,6 +1,7 @@
 """Starts the workers, passes signals on to them, replaces any that dies, and serves their metrics."""
 
 import logging
+import os
 import signal
 import tempfile
 import time
@@ -36,7 +37,9 @@ def supervise(
 ) -> None:
     with ExitStack() as stack:
         weights = Path(stack.enter_context(_weights_folder())) if shares_weights else None
-        supervisor = Supervisor(divide(count, usable_cores(), gpus, weights), limits, reload)
+        supervisor = Supervisor(
+            divide(count, usable_cores(), sorted(os.sched_getaffinity(0)), gpus, weights), limits, reload
+        )
         stack.callback(supervisor.kill)
         if supervisor.wait_for("bundle"):
             port, lock = claim(ports)
@@ -65,7 +68,7 @@ class Supervisor:
         self._gone: totals.Snapshot = []  # what those had counted
         self._changing = Lock()  # so that a scrape counts a worker once, as there or as gone
         self._workers = [Worker(share) for share in shares]
-        self._due: dict[Share, float] = {}  # replacements, and when to start them
+        self._due: list[tuple[float, Share]] = []  # when to start each replacement
         self._stop_at: float | None = None  # once it drains
 
     def wait_for(self, key: str) -> bool:
@@ -167,12 +170,12 @@ class Supervisor:
         self._restarts.inc()
         status = worker.process.returncode
         log("worker_lost", logging.ERROR, worker=worker.share.index, status=status, reason=worker.error)
-        self._due[worker.share] = time.monotonic() + (0 if worker.has_served else RETRY_SECONDS)
+        self._due.append((time.monotonic() + (0 if worker.has_served else RETRY_SECONDS), worker.share))
 
     def _start_replacements(self) -> None:
-        for share, due in list(self._due.items()):
+        for due, share in self._due.copy():
             if self._stop_at is None and time.monotonic() >= due:
-                del self._due[share]
+                self._due.remove((due, share))
                 self._workers.append(Worker(share))
 
 

@@ -26,7 +26,7 @@ def command(
         Path | None, Option(help="Write each episode's metrics and last confidence here, as JSON Lines.")
     ] = None,
     no_revisit: Annotated[bool, Option("--no-revisit", help="Never move to a visited viewpoint.")] = False,
-    concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 32,
+    concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 64,
     features_name: FeaturesName = None,
     language: Language = None,
     device: Device = "auto",
@@ -56,7 +56,9 @@ def command(
 
     if server is not None:
         from vlnse.evaluation.remote import RemoteEnsemble
+        from vlnse_client.tuning import tune_for_messages
 
+        tune_for_messages()
         remote = RemoteEnsemble(server)
         wanted, walk = remote.features, partial(remote.evaluate, concurrency=concurrency)
     else:
