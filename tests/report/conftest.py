@@ -14,10 +14,9 @@ from vlnse.members.snapshot import save_snapshot
 from vlnse.report.page import write_report
 from vlnse.report.study import Options, study
 from vlnse.report.subject import load_subject
-from vlnse.search import findings
 from vlnse.search.run import search
 from vlnse.search.sources import find_contenders
-from vlnse.search.strategy import Settings, ranked
+from vlnse.search.strategy import Settings
 from vlnse.world.features import open_features
 from vlnse.world.splits import halves, load_split
 from vlnse.world.text import tokenizer_from_texts
@@ -39,14 +38,8 @@ def made(world, trained_run, tmp_path_factory):
     for member in load_members(find_contenders([trained_run])):
         history = member.history.model_copy(update={"selected_on": first.scans})
         save_snapshot(folder / "run" / f"<i>{member.name}.safetensors", replace(member, history=history))
-    with (
-        pytest.MonkeyPatch.context() as patch
-    ):  # a report needs several members, whether or not they win here
-        patch.setattr(findings, "ranked", lambda *each: sorted(ranked(*each), key=len, reverse=True))
-        best = folder / "best.json"
-        found = search(
-            [folder / "run"], first, world.features, best, Settings(size=3), Group(), holdout=second
-        )
+    best, settings = folder / "best.json", Settings(size=3, min_size=3)  # a report needs several members
+    found = search([folder / "run"], first, world.features, best, settings, Group(), holdout=second)
 
     inputs = ["--data", world.data, "--features", world.features, "--split", folder / "other.json"]
     options = [

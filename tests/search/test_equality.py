@@ -56,6 +56,7 @@ def check_against_plain(findings, members, split, features, chosen):
         exhaustive=st.booleans(),
         metric=st.sampled_from(["sr", "spl"]),
         vote=st.sampled_from(["sum", "mean-probability"]),
+        rule=st.sampled_from(["steady", "paper"]),
     ),
     cramped=st.booleans(),
 )

@@ -71,7 +71,7 @@ def find_ensemble(
     device: str = "auto",
     **settings: Any,
 ) -> dict[str, Any]:
-    """As `vlnse search --json`. `settings` are beam, size, min_size, exhaustive, metric and vote.
+    """As `vlnse search --json`. `settings` are beam, size, min_size, exhaustive, metric, rule and vote.
 
     `holdout` is a split to report on, or True to choose on half of `split` and report on the other half.
     """

@@ -13,6 +13,7 @@ from vlnse.search.comparison import ONLY_ROUTES, Interval, paired_gain, routes_a
 from vlnse.search.contenders import Contenders
 from vlnse.search.evaluator import SharedEvaluator
 from vlnse.search.results import (
+    Averaged,
     BestOfSize,
     Contender,
     Provenance,
@@ -23,7 +24,7 @@ from vlnse.search.results import (
     by_periods,
     table_path,
 )
-from vlnse.search.strategy import Metrics, Settings, ranked
+from vlnse.search.strategy import Metrics, Settings, best_by_size, choose
 from vlnse.search.walking import Team
 from vlnse.world.metrics import Scores, summarise
 
@@ -40,19 +41,13 @@ class Findings:
         write_ensemble_file(out, self.file)
 
 
-def best_by_size(tried: Mapping[Team, Metrics], settings: Settings) -> list[Team]:
-    best: dict[int, Team] = {}
-    for team in ranked(tried, tried, settings.metric):
-        best.setdefault(len(team), team)
-    return sorted(best.values(), key=len)
-
-
 def gather_findings(
     contenders: Contenders,
     tried: Mapping[Team, Metrics],
     settings: Settings,
     selection: SharedEvaluator,
     holdout: SharedEvaluator | None,
+    average: Averaged | None,
     work: Work,
     key: str,
     out: Path,
@@ -60,7 +55,7 @@ def gather_findings(
 ) -> Findings:
     """`chosen_before` holds the buildings of earlier searches whose results were among the contenders."""
     sizes = best_by_size(tried, settings)
-    single, chosen = sizes[0], ranked(sizes[settings.min_size - 1 :], tried, settings.metric)[0]
+    single, chosen = sizes[0], choose(tried, settings)
 
     @cache
     def scores(on: SharedEvaluator, team: Team) -> list[Scores]:
@@ -127,6 +122,7 @@ def gather_findings(
         single_name=contenders.names[single[0]],
         selection=side(selection),
         holdout=side(holdout) if holdout else None,
+        average=average,
         work=work,
         table=table_path(out).name,
         table_key=key,

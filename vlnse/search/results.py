@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from math import comb
 from pathlib import Path
+from typing import Any
+
+from pydantic import model_validator
 
 from vlnse.base.files import Record, check_version, parse, read_json
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
@@ -10,7 +13,7 @@ from vlnse.search.comparison import Interval
 from vlnse.search.strategy import Metrics, Settings, ranked
 from vlnse.search.walking import Team
 
-VERSION = 1
+VERSION = 2
 
 
 class Side(Record):
@@ -37,10 +40,30 @@ class Work(Record):
     seconds: float
 
 
-class Provenance(Record):
+class Averaged(Record):
+    """One model with the mean of the chosen members' weights, on the split that is reported last."""
+
+    split: str
+    metrics: Metrics
+    gain: dict[str, Interval]  # over the ensemble
+    as_good: bool  # it is behind the ensemble by less than the noise, or ahead
+
+
+class _Versioned(Record):
     version: int = VERSION
-    vlnse: str
     settings: Settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, value: Any) -> Any:
+        """It had only the paper's rule."""
+        if isinstance(value, dict) and value.get("version") == 1 and isinstance(value.get("settings"), dict):
+            return value | {"settings": {"rule": "paper"} | value["settings"]}
+        return value
+
+
+class Provenance(_Versioned):
+    vlnse: str
     features_digest: str
     candidates: int
     names: list[str]  # of the members
@@ -49,6 +72,7 @@ class Provenance(Record):
     single_name: str
     selection: Side
     holdout: Side | None
+    average: Averaged | None = None
     work: Work
     table: str  # the name of a file beside this one
     table_key: str
@@ -80,12 +104,10 @@ class BestOfPeriods(Tried):
     gain: dict[str, Interval]
 
 
-class Table(Record):
-    version: int = VERSION
+class Table(_Versioned):
     key: str  # of the members, features, episodes and settings
     split: str
     holdout_split: str | None
-    settings: Settings
     candidates: list[Contender]
     by_size: list[BestOfSize]
     by_periods: list[BestOfPeriods]
@@ -133,7 +155,7 @@ def by_periods(
                 (Path(candidates[place].entry.path).parent, (periods[place] - 1) // merged), place
             )
         kept = set(best.values())
-        teams = ranked(filter(kept.issuperset, tried), tried, settings.metric)
+        teams = ranked(filter(kept.issuperset, tried), tried, settings.metric, settings.rule)
         rows[count] = BestOfPeriods(
             members=teams[0],
             metrics=tried[teams[0]],

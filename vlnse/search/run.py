@@ -15,13 +15,15 @@ from vlnse.base.files import check_output, holds_keys, key_of
 from vlnse.base.locks import InUse, locked, naming_full_disk
 from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.search.average import try_average
 from vlnse.search.budget import GB, Demand
+from vlnse.search.contender import ContenderBackend
 from vlnse.search.contenders import load_contenders
 from vlnse.search.evaluator import SharedEvaluator
-from vlnse.search.findings import Findings, best_by_size, gather_findings
+from vlnse.search.findings import Findings, gather_findings
 from vlnse.search.results import VERSION, Work, table_path
 from vlnse.search.sources import earlier_choices, find_contenders
-from vlnse.search.strategy import Settings, demand_of, explore
+from vlnse.search.strategy import Settings, best_by_size, choose, demand_of, explore
 from vlnse.world.features import check_features, open_features
 from vlnse.world.splits import Split
 
@@ -65,21 +67,36 @@ def search(
         if (home / key).exists() and group.is_main:
             note(f"Resuming from {home}")
 
-        evaluator = partial(
-            SharedEvaluator, contenders.backends, budget=memory * GB, folder=home / key, group=group
-        )
-        selection = evaluator(split, features, settings.vote, demand=demand)
+        def evaluator(
+            backends: Sequence[ContenderBackend], on: Split, demand: Demand, folder: str = ""
+        ) -> SharedEvaluator:
+            saved = home / key / folder
+            return SharedEvaluator(
+                backends,
+                on,
+                features,
+                settings.vote,
+                budget=memory * GB,
+                demand=demand,
+                folder=saved,
+                group=group,
+            )
+
+        selection = evaluator(contenders.backends, split, demand)
         few = Demand(ensembles=demand.size, kept=0, size=demand.size)
-        reporting = evaluator(holdout, features, settings.vote, demand=few) if holdout else None
+        reporting = evaluator(contenders.backends, holdout, few) if holdout else None
         tried = explore(len(entries), settings, selection.metrics)
         if reporting:
             reporting.metrics(
                 best_by_size(tried, settings), f"Reporting on {reporting.split.name}", last=True
             )
+        last, chosen = reporting or selection, choose(tried, settings)
+        alone = partial(evaluator, on=last.split, demand=Demand(1, 0, 1), folder="average")
+        averaged = try_average(contenders, chosen, last, alone, settings.metric, home)
 
         work = Work(ensembles=len(tried), seconds=time.monotonic() - started, **selection.work)
         findings = gather_findings(
-            contenders, tried, settings, selection, reporting, work, key, out, chosen_before
+            contenders, tried, settings, selection, reporting, averaged, work, key, out, chosen_before
         )
         if group.is_main:
             contenders.check_unchanged(findings.team)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations
-from math import comb
+from math import comb, sqrt
 from typing import Literal, TypeAlias
 
 from pydantic import PositiveInt
@@ -15,6 +15,7 @@ from vlnse.search.walking import Team
 
 Metrics: TypeAlias = dict[str, int | float]  # so that the count of episodes stays whole in JSON
 Metric: TypeAlias = Literal["sr", "spl"]
+Rule: TypeAlias = Literal["steady", "paper"]
 Evaluate: TypeAlias = Callable[[Sequence[Team], str, bool], list[Metrics]]  # SharedEvaluator.metrics
 
 MOST_ENSEMBLES = 250_000
@@ -27,12 +28,43 @@ class Settings(Record):
     exhaustive: bool = False
     metric: Metric = "sr"
     vote: Vote = "sum"
+    rule: Rule = "steady"
 
 
-def ranked(teams: Iterable[Team], tried: Mapping[Team, Metrics], metric: Metric) -> list[Team]:
+def merit(metrics: Metrics, metric: Metric, rule: Rule) -> float:
+    """Success is all or nothing. nDTW also tells a near miss from a wrong way, so it is less noisy."""
+    return metrics[metric] if rule == "paper" else (metrics[metric] + metrics["ndtw"]) / 2
+
+
+def noise(metrics: Metrics) -> float:
+    """The standard error of a success rate, in points."""
+    return sqrt(max(0.0, metrics["sr"] * (100 - metrics["sr"])) / metrics["episodes"])
+
+
+def ranked(
+    teams: Iterable[Team], tried: Mapping[Team, Metrics], metric: Metric, rule: Rule = "paper"
+) -> list[Team]:
     """Best first. Ties go to the other of SR and SPL, then to fewer members, then to earlier contenders."""
     other = "spl" if metric == "sr" else "sr"
-    return sorted(teams, key=lambda team: (-tried[team][metric], -tried[team][other], len(team), team))
+    return sorted(
+        teams, key=lambda team: (-merit(tried[team], metric, rule), -tried[team][other], len(team), team)
+    )
+
+
+def best_by_size(tried: Mapping[Team, Metrics], settings: Settings) -> list[Team]:
+    """Gains are measured from the first, so it is the one that the metric alone would pick."""
+    best = {1: ranked((team for team in tried if len(team) == 1), tried, settings.metric)[0]}
+    for team in ranked(tried, tried, settings.metric, settings.rule):
+        best.setdefault(len(team), team)
+    return sorted(best.values(), key=len)
+
+
+def choose(tried: Mapping[Team, Metrics], settings: Settings) -> Team:
+    """In other buildings more members usually do better, so the steady rule takes them if in doubt."""
+    metric, rule = settings.metric, settings.rule
+    teams = ranked(best_by_size(tried, settings)[settings.min_size - 1 :], tried, metric, rule)
+    least = merit(tried[teams[0]], metric, rule) - (noise(tried[teams[0]]) if rule == "steady" else 0)
+    return max([teams[0], *(team for team in teams if merit(tried[team], metric, rule) > least)], key=len)
 
 
 def demand_of(contenders: int, settings: Settings) -> Demand:
@@ -69,5 +101,5 @@ def explore(contenders: int, settings: Settings, evaluate: Evaluate) -> dict[Tea
         )
         label = f"Size {size} of {sizes[-1]}: {len(teams):,} to try"
         tried.update(zip(teams, evaluate(teams, label, size == sizes[-1]), strict=True))
-        kept = ranked(teams, tried, settings.metric)[: settings.beam]
+        kept = ranked(teams, tried, settings.metric, settings.rule)[: settings.beam]
     return tried

@@ -24,6 +24,10 @@ def command(
     min_size: Annotated[int, Option(min=1, help="The fewest members to choose.")] = 1,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Try every ensemble up to --size.")] = False,
     metric: Annotated[Literal["sr", "spl"], Option(help="What to maximise. The other breaks ties.")] = "sr",
+    rule: Annotated[
+        Literal["steady", "paper"],
+        Option(help="steady also counts nDTW, and prefers more members. paper takes the highest --metric."),
+    ] = "steady",
     vote: Annotated[Literal["sum", "mean-probability"], Option(help="How members' scores combine.")] = "sum",
     holdout: Annotated[
         bool,
@@ -58,7 +62,7 @@ def command(
     from vlnse.search.strategy import Settings
 
     settings = Settings(
-        beam=beam, size=size, min_size=min_size, exhaustive=exhaustive, metric=metric, vote=vote
+        beam=beam, size=size, min_size=min_size, exhaustive=exhaustive, metric=metric, vote=vote, rule=rule
     )
     with process_group() as group:
         findings = search(

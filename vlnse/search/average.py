@@ -1,0 +1,50 @@
+"""The last contender: one model with the mean of the chosen members' weights."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vlnse.members.averaging import average, why_not_averageable
+from vlnse.members.loading import load_member
+from vlnse.members.member import Member
+from vlnse.search.comparison import paired_gain
+from vlnse.search.contender import ContenderBackend
+from vlnse.search.contenders import Contenders
+from vlnse.search.evaluator import SharedEvaluator
+from vlnse.search.results import Averaged
+from vlnse.search.strategy import Metric, noise
+from vlnse.search.walking import Team
+from vlnse.world.metrics import summarise
+
+
+def try_average(
+    contenders: Contenders,
+    team: Team,
+    walked: SharedEvaluator,
+    evaluator_of: Callable[[Sequence[ContenderBackend]], SharedEvaluator],
+    metric: Metric,
+    folder: Path,
+) -> Averaged | None:
+    """On the split where `walked` has walked the team. None unless its members come from one run."""
+    if (member := _average(contenders, team)) is None:
+        return None
+    parked = any(backend.parked for backend in contenders.backends)
+    alone = evaluator_of(
+        [ContenderBackend(member, contenders.backends[0].device, folder if parked else None)]
+    )
+    [metrics] = alone.metrics([(0,)], "Their weights, averaged", last=True)
+    ensemble = walked.scores(team)
+    gain = paired_gain(walked.split, alone.scores((0,)), ensemble)
+    as_good = gain[metric].gain >= -noise(summarise(ensemble))
+    return Averaged(split=walked.split.name, metrics=metrics, gain=gain, as_good=as_good)
+
+
+def _average(contenders: Contenders, team: Team) -> Member | None:
+    if len(team) == 1 or len({Path(contenders.entries[place].path).parent for place in team}) > 1:
+        return None
+    members = (load_member(contenders.entries[place], contenders.names[place]) for place in team)
+    mean = next(members)
+    for count, member in enumerate(members, 2):  # one at a time, to spare memory
+        if why_not_averageable(mean, member):
+            return None
+        mean = average([mean, member], [1 - 1 / count, 1 / count])
+    return mean
