@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from benchmarks.servers import serving
-from study import jobs, presentation, results
-from study.design import AVERAGED, Study
+from study import jobs, presentation, results, rules
+from study.design import SEEDS, Study
 from vlnse.base.files import write_json
 from vlnse.base.machine import usable_cores
 from vlnse.base.terminal import new_app, note, run
@@ -31,25 +31,29 @@ def main(
     features, split = open_features(features_file), load_split(data, "val_unseen")
     study.write_r4r_sample()
     jobs.run_all(study.jobs(), study.logs, workers)
-    jobs.run_all(list(map(study.average, AVERAGED)), study.logs, workers)
 
-    note("Walking each policy through the whole split.")
+    note("Walking each policy through the held-out half.")
     r2r, r4r = (
         results.Judge(each, features, out / "scores")
         for each in (split, load_split(data, str(study.r4r_split)))
     )
     rows = results.table(study, r2r, r4r)
     claims = results.claims(study, r2r) | {"held_out_half": served(study, halves(split)[1], features)}
-    write_json(out / "results.json", {"claims": claims, "rows": [row.model_dump() for row in rows]})
-    (out / "table.md").write_text(table := presentation.as_markdown(rows))
+    by_rule = rules.compare(
+        [rules.Walked(study.run(n), split, features, out / "scores") for n in SEEDS], split
+    )
+    listed = [row.model_dump() for row in rows]
+    write_json(out / "results.json", {"claims": claims, "rules": by_rule, "rows": listed})
+    table = f"{presentation.as_markdown(rows)}\n{presentation.rules_as_markdown(by_rule)}"
+    (out / "table.md").write_text(table)
     presentation.draw(rows, out / "gains.svg")
     print(table, json.dumps(claims, indent=2), sep="\n")
 
 
 def served(study: Study, half: Split, features: ViewFeatures) -> dict[str, Any]:
-    """The mixed ensemble's metrics by the search, and by its bundle behind a server."""
-    search = json.loads(jobs.record_of("search-mixed", study.logs)["output"])
-    with serving(study.ensemble("mixed").with_suffix(".bundle")) as server:
+    """The first ensemble's metrics by the search, and by its bundle behind a server."""
+    search = json.loads(jobs.record_of(f"search-{SEEDS[0]}", study.logs)["output"])
+    with serving(study.ensemble(SEEDS[0]).with_suffix(".bundle")) as server:
         walked = RemoteEnsemble(server.address).evaluate(half, features, 32, False, lambda count: None)
     return {"search": search["holdout"]["ensemble"], "server": walked.metrics()}
 

@@ -7,28 +7,25 @@ from pathlib import Path
 from study.jobs import Job
 from vlnse.base.files import write_json
 from vlnse.data.r4r import join_paths
-from vlnse.members.ensemble_file import EnsembleFile, MemberEntry, write_ensemble_file
-from vlnse.members.snapshot import snapshots_of
-from vlnse.training.config import chosen_settings, resolve_config
-from vlnse.world.layout import annotation_files
+from vlnse.members.snapshot import snapshot_path
+from vlnse.training.config import TrainConfig, chosen_settings, resolve_config
 from vlnse.world.splits import load_split
 
 SEEDS = ("prevalent-0", "prevalent-1", "prevalent-2")
+CONTROL = "decaying-rate"
 RUNS = {
-    SEEDS[0]: "--arch prevalent",
-    "past-action": "--arch past-action --seed 3",
+    SEEDS[0]: "--arch prevalent --seed 0",
+    "duet": "--arch duet",
     SEEDS[1]: "--arch prevalent --seed 1",
     SEEDS[2]: "--arch prevalent --seed 2",
-    "cyclic": "--arch prevalent --snapshots cyclic --set periods=5",
-    "restart": "--arch prevalent --snapshots restart --set periods=5",
-    "oscar": "--arch oscar",
-    "envdrop": "--arch envdrop",
+    CONTROL: "--arch prevalent --seed 0 --set final_rate=0.1",
 }
-AVERAGED = (*SEEDS, "cyclic")
-LAST = 4  # snapshots that vote without a search: as many as a search may choose
-MIXED = (SEEDS[0], "past-action")
-# Imitation alone: the other losses pull straight at the goal, which is not the way that R4R describes.
-R4R_LOSSES = "--set a2c_weight=0 --set correction_weight=0"
+# Each goes on from the end of a run, for half as long, with the speaker's paths beside the real ones.
+BACK_TRANSLATED = {
+    "prevalent-back-translated": (SEEDS[0], "prevalent"),
+    "duet-back-translated": ("duet", "duet"),
+}
+AUGMENTED_PATHS = 60_000
 R4R_EPISODES = 1200  # of val_unseen's 45,000, which would take longer to validate on than to train
 
 
@@ -58,44 +55,27 @@ class Study:
     def ensemble(self, name: str) -> Path:
         return self.out / "ensembles" / f"{name}.json"
 
+    def average(self, name: str) -> Path:
+        return self.out / "ensembles" / f"{name}.average.safetensors"
+
+    def per_episode(self, name: str) -> Path:
+        return self.out / "ensembles" / f"{name}.held-out.jsonl"
+
     def jobs(self) -> list[Job]:
-        settings = chosen_settings(None, self.assignments, arch="prevalent", preset=self.preset)
-        half = max(1, resolve_config(settings).iterations // 2)
-        runs = {name: [*flags.split(), "--val-split", "val_unseen:a"] for name, flags in RUNS.items()}
-        if "FGR2R_train" not in annotation_files(self.data):
-            runs["past-action"] += ["--sub-instructions", "clauses"]
-        r4r = ["--train-split", self.out / "R4R_train.json", "--val-split", f"{self.r4r_split}:a"]
-        return [
-            *(self._train(name, *runs[name]) for name in MIXED),
-            self._search("mixed", MIXED),
-            Job(
-                "distill",
-                [
-                    *("vlnse", "distill", "--ensemble", self.ensemble("mixed"), *self.inputs),
-                    *("--out", self.run("student"), "--iterations", half),
-                ],
-                ["search-mixed"],
-            ),
-            Job("r4r", ["vlnse", "data", "r4r", "--data", self.data, "--split", "train", "--out", self.out]),
-            self._train("r4r", "--arch", "prevalent", *r4r, *R4R_LOSSES.split())._replace(needs=["r4r"]),
-            *(self._train(name, *flags) for name, flags in runs.items() if name not in MIXED),
-            self._search("r4r", ["r4r"], "--size", 3, split=self.r4r_split),
-            *(self._search(name, [name]) for name in RUNS),
-            self._search("exhaustive", MIXED, "--exhaustive"),
-            self._search("as-the-paper", SEEDS[:1], holdout=False),
-            Job("export", ["vlnse-export", "--ensemble", self.ensemble("mixed")], ["search-mixed"]),
-        ]
-
-    def last_snapshots(self, name: str) -> list[Path]:
-        return snapshots_of(self.run(name))[-LAST:]
-
-    def average(self, name: str) -> Job:
-        """Of a finished run's last snapshots, since a search may choose only one."""
-        file = self.ensemble(f"last-{name}")
-        write_ensemble_file(
-            file, EnsembleFile(members=[MemberEntry(path=str(p)) for p in self.last_snapshots(name)])
-        )
-        return Job(f"average-{name}", ["vlnse", "average", "--ensemble", file])
+        jobs = [self._train(name, *flags.split()) for name, flags in RUNS.items()]
+        jobs += [*self._back_translation(), *self._r4r()]
+        for name in (*RUNS, *BACK_TRANSLATED):
+            average = ["vlnse", "average", "--ensemble", self.ensemble(name)]
+            jobs += [self._search(name, "val_unseen"), Job(f"average-{name}", average, [f"search-{name}"])]
+        for name in SEEDS:
+            given = ["--ensemble", self.ensemble(name), *self.inputs, "--split"]
+            judge = ["vlnse", "eval", *given, "val_unseen:b", "--per-episode", self.per_episode(name)]
+            jobs += [
+                Job(f"calibrate-{name}", ["vlnse", "calibrate", *given, "val_unseen:a"], [f"average-{name}"]),
+                Job(f"confidence-{name}", judge, [f"calibrate-{name}"]),
+            ]
+        export = ["vlnse-export", "--ensemble", self.ensemble(SEEDS[0])]
+        return [*jobs, Job("export", export, [f"calibrate-{SEEDS[0]}"])]
 
     def write_r4r_sample(self) -> None:
         """Evenly spaced paths, with one instruction each."""
@@ -106,27 +86,37 @@ class Study:
         ]
         write_json(self.r4r_split, sample, indent=None)
 
-    def _train(self, name: str, *flags: object) -> Job:
+    def _back_translation(self) -> list[Job]:
+        speaker, paths = self.run("speaker"), self.out / "R2R_augmented.json"
+        write = ["vlnse", "augment", *self.inputs, "--speaker", speaker, "--paths", AUGMENTED_PATHS]
+        jobs = [
+            Job("speaker", ["vlnse", "speaker", *self.inputs, "--preset", self.preset, "--out", speaker]),
+            Job("augment", [*write, "--out", paths], ["speaker"]),
+        ]
+        for name, (before, arch) in BACK_TRANSLATED.items():
+            config = self._config(arch)
+            start = "--arch", arch, "--init", snapshot_path(self.run(before), config.periods), "--seed", 1
+            job = self._train(name, *start, "--augmented", paths, "--iterations", config.iterations // 2)
+            jobs.append(job._replace(needs=["augment", f"train-{before}"]))
+        return jobs
+
+    def _r4r(self) -> list[Job]:
+        splits = "--train-split", self.out / "R4R_train.json", "--val-split", f"{self.r4r_split}:a"
+        preset = "quick" if self.preset == "small" else self.preset
+        return [
+            Job("r4r", ["vlnse", "data", "r4r", "--data", self.data, "--split", "train", "--out", self.out]),
+            self._train("r4r", "--arch", "prevalent", *splits, preset=preset)._replace(needs=["r4r"]),
+            self._search("r4r", self.r4r_split, "--size", 3),
+        ]
+
+    def _config(self, arch: str) -> TrainConfig:
+        return resolve_config(chosen_settings(None, self.assignments, arch=arch, preset=self.preset))
+
+    def _train(self, name: str, *flags: object, preset: str | None = None) -> Job:
         settings = [part for assignment in self.assignments for part in ("--set", assignment)]
-        start = ["vlnse", "train", *self.inputs, "--preset", self.preset, "--out", self.run(name)]
+        start = ["vlnse", "train", *self.inputs, "--preset", preset or self.preset, "--out", self.run(name)]
         return Job(f"train-{name}", [*start, *settings, *flags])
 
-    def _search(
-        self,
-        name: str,
-        runs: Sequence[str],
-        *flags: object,
-        split: object = "val_unseen",
-        holdout: bool = True,
-    ) -> Job:
-        start = [
-            "vlnse",
-            "search",
-            *map(self.run, runs),
-            *self.inputs,
-            "--out",
-            self.ensemble(name),
-            "--json",
-        ]
-        command = [*start, "--split", split, *["--holdout"] * holdout, *flags]
-        return Job(f"search-{name}", command, [f"train-{run}" for run in runs])
+    def _search(self, name: str, split: object, *flags: object) -> Job:
+        start = ["vlnse", "search", self.run(name), *self.inputs, "--out", self.ensemble(name), "--json"]
+        return Job(f"search-{name}", [*start, "--split", split, "--holdout", *flags], [f"train-{name}"])

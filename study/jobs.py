@@ -4,7 +4,6 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -42,19 +41,21 @@ def run(job: Job, logs: Path) -> None:
         return
     note(shlex.join(command))
     logs.mkdir(parents=True, exist_ok=True)
-    began = time.time()
     with log.open("w") as errors:
-        result = subprocess.run(
+        process = subprocess.Popen(
             [Path(sys.executable).with_name(program), *arguments],
             env=os.environ | {"OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,
         )
-    if result.returncode:
+    assert process.stdout is not None
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)  # the CPU's time does not depend on what else is running
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
         raise InputError(f"{job.name} failed. {log} ends:\n{log.read_text()[-1000:]}")
-    seconds = time.time() - began
-    write_json(record, {"command": command, "began": began, "seconds": seconds, "output": result.stdout})
+    write_json(record, {"command": command, "cpu_seconds": usage.ru_utime + usage.ru_stime, "output": output})
 
 
 def record_of(name: str, logs: Path) -> dict[str, Any]:

@@ -9,46 +9,36 @@ from matplotlib.figure import Figure
 from study.results import Row
 from vlnse.search.comparison import Interval
 
-# Success on val_unseen in Qin et al.'s tables 2 to 4.
-PAPER = {
-    ("prevalent-0", "best snapshot"): 63,
-    ("prevalent-0", "searched"): 65.55,
-    ("past-action", "best snapshot"): 63.47,
-    ("past-action", "searched"): 65.26,
-    ("mixed", "searched"): 66.67,
-    ("oscar", "best snapshot"): 59,
-    ("oscar", "searched"): 59.73,
-    ("envdrop", "best snapshot"): 52,
-    ("envdrop", "searched"): 53.34,
-    ("R4R", "best snapshot"): 37.29,
-    ("R4R", "searched"): 39,
-}
-
 
 def as_markdown(rows: Sequence[Row]) -> str:
     def gain(interval: Interval | None) -> str:
         return f"{interval.gain:+.1f} ({interval.low:+.1f} to {interval.high:+.1f})" if interval else ""
 
     lines = [
-        ["Run", "Policy", "Members", "Paper's SR", "Whole SR", "Whole SPL", "Held-out SR", "Held-out gain"],
-        ["---"] * 8,
-    ]
-    lines += [
         [
-            "" if row.held_out_gain else row.group,
+            "" if row.gain else row.group,
             row.policy,
-            str(row.members),
-            str(PAPER.get((row.group, row.policy), "")),
-            *(f"{value:.1f}" for value in (row.whole["sr"], row.whole["spl"], row.held_out["sr"])),
-            gain(row.held_out_gain),
+            f"{row.members:.2g}",
+            *(f"{row.metrics[key]:.1f}" for key in ("sr", "spl")),
+            gain(row.gain),
         ]
         for row in rows
     ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return _markdown(["Run", "Policy", "Members", "SR", "SPL", "Gain in SR"], lines)
+
+
+def rules_as_markdown(gains: dict[str, dict[str, float]]) -> str:
+    rules = next(iter(gains.values()))
+    lines = [[rule, *(f"{own[rule]:+.1f}" for own in gains.values())] for rule in rules]
+    return _markdown(["Rule", *map(str.capitalize, gains)], lines)
+
+
+def _markdown(head: list[str], lines: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in [head, ["---"] * len(head), *lines])
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
-    gains = {f"{row.group}: {row.policy}": row.held_out_gain for row in rows if row.held_out_gain}
+    gains = {f"{row.group}: {row.policy}": row.gain for row in rows if row.gain}
     figure = Figure(figsize=(8, 0.8 + 0.2 * len(gains)), layout="constrained")
     axes = figure.subplots()
     for label, interval in gains.items():

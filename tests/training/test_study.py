@@ -18,7 +18,7 @@ def test_jobs_wait_for_their_needs_and_only_changed_ones_run_again(tmp_path):
     run_all([append("second", "b", "first"), first], tmp_path, workers=2)
     run_all([append("second", "c", "first"), first], tmp_path, workers=2)
     assert (tmp_path / "order").read_text() == "abc"
-    assert record_of("first", tmp_path)["seconds"] > 0.3
+    assert record_of("first", tmp_path)["cpu_seconds"] > 0
     with pytest.raises(InputError, match=r"(?s)third failed.*no luck"):
         run_all([Job("third", ["python", "-c", "exit('no luck')"])], tmp_path, workers=1)
 
@@ -30,9 +30,8 @@ def test_the_whole_study_runs_on_generated_houses(tmp_path):
     brief = "--preset", "tiny", "--set", "iterations=10", "--set", "periods=5", "--set", "batch=4"
     subprocess.run([sys.executable, "-m", "study", *inputs, *brief], check=True)
     results = json.loads((tmp_path / "study" / "results.json").read_text())
-    assert {"distilled", "exhaustive", "last 4, weights averaged"} <= {
-        row["policy"] for row in results["rows"]
-    }
+    assert {row["policy"] for row in results["rows"]} == {"best snapshot", "ensemble", "its weights averaged"}
+    assert "the paper's" in results["rules"]["from half a to half b"]
     half = results["claims"]["held_out_half"]
     assert half["server"] == pytest.approx(half["search"])
     assert "<svg" in (tmp_path / "study" / "gains.svg").read_text()
