@@ -99,7 +99,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             "attention_dropout": 0.0,
         },
         "val_split": "val_unseen:a",  # which leaves half b for `vlnse search --holdout`
-        "iterations": 9600,
+        "iterations": 7680,
+        "periods": 8,
         "batch": 32,
         "length_pool": 16,
         "learning_rate": 1e-3,
@@ -112,7 +113,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "feature_dropout": 0.2,
         "validate_every": 480,
     },
-    "quick": {"iterations": 1200, "final_rate": 0.1, "validate_every": 60},  # and otherwise as small
+    "quick": {"iterations": 1200, "periods": 10, "final_rate": 0.1, "validate_every": 60},  # else as small
     "tiny": {
         "model": {
             "hidden": 64,

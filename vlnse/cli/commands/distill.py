@@ -27,7 +27,9 @@ def command(
         str | None, Option(help="What the student starts from.  [default: the member that validated best]")
     ] = None,
     arch: Annotated[str | None, Option(help="The student's architecture.  [default: that member's]")] = None,
-    preset: Annotated[str | None, Option(help="paper, small or tiny.  [default: that member's]")] = None,
+    preset: Annotated[
+        str | None, Option(help="paper, small, quick or tiny.  [default: that member's]")
+    ] = None,
     train_split: Annotated[str | None, Option(help="Where it walks.  [default: that member's]")] = None,
     val_split: Annotated[str | None, Option(help="Chooses its weights.  [default: that member's]")] = None,
     assignments: Assignments = None,

@@ -26,14 +26,15 @@ def command(
         str | None,
         Option(help="prevalent, oscar, past-action, envdrop, hamt or duet.  [default: that of --init]"),
     ] = None,
-    preset: Annotated[str | None, Option(help="paper, small or tiny.")] = None,
+    preset: Annotated[str | None, Option(help="paper, small, quick or tiny.")] = None,
     config_file: Annotated[
         Path | None, Option("--config", help="Settings over the preset's: TOML or JSON.")
     ] = None,
     assignments: Assignments = None,
     train_split: Annotated[str | None, Option(help="A name or a file.  [default: train]")] = None,
     val_split: Annotated[
-        str | None, Option(help="Chooses the snapshots; val_unseen:a is a fixed half.  [default: val_unseen]")
+        str | None,
+        Option(help="Chooses the snapshots; val_unseen:a is a fixed half.  [default: the preset's]"),
     ] = None,
     augmented: Annotated[
         str | None, Option(help="A split whose batches alternate with the real ones, such as a site's file.")
