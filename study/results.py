@@ -67,7 +67,7 @@ class Judge:
             Row(
                 group=group,
                 policy=policy,
-                members=np.mean(list(map(len, own))),
+                members=sum(map(len, own)) / len(own),
                 metrics=summarise(self.scores(*own)),
                 gain=None if own is first else self.gain(own, first),
             )
