@@ -4,6 +4,7 @@ from pathlib import Path
 
 from benchmarks import (
     commands,
+    evaluation,
     fleet,
     map_growth,
     overhead,
@@ -19,7 +20,19 @@ from benchmarks import (
 from vlnse.base.terminal import new_app, run
 
 app = new_app(__doc__)
-for module in (serving, shapes, map_growth, commands, overhead, pictures, recording, site, training, workers):
+for module in (
+    serving,
+    shapes,
+    map_growth,
+    commands,
+    evaluation,
+    overhead,
+    pictures,
+    recording,
+    site,
+    training,
+    workers,
+):
     app.command(module.__name__.removeprefix("benchmarks."))(module.main)
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(search.app, name="search")
