@@ -193,16 +193,13 @@ async def time_clients(address: str, scripts: Sequence[Script], clients: int) ->
 
 
 async def episode_memory(server: RunningServer, scripts: Sequence[Script]) -> Row:
-    """The first pass fills whatever the allocator had kept, so the second shows the real cost."""
-    resident = []
+    """What the server charges after a first step. Its resident memory would hide that among freed memory."""
     async with vlnse_client.AsyncClient(server.address) as client, AsyncExitStack() as held:
         served = await client.describe()
-        for _ in range(2):
-            for script in scripts:
-                episode = await held.enter_async_context(client.episode(script.instruction, truncate=True))
-                await episode.step(to_client(script.observations[0], served))
-            resident.append(server.memory_mb())
-    return {"mb_an_open_episode": (resident[1] - resident[0]) / len(scripts)}
+        for script in scripts:
+            episode = await held.enter_async_context(client.episode(script.instruction, truncate=True))
+            await episode.step(to_client(script.observations[0], served))
+        return {"mb_an_open_episode": server.metrics()["vlnse_episode_memory_bytes"] / 2**20 / len(scripts)}
 
 
 @torch.inference_mode()

@@ -54,8 +54,10 @@ def to_int8(samples: LayerInputs, spared: set[bytes], model: onnx.ModelProto) ->
             inputs[layer.rows] = _add_input(graph, rows, factors, layer.flat)
         factors, levels, peaks = inputs[layer.rows]
         integers, scales = integer_weights(weight, factors, usual)
-        constants = graph.constant(integers), peaks, graph.constant(scales / LEVELS), graph.constant(_ZERO)
-        graph.finish(layer, graph.add(INTEGER_PRODUCT, levels, *constants, domain=MICROSOFT))
+        constants = graph.constant(integers), peaks, graph.constant(scales / LEVELS)
+        # The weights' zero is optional, but without it ONNX Runtime 1.26 aborts when it makes them unsigned.
+        zeros = graph.constant(_ZERO), graph.constant(np.int8(0))
+        graph.finish(layer, graph.add(INTEGER_PRODUCT, levels, *constants, *zeros, domain=MICROSOFT))
 
     graph.rewrite(linear, partial(add_invariant, graph))
 
