@@ -7,19 +7,25 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from statistics import median
+from typing import Annotated, Any
 from unittest.mock import patch
 
 from typer import Option
 
+import vlnse
+from benchmarks import workload
 from benchmarks.painting import saved, scenery
 from benchmarks.rows import show
 from benchmarks.servers import serving
+from vlnse.bundle.manifest import read_manifest
 from vlnse.demo.houses import write_world
+from vlnse.evaluation.remote import to_client
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member
 from vlnse.members.snapshot import save_snapshot, snapshots_of
 from vlnse.world.feature_identity import FeatureIdentity
+from vlnse_client import Client
 
 UNSEEN_HOUSES = 78  # 2,340 episodes; R2R's val_unseen has 2,349
 CANDIDATES = 4
@@ -35,20 +41,27 @@ def main(
     scales: Annotated[
         list[int] | None, Option("--scale", help="Times R2R's size. By default 1 and 10.")
     ] = None,
+    archs: Annotated[list[str] | None, Option("--arch", help="By default prevalent, hamt and duet.")] = None,
     encoder: Annotated[str, Option(help="For `vlnse features`.")] = "microsoft/resnet-18",
+    iterations: Annotated[int, Option(help="Of training.")] = 120,
 ) -> None:
     """Seconds and peak memory of every command, start-up included, with `tiny` members."""
     for program in PROGRAMS:
         timed(f"{program} --help", 1, program, "--help")
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, VLNSE_CACHE=scratch):
         world = write_world(Path(scratch) / "training")
-        train = "vlnse", "train", "--data", world.data, "--features", world.features, "--arch", "prevalent"
-        for scale in (1, 10):  # in iterations, of which `tiny` has 360
-            out = Path(scratch) / f"run-{scale}"
-            timed("train", scale, *train, "--preset", "tiny", "--iterations", 36 * scale, "--out", out)
-        members = for_any_houses(out, Path(scratch) / "members")
+        train = "vlnse", "train", "--data", world.data, "--features", world.features, "--preset", "tiny"
+        members = {}
+        for arch in archs or ["prevalent", "hamt", "duet"]:
+            out = Path(scratch) / arch
+            timed(f"{arch}: train", 1, *train, "--arch", arch, "--iterations", iterations, "--out", out)
+            members[arch] = for_any_houses(out, out.with_suffix(".members"))
         for scale in scales or [1, 10]:
-            time_evaluation(Path(scratch) / f"houses-{scale}", members, scale)
+            world = write_world(Path(scratch) / f"houses-{scale}", houses=1, unseen=UNSEEN_HOUSES * scale)
+            for label in ("data check, converting features", "data check again"):
+                timed(label, scale, "vlnse", "data", "check", world.data, "--features", world.features)
+            for arch, folder in members.items():
+                time_evaluation(arch, world.data, world.features, folder, scale)
             time_features(Path(scratch) / f"pictures-{scale}", encoder, scale)
 
 
@@ -62,23 +75,37 @@ def for_any_houses(run: Path, folder: Path) -> Path:
     return folder
 
 
-def time_evaluation(folder: Path, members: Path, scale: int) -> None:
-    world = write_world(folder, houses=1, unseen=UNSEEN_HOUSES * scale)
-    data = "--data", world.data, "--split", "val_unseen"
-    inputs, best, bundle = (*data, "--features", world.features), folder / "best.json", folder / "best.bundle"
-    for label in ("data check, converting features", "data check again"):
-        timed(label, scale, "vlnse", "data", "check", world.data, "--features", world.features)
-    timed("search", scale, "vlnse", "search", members, *inputs, "--size", 2, "--min-size", 2, "--out", best)
-    timed("export", scale, "vlnse-export", "--ensemble", best)
-    timed(
-        "eval --ensemble", scale, "vlnse", "eval", "--ensemble", best, *inputs, "--out", folder / "walks.json"
-    )
-    timed("eval --bundle", scale, "vlnse", "eval", "--bundle", bundle, *inputs)
+def time_evaluation(arch: str, data: Path, features: Path, members: Path, scale: int) -> None:
+    def time_it(label: str, *command: Any) -> None:
+        timed(f"{arch}: {label}", scale, *command)
+
+    split, best = ("--data", data, "--split", "val_unseen"), data.parent / f"{arch}.json"
+    inputs, bundle, walks = (*split, "--features", features), best.with_suffix(".bundle"), f"{best}.walks"
+    time_it("search", "vlnse", "search", members, *inputs, "--size", 2, "--min-size", 2, "--out", best)
+    time_it("calibrate", "vlnse", "calibrate", "--ensemble", best, *inputs)
+    time_it("export", "vlnse-export", "--ensemble", best)
+    time_it("eval --ensemble", "vlnse", "eval", "--ensemble", best, *inputs, "--out", walks)
+    time_it("eval --bundle", "vlnse", "eval", "--bundle", bundle, *inputs)
     with serving(bundle) as server:
-        timed("eval --server", scale, "vlnse", "eval", "--server", server.address, *inputs)
-        timed("describe", scale, "vlnse-client", "describe", server.address)
-    timed("score", scale, "vlnse", "score", folder / "walks.json", *data)
-    timed("report", scale, "vlnse", "report", "--ensemble", best, *inputs, "--line-points", 1)
+        time_it("eval --server", "vlnse", "eval", "--server", server.address, *inputs)
+        time_it("describe", "vlnse-client", "describe", server.address)
+        with Client(server.address) as client, vlnse.load(bundle) as local:
+            steps = {"Client": step_ms(client, bundle), "vlnse.load": step_ms(local, bundle)}
+    show({"command": f"{arch}: episode.step", "scale": scale, "step_ms_p50": steps})
+    time_it("score", "vlnse", "score", walks, *split)
+    time_it("report", "vlnse", "report", "--ensemble", best, *inputs, "--line-points", 1)
+
+
+def step_ms(navigator: Any, bundle: Path) -> float:
+    """The median, for one episode at a time."""
+    seconds, served = [], navigator.describe()
+    for script in workload.generated(30, read_manifest(bundle).ensemble, 0):
+        with navigator.episode(script.instruction, allow_unfamiliar=True, truncate=True) as episode:
+            for seen in [to_client(each, served) for each in script.observations]:
+                began = time.perf_counter()
+                episode.step(seen)
+                seconds.append(time.perf_counter() - began)
+    return 1e3 * median(seconds)
 
 
 def time_features(folder: Path, encoder: str, scale: int) -> None:
