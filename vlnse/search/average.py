@@ -1,6 +1,7 @@
 """The last contender: one model with the mean of the chosen members' weights."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vlnse.members.averaging import average, why_not_averageable
@@ -31,6 +32,8 @@ def try_average(
     alone = evaluator_of(
         [ContenderBackend(member, contenders.backends[0].device, folder if parked else None)]
     )
+    # As many threads as each contender had. More would wait on each other wherever the cores are busy.
+    alone.division = replace(alone.division, threads=walked.division.threads)
     [metrics] = alone.metrics([(0,)], "Their weights, averaged", last=True)
     ensemble = walked.scores(team)
     gain = paired_gain(walked.split, alone.scores((0,)), ensemble)
