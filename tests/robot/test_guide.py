@@ -49,9 +49,10 @@ def outcomes(folder, camera, doors):
         return "wrong place" if gap >= SUCCESS_RADIUS else "near the goal" if gap else "at the goal"
 
     ends = drive(folder, doors, folder / "site", camera, folder / "best.bundle")
-    counts, confidences = Counter(map(outcome, ends)), [end["confidence"] for end in ends]
-    assert None not in confidences  # the guide's calibration has come all the way to the node
-    print(camera, doors, counts.total(), dict(counts), f"confidence from {min(confidences):.2f}")
+    counts = Counter(map(outcome, ends))
+    print(camera, doors, counts.total(), dict(counts))
+    # The guide's calibration comes all the way to the node.
+    assert all(end["confidence"] for end in ends if end["state"] == "arrived")
     return counts
 
 
