@@ -19,9 +19,13 @@ SIGNS = (
     "the probability of STOP",
     "whether the choice turns back the way the agent came",
     "how far through the instruction the members' attention is",
+    "the logarithm of the number of choices",
+    "the members' mean score for the best move",
+    "their mean score for STOP",
+    "how sharply the choice turns, in radians",
 )
 INPUTS = 4 * len(SIGNS) + 3
-_BEHIND = np.cos(np.radians(150))
+_BEHIND = np.radians(150)
 
 
 class Calibration(Record):
@@ -43,20 +47,22 @@ def logistic(values: Any) -> Any:
 def signs_of(space: ActionSpace, chances: Floats, member_scores: Floats, attention: Floats) -> list[float]:
     """From the vote's probabilities (O + 1,), the members' scores (M, O + 1), and the words' weights."""
     choice, logs = int(best_option(chances)), np.log(np.maximum(chances, 1e-9))
-    turns_back = False
+    turn, scores = 0.0, member_scores.mean(0)
     if choice < len(space.options) and space.steps > 1:
-        first = space.path_to(choice)[0]
-        turns_back = (
-            first not in space.seen.ids or np.cos(space.seen.headings[space.seen.ids.index(first)]) < _BEHIND
-        )
+        first, seen = space.path_to(choice)[0], space.seen
+        turn = np.arccos(np.cos(seen.headings[seen.ids.index(first)])) if first in seen.ids else np.pi
     return [
         float(logs[choice]),
         float(softmax(member_scores)[:, choice].mean()),
         float((best_option(member_scores) == choice).mean()),
         float(-chances @ logs),
         float(chances[-1]),
-        float(turns_back),
+        float(turn > _BEHIND),
         float(attention @ np.linspace(0, 1, len(attention))),
+        float(np.log(len(scores))),
+        float(scores[: max(1, len(scores) - 1)].max()),
+        float(scores[-1]),
+        float(turn),
     ]
 
 
