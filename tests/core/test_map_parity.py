@@ -106,6 +106,7 @@ def assert_scores(options, scores, expected):
     np.testing.assert_allclose(scores, [expected[option] for option in (*options, None)], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_four_duets_through_the_server(reference, inputs, features):
     names, routes = [f"duet-{number}" for number in range(4)], recorded(reference, "routes", "duet")
     runs = [line for line in recorded(reference, "free_run", "duet") if line["members"] == names]

@@ -167,7 +167,7 @@ def test_files_saved_on_windows_in_a_folder_with_accents(tmp_path):
         ('{"members": [{"path": "a", "vocabulary": "b"}]}', "members.0.vocabulary"),
         ('{"members": ["a"], "vote": "max"}', "vote"),
         ('{"members": ["a",]}', "line 1 column"),
-        ('{"version": 2, "members": ["a"], "new": 1}', "Upgrade vlnse"),
+        ('{"version": 99, "members": ["a"], "new": 1}', "Upgrade vlnse"),
     ],
 )
 def test_a_faulty_ensemble_file_is_explained(tmp_path, text, complaint):

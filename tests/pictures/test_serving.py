@@ -191,7 +191,7 @@ def test_the_message_limit_follows_the_bundle_through_reloads(picture_bundle, tm
         assert client.describe().limits.max_message_bytes == 32 * 2**20
         with client.episode("Go.") as later:
             assert len(later.step(seen).scores) == 6
-            with pytest.raises(InvalidInput, match=r"scale them down\.$"):
+            with pytest.raises(InvalidInput, match=r"scale them down\. \(episode \w+\)$"):
                 later.step(with_panorama(bytes(33 * 2**20)))
         with pytest.raises(InvalidInput, match="no picture encoder"):
             earlier.step(seen)

@@ -96,7 +96,7 @@ def test_merged_periods_keep_their_best_snapshot():
         for period in (1, 2, 3, 4)
     ]
     successes = {(0,): 10, (1,): 20, (2,): 40, (3,): 30, (1, 2): 45, (2, 3): 50}
-    tried = {team: {"sr": each, "spl": 0} for team, each in successes.items()}
+    tried = {team: {"sr": each, "spl": 0, "ndtw": 0} for team, each in successes.items()}
     rows = by_periods(candidates, tried, Settings(size=2), lambda team: {})
     assert [(row.periods, row.candidates, row.members, row.tried, row.possible) for row in rows] == [
         (1, [2], (2,), 1, 1),

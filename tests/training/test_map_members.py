@@ -36,6 +36,7 @@ def test_duet_learns_the_houses(duets):
     assert max(read_header(path).history.metrics["sr"] for path in duets) >= 80
 
 
+@pytest.mark.slow
 def test_hamt_learns_the_houses(world, features, tmp_path):
     snapshots = vlnse.train(
         world.data, features, tmp_path, arch="hamt", preset="tiny", val_split="val_unseen:a"
