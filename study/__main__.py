@@ -39,9 +39,9 @@ def main(
     )
     rows = results.table(study, r2r, r4r)
     claims = results.claims(study, r2r) | {"held_out_half": served(study, halves(split)[1], features)}
-    by_rule = rules.compare(
-        [rules.Walked(study.run(n), split, features, out / "scores") for n in SEEDS], split
-    )
+    walked = {name: rules.Walked(study.run(name), split, features, out / "scores") for name in SEEDS}
+    by_rule = rules.compare(list(walked.values()), split)
+    claims["what_a_search_could_choose"] = {name: rules.spread(run, split) for name, run in walked.items()}
     listed = [row.model_dump() for row in rows]
     write_json(out / "results.json", {"claims": claims, "rules": by_rule, "rows": listed})
     table = f"{presentation.as_markdown(rows)}\n{presentation.rules_as_markdown(by_rule)}"

@@ -49,6 +49,10 @@ class Study:
     def r4r_split(self) -> Path:
         return self.out / "R4R_val_unseen_sample.json"
 
+    @property
+    def _student_iterations(self) -> int:
+        return max(1, self._config("prevalent").iterations // 8)
+
     def run(self, name: str) -> Path:
         return self.out / "runs" / name
 
@@ -70,7 +74,9 @@ class Study:
         for name in SEEDS:
             given = ["--ensemble", self.ensemble(name), *self.inputs, "--split"]
             judge = ["vlnse", "eval", *given, "val_unseen:b", "--per-episode", self.per_episode(name)]
+            student = "--out", self.run(f"{name}-student"), "--iterations", self._student_iterations
             jobs += [
+                Job(f"distill-{name}", ["vlnse", "distill", *given[:-1], *student], [f"calibrate-{name}"]),
                 Job(f"calibrate-{name}", ["vlnse", "calibrate", *given, "val_unseen:a"], [f"average-{name}"]),
                 Job(f"confidence-{name}", judge, [f"calibrate-{name}"]),
             ]

@@ -84,7 +84,8 @@ def searched(study: Study, name: str) -> Searched:
 
 def policies(study: Study, name: str) -> dict[str, Team]:
     team, single = searched(study, name)
-    return {"best snapshot": single, "ensemble": team, "its weights averaged": [study.average(name)]}
+    found = {"best snapshot": single, "ensemble": team, "its weights averaged": [study.average(name)]}
+    return found | ({"distilled": snapshots_of(study.run(f"{name}-student"))[-1:]} if name in SEEDS else {})
 
 
 def table(study: Study, r2r: Judge, r4r: Judge) -> list[Row]:
@@ -121,6 +122,12 @@ def claims(study: Study, r2r: Judge) -> dict[str, Any]:
             name: r2r.gain([searched(study, name).team], [searched(study, before).team]).model_dump()
             for name, (before, _) in BACK_TRANSLATED.items()
         },
+        "success_of_all_of_a_runs_snapshots_together": {
+            name: summarise(r2r.scores(snapshots_of(study.run(name))))["sr"] for name in SEEDS
+        },
+        "success_of_the_seeds_best_snapshots_together": summarise(
+            r2r.scores([searched(study, name).single[0] for name in SEEDS])
+        )["sr"],
         "confidence": confidence,
         "cpu_minutes": {file.stem: read_json(file)["cpu_seconds"] / 60 for file in study.logs.glob("*.json")},
     }

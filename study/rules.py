@@ -121,3 +121,16 @@ def compare(runs: Sequence[Walked], split: Split) -> dict[str, Any]:
         "from half a to half b": gains(runs, [(in_first, ~in_first)]),
         "among all buildings": gains(runs, everywhere[:: max(1, len(everywhere) // 40)]),
     }
+
+
+def spread(run: Walked, split: Split) -> dict[str, float]:
+    """Success on half b, over all that a search could have chosen there."""
+    success = run.table[:, np.isin([each.scan for each in split.episodes], halves(split)[1].scans), 0].mean(1)
+    sizes = np.array(list(map(len, run.teams)))
+    largest = success[sizes == sizes.max()]
+    return {
+        "mean snapshot": success[sizes == 1].mean(),
+        "mean ensemble of the largest size": largest.mean(),
+        "their standard deviation": largest.std(),
+        "the luckiest of them": largest.max(),
+    }

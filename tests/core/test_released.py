@@ -63,6 +63,4 @@ def test_a_run_resumes(stored, inputs):
 
 def test_a_report_is_read_whole(stored):
     value = read_json(stored / "best.report.json")
-    read = json.loads(Report.model_validate(value).model_dump_json(exclude_unset=True))
-    assert read["search"]["settings"].pop("rule") == "paper"  # the only one that there was
-    assert read == value
+    assert json.loads(Report.model_validate(value).model_dump_json(exclude_unset=True)) == value

@@ -16,6 +16,8 @@ from vlnse.search.strategy import Settings, choose
 from vlnse.world.features import open_features
 from vlnse.world.splits import halves, load_split
 
+STEADY = Settings(rule="steady")
+
 
 def tried(*rows):
     return {team: {"sr": sr, "spl": sr, "ndtw": ndtw, "episodes": 1000} for team, sr, ndtw in rows}
@@ -23,14 +25,14 @@ def tried(*rows):
 
 def test_the_steady_rule_takes_more_members_only_within_the_noise():  # which is 1.6 points here
     close = tried([(0,), 45, 55], [(0, 1), 50, 60], [(0, 1, 2), 49, 59], [(0, 1, 2, 3), 48, 58])
-    assert choose(close, Settings()) == (0, 1, 2)
-    assert choose(close, Settings(rule="paper")) == (0, 1)
-    assert choose(tried([(0,), 100, 100], [(0, 1), 100, 100]), Settings()) == (0,)
+    assert choose(close, STEADY) == (0, 1, 2)
+    assert choose(close, Settings()) == (0, 1)
+    assert choose(tried([(0,), 100, 100], [(0, 1), 100, 100]), STEADY) == (0,)
 
 
 def test_the_steady_rule_distrusts_success_off_the_path():
     pairs = tried([(0,), 40, 50], [(0, 1), 50, 55], [(0, 2), 49, 60])
-    assert (choose(pairs, Settings()), choose(pairs, Settings(rule="paper"))) == ((0, 2), (0, 1))
+    assert (choose(pairs, STEADY), choose(pairs, Settings())) == ((0, 2), (0, 1))
 
 
 def test_a_released_table_was_chosen_by_the_papers_rule():

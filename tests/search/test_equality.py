@@ -61,7 +61,7 @@ def check_against_plain(findings, members, split, features, chosen):
     cramped=st.booleans(),
 )
 @example([(arch, 3 + place, 80) for place, arch in enumerate(ARCHS)], 0, Settings(beam=2), True)
-@example([("duet", moves, 80) for moves in (6, 2, 5)], 0, Settings(beam=2), True)
+@example([("duet", moves, 80) for moves in (6, 2, 5)], 0, Settings(beam=2, rule="steady"), True)
 @example([("duet", 5, 80)] * 3, 3, Settings(exhaustive=True, vote="mean-probability"), False)
 def test_any_mix_of_members_equals_the_plain_search(
     houses, split, features, tmp_path_factory, kinds, seed, chosen, cramped

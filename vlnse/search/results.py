@@ -3,9 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from math import comb
 from pathlib import Path
-from typing import Any
-
-from pydantic import model_validator
 
 from vlnse.base.files import Record, check_version, parse, read_json
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
@@ -13,7 +10,7 @@ from vlnse.search.comparison import Interval
 from vlnse.search.strategy import Metrics, Settings, ranked
 from vlnse.search.walking import Team
 
-VERSION = 2
+VERSION = 2  # 2 added the rule and the average
 
 
 class Side(Record):
@@ -49,21 +46,10 @@ class Averaged(Record):
     as_good: bool  # it is behind the ensemble by less than the noise, or ahead
 
 
-class _Versioned(Record):
+class Provenance(Record):
     version: int = VERSION
-    settings: Settings
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_version_1(cls, value: Any) -> Any:
-        """It had only the paper's rule."""
-        if isinstance(value, dict) and value.get("version") == 1 and isinstance(value.get("settings"), dict):
-            return value | {"settings": {"rule": "paper"} | value["settings"]}
-        return value
-
-
-class Provenance(_Versioned):
     vlnse: str
+    settings: Settings
     features_digest: str
     candidates: int
     names: list[str]  # of the members
@@ -104,10 +90,12 @@ class BestOfPeriods(Tried):
     gain: dict[str, Interval]
 
 
-class Table(_Versioned):
+class Table(Record):
+    version: int = VERSION
     key: str  # of the members, features, episodes and settings
     split: str
     holdout_split: str | None
+    settings: Settings
     candidates: list[Contender]
     by_size: list[BestOfSize]
     by_periods: list[BestOfPeriods]

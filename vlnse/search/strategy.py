@@ -15,7 +15,7 @@ from vlnse.search.walking import Team
 
 Metrics: TypeAlias = dict[str, int | float]  # so that the count of episodes stays whole in JSON
 Metric: TypeAlias = Literal["sr", "spl"]
-Rule: TypeAlias = Literal["steady", "paper"]
+Rule: TypeAlias = Literal["paper", "steady"]
 Evaluate: TypeAlias = Callable[[Sequence[Team], str, bool], list[Metrics]]  # SharedEvaluator.metrics
 
 MOST_ENSEMBLES = 250_000
@@ -28,7 +28,7 @@ class Settings(Record):
     exhaustive: bool = False
     metric: Metric = "sr"
     vote: Vote = "sum"
-    rule: Rule = "steady"
+    rule: Rule = "paper"
 
 
 def merit(metrics: Metrics, metric: Metric, rule: Rule) -> float:
@@ -60,7 +60,7 @@ def best_by_size(tried: Mapping[Team, Metrics], settings: Settings) -> list[Team
 
 
 def choose(tried: Mapping[Team, Metrics], settings: Settings) -> Team:
-    """In other buildings more members usually do better, so the steady rule takes them if in doubt."""
+    """The steady rule takes the most members that are within the noise of the best."""
     metric, rule = settings.metric, settings.rule
     teams = ranked(best_by_size(tried, settings)[settings.min_size - 1 :], tried, metric, rule)
     least = merit(tried[teams[0]], metric, rule) - (noise(tried[teams[0]]) if rule == "steady" else 0)

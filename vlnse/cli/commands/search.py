@@ -25,9 +25,9 @@ def command(
     exhaustive: Annotated[bool, Option("--exhaustive", help="Try every ensemble up to --size.")] = False,
     metric: Annotated[Literal["sr", "spl"], Option(help="What to maximise. The other breaks ties.")] = "sr",
     rule: Annotated[
-        Literal["steady", "paper"],
-        Option(help="steady also counts nDTW, and prefers more members. paper takes the highest --metric."),
-    ] = "steady",
+        Literal["paper", "steady"],
+        Option(help="paper takes the highest --metric. steady also counts nDTW, and prefers more members."),
+    ] = "paper",
     vote: Annotated[Literal["sum", "mean-probability"], Option(help="How members' scores combine.")] = "sum",
     holdout: Annotated[
         bool,
