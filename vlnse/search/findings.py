@@ -24,7 +24,7 @@ from vlnse.search.results import (
     by_periods,
     table_path,
 )
-from vlnse.search.strategy import Metrics, Settings, best_by_size, choose
+from vlnse.search.strategy import Metrics, Settings, best_by_size
 from vlnse.search.walking import Team
 from vlnse.world.metrics import Scores, summarise
 
@@ -44,6 +44,7 @@ class Findings:
 def gather_findings(
     contenders: Contenders,
     tried: Mapping[Team, Metrics],
+    chosen: Team,
     settings: Settings,
     selection: SharedEvaluator,
     holdout: SharedEvaluator | None,
@@ -55,7 +56,7 @@ def gather_findings(
 ) -> Findings:
     """`chosen_before` holds the buildings of earlier searches whose results were among the contenders."""
     sizes = best_by_size(tried, settings)
-    single, chosen = sizes[0], choose(tried, settings)
+    single = sizes[0]
 
     @cache
     def scores(on: SharedEvaluator, team: Team) -> list[Scores]:

@@ -96,7 +96,7 @@ def search(
 
         work = Work(ensembles=len(tried), seconds=time.monotonic() - started, **selection.work)
         findings = gather_findings(
-            contenders, tried, settings, selection, reporting, averaged, work, key, out, chosen_before
+            contenders, tried, chosen, settings, selection, reporting, averaged, work, key, out, chosen_before
         )
         if group.is_main:
             contenders.check_unchanged(findings.team)
