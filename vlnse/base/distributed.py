@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -67,6 +68,10 @@ def process_group() -> Iterator[Group]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Group()
         return
+    # Any optimiser imports this, and its default arguments would hold on to a group that existed by then.
+    # gloo's threads would outlive Python, and abort the process as it ends.
+    import_module("torch.distributed.nn")
+
     # One process may wait for as long as another takes over its share of a search round.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(hours=12))
