@@ -81,7 +81,7 @@ def _attention_error(task: Task, walk: list[int], step: PlainStep, row: int) -> 
 
 
 def plain_gradients(learner: Learner, batch: RolloutBatch, features: ViewFeatures) -> None:
-    learner.optimizer.zero_grad(set_to_none=False)
+    learner.optimizer.zero_gradients()
     plain_loss(learner.config, learner.policy, learner.critic, batch, features).backward()
 
 
@@ -89,7 +89,9 @@ def gradient_gap(learner: Learner, batch: RolloutBatch, features: ViewFeatures) 
     """The largest difference in any weight's gradient, relative to the largest gradient of all."""
     learner.critic.eval()
     learner.find_gradients(batch, features)
-    ours = [gradient.clone() for gradient in learner.gradients]
+    ours = [gradient.clone() for gradient in learner.optimizer.gradients]
     plain_gradients(learner, batch, features)
-    gap = max((one - other).abs().max().item() for one, other in zip(ours, learner.gradients, strict=True))
+    gap = max(
+        (one - other).abs().max().item() for one, other in zip(ours, learner.optimizer.gradients, strict=True)
+    )
     return gap / max(gradient.abs().max().item() for gradient in ours)

@@ -27,7 +27,7 @@ class Oscar(RecurrentBert):
             "view_norm.": "vln_bert/cand_LayerNorm.",
         },
     )
-    presets = {"small": {"model": {"text_layers": 2}}, "tiny": {"model": {"text_layers": 2}}}
+    presets = {name: {"model": {"text_layers": 2}} for name in ("quick", "tiny")}
 
     def __init__(self, config: OscarConfig):
         super().__init__(config, config.text_layers, view_dropout=0.0)

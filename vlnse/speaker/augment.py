@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import check_output, write_json
@@ -19,7 +20,13 @@ _BATCH = 128
 
 
 def augment(
-    speaker: Speaker, split: Split, features: ViewFeatures, out: Path, count: int | None, seed: int
+    speaker: Speaker,
+    split: Split,
+    features: ViewFeatures,
+    out: Path,
+    count: int | None,
+    seed: int,
+    temperature: float,
 ) -> int:
     """Write up to `count` paths, or all that there are, in R2R's format. Returns how many."""
     check_output(
@@ -28,10 +35,13 @@ def augment(
     split.require_goals()
     check_features(speaker.features, features, split)
     paths, entries = new_paths(split, count, seed), []
+    torch.manual_seed(seed)
     with progress("Writing instructions", len(paths)) as advance:
         for first in range(0, len(paths), _BATCH):
             batch = paths[first : first + _BATCH]
-            for (_, each), text in zip(batch, speaker.describe(batch, features), strict=True):
+            for (_, each), text in zip(
+                batch, speaker.describe(batch, features, None, temperature), strict=True
+            ):
                 own = {"path_id": each.path_id, "scan": each.scan, "path": each.path, "heading": each.heading}
                 entries += [own | {"instructions": [text], LABEL: True}] if text else []
             advance(len(batch))

@@ -109,12 +109,29 @@ class SpeakerNetwork(nn.Module):
         return self.next_token(self.dropout(rows)), following
 
     @torch.no_grad()
-    def write(self, paths: Paths, first: int, last: int, unknown: int) -> list[list[int]]:
-        """Greedily, without the opening and closing marks, and never `unknown`."""
-        context, state = self.read(paths), None
-        written = torch.full((len(context), 1), first, device=context.device)
-        while written.shape[1] <= MOST_WORDS and not (written == last).any(1).all():
-            scores, state = self(written[:, -1:], context, paths.mask, state)
-            scores[:, :, unknown] = -torch.inf
-            written = torch.cat([written, scores.argmax(2)], 1)
-        return [row[1 : [*row, last].index(last)] for row in written.tolist()]
+    def write(self, paths: Paths, first: int, last: int, unknown: int, temperature: float) -> list[list[int]]:
+        """Without the opening and closing marks, and never `unknown`. A temperature of 0 is greedy."""
+        context, mask, state = self.read(paths), paths.mask, None
+        written = torch.full((len(context), MOST_WORDS + 1), last, device=context.device)
+        live = torch.arange(len(context), device=context.device)
+        tokens = torch.full_like(live, first)
+        for place in range(MOST_WORDS):
+            scores, state = self(tokens[:, None], context, mask, state)
+            scores = scores[:, 0]
+            scores[:, unknown] = -torch.inf
+            written[live, place] = tokens = (
+                _sampled(scores / temperature) if temperature else scores.argmax(1)
+            )
+            if not (going := tokens != last).all():
+                live, tokens, context, mask = live[going], tokens[going], context[going], mask[going]
+                state = state[0][:, going], state[1][:, going]
+            if not len(live):
+                break
+        return [row[: row.index(last)] for row in written.tolist()]
+
+
+def _sampled(scores: Tensor) -> Tensor:
+    """One draw for each row. torch's multinomial makes one for each word of the vocabulary."""
+    cumulative = scores.softmax(1).cumsum(1)
+    total = cumulative[:, -1:]
+    return (cumulative < (1 - torch.rand_like(total)) * total).sum(1)

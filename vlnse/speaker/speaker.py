@@ -70,18 +70,25 @@ class Speaker:
     tokenizer: Tokenizer
     features: FeatureIdentity
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
     def describe(
-        self, paths: Sequence[tuple[Graph, Episode]], features: ViewFeatures, channels: Tensor | None = None
+        self,
+        paths: Sequence[tuple[Graph, Episode]],
+        features: ViewFeatures,
+        channels: Tensor | None = None,
+        temperature: float = 0.0,
     ) -> list[str]:
         """An instruction for each path. `channels`, (B, D), multiplies all that it sees of that path."""
-        seen = look_along(paths, features, next(self.network.parameters()).device)
+        seen = look_along(paths, features, self.device)
         if channels is not None:
             kept = channels.to(seen.taken.device)[:, None]
             seen = seen._replace(taken=seen.taken * kept, panoramas=seen.panoramas * kept[:, None])
         first, last = self.tokenizer.encode("", 2).ids.tolist()
-        return list(
-            map(self.tokenizer.spell, self.network.eval().write(seen, first, last, self.tokenizer.unknown))
-        )
+        written = self.network.eval().write(seen, first, last, self.tokenizer.unknown, temperature)
+        return list(map(self.tokenizer.spell, written))
 
     def save(self, path: Path) -> None:
         header = SpeakerHeader(

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from vlnse.base.errors import InputError, unknown_name
 from vlnse.base.files import Record, parse, read_json, read_text
 from vlnse.models.registry import architecture
+from vlnse.training.optimizer import OptimizerName
 
 
 class TrainConfig(Record):
@@ -35,7 +36,7 @@ class TrainConfig(Record):
     iterations: PositiveInt = 300_000
     batch: PositiveInt = 8  # episodes in each of an iteration's two rollouts, over all processes
     length_pool: PositiveInt = 1  # batches that are drawn together, and sorted by length among them
-    optimizer: Literal["adamw", "rmsprop"] = "adamw"
+    optimizer: OptimizerName = "adamw"
     learning_rate: PositiveFloat = 1e-5
     warmup: NonNegativeInt = 0  # iterations
     final_rate: float = Field(1.0, ge=0, le=1)  # the share of the rate that a linear decay leaves at the end
@@ -55,6 +56,7 @@ class TrainConfig(Record):
     discount: float = Field(0.9, ge=0, le=1)
     reward: Literal["plain", "ndtw-hops", "ndtw-metres"] = "ndtw-hops"
     feature_dropout: float = Field(0.4, ge=0, lt=1)
+    symmetry: bool = False  # turn and mirror each episode's building at random
     environmental_dropout: bool = False  # on augmented batches, drop the same channels all episode
     # A speaker that rewrites each augmented batch's instructions, seeing the channels that the policy will.
     speaker: str | None = None
@@ -93,17 +95,18 @@ PRESETS: dict[str, dict[str, Any]] = {
             "hidden": 128,
             "heads": 4,
             "feed_forward": 128,
-            "text_layers": 1,
-            "step_layers": 1,
+            "text_layers": 2,
+            "step_layers": 2,
             "dropout": 0.0,
             "attention_dropout": 0.0,
         },
         "val_split": "val_unseen:a",  # which leaves half b for `vlnse search --holdout`
-        "iterations": 7680,
+        "iterations": 2880,
         "periods": 8,
         "batch": 32,
         "length_pool": 16,
-        "learning_rate": 1e-3,
+        "optimizer": "muon",
+        "learning_rate": 2e-3,
         "warmup": 40,
         "weight_decay": 0.1,
         "gradient_norm": 5.0,
@@ -111,9 +114,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "correction_weight": 0.5,
         "follow_detours": True,
         "feature_dropout": 0.2,
-        "validate_every": 480,
+        "symmetry": True,
+        "validate_every": 180,
     },
-    "quick": {"iterations": 1200, "periods": 10, "final_rate": 0.1, "validate_every": 60},  # else as small
+    "quick": {  # else as small
+        "model": {"text_layers": 1, "step_layers": 1},
+        "iterations": 1200,
+        "periods": 10,
+        "optimizer": "adamw",
+        "learning_rate": 1e-3,
+        "final_rate": 0.1,
+        "symmetry": False,  # it also adapts models to one building, whose own layout is worth learning
+        "validate_every": 60,
+    },
     "tiny": {
         "model": {
             "hidden": 64,

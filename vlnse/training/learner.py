@@ -12,6 +12,7 @@ from vlnse.base.errors import InputError
 from vlnse.models.policy import Policy
 from vlnse.training.config import TrainConfig
 from vlnse.training.losses import losses, make_critic
+from vlnse.training.optimizer import Optimizer, part_of
 from vlnse.training.pooled_gradients import pooled_gradients
 from vlnse.training.rollout import RolloutBatch, roll_out
 from vlnse.training.teacher import Teacher
@@ -35,22 +36,14 @@ class Learner:
         self.weights = [
             each for each in (*policy.parameters(), *self.critic.parameters()) if each.requires_grad
         ]
-        # Allocated once, which also gives all processes the same ones to average.
-        self.gradients = [torch.zeros_like(weight) for weight in self.weights]
-        for weight, gradient in zip(self.weights, self.gradients, strict=True):
-            weight.grad = gradient
-        self.optimizer: torch.optim.Optimizer
-        if config.optimizer == "adamw":
-            self.optimizer = torch.optim.AdamW(self.weights, weight_decay=config.weight_decay, fused=True)
-        else:
-            self.optimizer = torch.optim.RMSprop(self.weights, weight_decay=config.weight_decay, foreach=True)
+        self.optimizer = Optimizer(config.optimizer, self.weights, [policy], config.weight_decay)
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
 
     def find_gradients(self, batch: RolloutBatch, features: ViewFeatures) -> dict[str, float]:
         """Leaves the processes' mean gradients on the weights, and returns this one's losses."""
         self.policy.train()
-        self.optimizer.zero_grad(set_to_none=False)
+        self.optimizer.zero_gradients()
         # Pooling hides the weights from autocast, which would then convert them anew at every step.
         with nullcontext() if self.bf16 else pooled_gradients(self.policy):
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
@@ -58,7 +51,7 @@ class Learner:
             taught = self.teacher.probabilities(batch, rollout) if self.teacher else None
             terms = losses(self.config, self.critic, batch, rollout, taught)
             torch.stack([*terms.values()]).sum().backward()
-        self.group.average(self.gradients)
+        self.group.average(self.optimizer.gradients)
         return {name: term.item() for name, term in terms.items()}
 
     def update(self, rate: float) -> float:
@@ -67,8 +60,7 @@ class Learner:
             torch.nn.utils.clip_grad_norm_(part, self.config.gradient_norm, foreach=True).item()
             for part in self.policy.clipped_together()
         ]
-        self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.step()
+        self.optimizer.step(rate)
         return math.hypot(*norms)
 
     def learn(
@@ -89,27 +81,10 @@ class Learner:
         return {
             **self.policy.state_dict(prefix="policy/"),
             **self.critic.state_dict(prefix="critic/"),
-            **optimizer_tensors(self.optimizer),
+            **self.optimizer.tensors(),
         }
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.policy.load_state_dict(part_of(tensors, "policy/"))
         self.critic.load_state_dict(part_of(tensors, "critic/"))
-        restore_optimizer(self.optimizer, tensors)
-
-
-def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    moments = optimizer.state_dict()["state"]
-    return {
-        f"optimizer/{index}/{name}": value for index, own in moments.items() for name, value in own.items()
-    }
-
-
-def restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
-    count = len(optimizer.param_groups[0]["params"])
-    moments = {index: part_of(tensors, f"optimizer/{index}/") for index in range(count)}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-
-
-def part_of(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+        self.optimizer.restore(tensors)

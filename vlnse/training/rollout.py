@@ -63,7 +63,7 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
     def look(live: Ints) -> tuple[list[ActionSpace], Any]:
         rows = live.tolist()
         now = [
-            (spaces[row] or [first])[-1].after(seen)
+            (spaces[row] or [first])[-1].after(tasks[row].symmetry.applied_to(seen))
             for row, seen in zip(rows, world.observe(rows), strict=True)
         ]
         seen = as_tensors(pack(policy.reads, now, policy.needs_panorama), device)

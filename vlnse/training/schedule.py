@@ -21,8 +21,17 @@ def learning_rate(config: TrainConfig, iteration: int) -> float:
     length = period_length(config)
     in_period = (iteration - 1) % length
     if config.snapshots == "best":
-        share = 1 - (1 - config.final_rate) * (iteration - 1) / config.iterations
+        share = decayed(iteration, config.iterations, config.final_rate)
     else:
         share = (math.cos(math.pi * in_period / length) + 1) / 2
     age = in_period + 1 if config.snapshots == "restart" else iteration  # of the weights
-    return config.learning_rate * share * min(1, age / max(1, config.warmup))
+    return config.learning_rate * share * warmed(age, config.warmup)
+
+
+def decayed(iteration: int, iterations: int, final_rate: float) -> float:
+    """The share of the rate that is left, on a straight line to `final_rate`."""
+    return 1 - (1 - final_rate) * (iteration - 1) / iterations
+
+
+def warmed(age: int, warmup: int) -> float:
+    return min(1, age / max(1, warmup))

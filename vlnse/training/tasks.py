@@ -11,7 +11,9 @@ from vlnse.base.errors import InputError
 from vlnse.models.registry import architecture
 from vlnse.training.config import TrainConfig
 from vlnse.training.course import Course
+from vlnse.training.deck import Deck
 from vlnse.training.guidance import Guide, guide_of
+from vlnse.training.symmetry import AS_IT_IS, Symmetry, draw_symmetry, mirrored_words
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
 from vlnse.world.splits import Split
@@ -26,19 +28,17 @@ class Task:
     tokens: Ints  # (L,)
     guide: Guide | None
     course: Course
+    symmetry: Symmetry = AS_IT_IS  # of all that it sees. The instruction already follows it
 
 
 class TaskStream:
-    """An endless sequence of shuffled passes over a split. Resuming needs only a position in it."""
-
     def __init__(self, split: Split, tokenizer: Tokenizer, config: TrainConfig, guided: bool, number: int):
         self.split, self.tokenizer, self.config, self.guided = split, tokenizer, config, guided
-        self.seed, self.max_tokens = [config.seed, number], config.model["max_tokens"]
+        self.max_tokens = config.model["max_tokens"]
         self._closed = architecture(config.arch).closes_cut_text
-        # R2R's 14,000 tasks are all kept; augmented data's million are not.
+        # R2R's 14,000 tasks are all kept, with their mirror images; augmented data's million are not.
         self._task = lru_cache(50_000)(self._make_task)
-        self._order = lru_cache(2)(self._shuffle)
-        self._lengths = np.array([len(e.token_ids or e.instruction.split()) for e in split.episodes])
+        self._deck = Deck(split.episodes, config.length_pool, [config.seed, number])
         marks = tokenizer.encode("", self.max_tokens).ids.tolist()
         for ids in (episode.token_ids for episode in split.episodes if episode.token_ids):
             if ids[0] != marks[0] or max(ids) >= tokenizer.size:
@@ -48,27 +48,24 @@ class TaskStream:
                 )
 
     def batch(self, turn: int, count: int) -> list[Task]:
-        """Batches are drawn `length_pool` at a time and dealt by length, which spares padding."""
-        pooled = self.config.length_pool
-        pool, place = divmod(turn, pooled)
-        positions = np.arange(pool * pooled * count, (pool + 1) * pooled * count)
-        epochs, places = np.divmod(positions, len(self.split.episodes))
-        drawn = np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
-        dealt = np.argsort(self._lengths[drawn], kind="stable").reshape(pooled, count)
-        chosen = dealt[np.random.default_rng([*self.seed, 1, pool]).permutation(pooled)[place]]
-        return [self._task(index) for index in drawn[np.sort(chosen)].tolist()]
+        indices = self._deck.batch(turn, count)
+        if not self.config.symmetry:
+            return [self._task(index, False) for index in indices]
+        random = np.random.default_rng([*self._deck.seed, 2, turn])
+        drawn = [draw_symmetry(self.split.episodes[index].instruction, random) for index in indices]
+        return [
+            replace(self._task(index, own.mirrored), symmetry=own)
+            for index, own in zip(indices, drawn, strict=True)
+        ]
 
     def retold(self, task: Task, text: str) -> Task:
-        """With another instruction, unless that is empty."""
+        """With another instruction for the building as it is, unless that is empty."""
         tokens = self.tokenizer.encode(text, self.max_tokens, self._closed).ids
         episode = replace(task.episode, instruction=text)
-        return replace(task, episode=episode, tokens=tokens, guide=None) if text else task
+        return replace(task, episode=episode, tokens=tokens, guide=None, symmetry=AS_IT_IS) if text else task
 
-    def _shuffle(self, epoch: int) -> Ints:
-        return np.random.default_rng([*self.seed, 0, epoch]).permutation(len(self.split.episodes))
-
-    def _make_task(self, index: int) -> Task:
-        episode = self.split.episodes[index]
+    def _make_task(self, index: int, mirrored: bool) -> Task:
+        episode = mirrored_words(self.split.episodes[index]) if mirrored else self.split.episodes[index]
         graph = self.split.graphs[episode.scan]
         path = [graph.index[viewpoint] for viewpoint in episode.path]
         course = Course(graph, path, self.config.follow_detours)

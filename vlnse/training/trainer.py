@@ -21,7 +21,8 @@ from vlnse.speaker.speaker import load_speaker
 from vlnse.training import run_folder, schedule
 from vlnse.training.board import Board
 from vlnse.training.exportable import why_not_exportable
-from vlnse.training.learner import Learner, part_of
+from vlnse.training.learner import Learner
+from vlnse.training.optimizer import part_of
 from vlnse.training.rollout import RolloutBatch, most_steps
 from vlnse.training.run_folder import Progress, Validation
 from vlnse.training.setup import Setup

@@ -14,7 +14,10 @@ def command(
     split: Annotated[str, Option(help="Whose buildings and lengths the new paths have.")] = "train",
     paths: Annotated[int | None, Option(min=1, help="How many to sample.  [default: all]")] = None,
     vocab: Annotated[Path | None, Option(help="For EnvDrop's checkpoint: its train_vocab.txt.")] = None,
-    seed: Annotated[int, Option(min=0, help="For the paths and their headings.")] = 0,
+    seed: Annotated[int, Option(min=0, help="For the paths, their headings and the words.")] = 0,
+    temperature: Annotated[
+        float, Option(min=0, max=2, help="Higher varies the words more. 0 always takes the likeliest.")
+    ] = 0.7,
     language: Language = None,
     features_name: FeaturesName = None,
     device: Device = "auto",
@@ -29,5 +32,5 @@ def command(
     loaded = load_speaker(speaker, vocab)
     loaded.network.to(choose_device(device))
     features = open_features(features_file, name=features_name, width=loaded.features.width)
-    count = augment(loaded, load_split(data, split, language), features, out, paths, seed)
+    count = augment(loaded, load_split(data, split, language), features, out, paths, seed, temperature)
     print(f"Wrote {count:,} paths with machine-written instructions. Train with --augmented {out}.")
