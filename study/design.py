@@ -7,7 +7,6 @@ from pathlib import Path
 from study.jobs import Job
 from vlnse.base.files import write_json
 from vlnse.data.r4r import join_paths
-from vlnse.members.snapshot import snapshot_path
 from vlnse.training.config import TrainConfig, chosen_settings, resolve_config
 from vlnse.world.splits import load_split
 
@@ -20,12 +19,12 @@ RUNS = {
     SEEDS[2]: "--arch prevalent --seed 2",
     CONTROL: "--arch prevalent --seed 0 --set final_rate=0.1",
 }
-# Each goes on from the end of a run, for half as long, with the speaker's paths beside the real ones.
+# Each repeats a run with a batch of the speaker's paths after every real one, and so is twice as long.
 BACK_TRANSLATED = {
     "prevalent-back-translated": (SEEDS[0], "prevalent"),
     "duet-back-translated": ("duet", "duet"),
 }
-AUGMENTED_PATHS = 60_000
+AUGMENTED_PATHS = 100_000
 R4R_EPISODES = 1200  # of val_unseen's 45,000, which would take longer to validate on than to train
 
 
@@ -51,7 +50,7 @@ class Study:
 
     @property
     def _student_iterations(self) -> int:
-        return max(1, self._config("prevalent").iterations // 8)
+        return max(1, self._config("prevalent").iterations // 4)
 
     def run(self, name: str) -> Path:
         return self.out / "runs" / name
@@ -77,7 +76,11 @@ class Study:
             student = "--out", self.run(f"{name}-student"), "--iterations", self._student_iterations
             jobs += [
                 Job(f"distill-{name}", ["vlnse", "distill", *given[:-1], *student], [f"calibrate-{name}"]),
-                Job(f"calibrate-{name}", ["vlnse", "calibrate", *given, "val_unseen:a"], [f"average-{name}"]),
+                Job(
+                    f"calibrate-{name}",
+                    ["vlnse", "calibrate", *given, "val_unseen:a", "--split", "val_seen"],
+                    [f"average-{name}"],
+                ),
                 Job(f"confidence-{name}", judge, [f"calibrate-{name}"]),
             ]
         export = ["vlnse-export", "--ensemble", self.ensemble(SEEDS[0])]
@@ -99,11 +102,16 @@ class Study:
             Job("speaker", ["vlnse", "speaker", *self.inputs, "--preset", self.preset, "--out", speaker]),
             Job("augment", [*write, "--out", paths], ["speaker"]),
         ]
-        for name, (before, arch) in BACK_TRANSLATED.items():
+        for name, (_, arch) in BACK_TRANSLATED.items():
             config = self._config(arch)
-            start = "--arch", arch, "--init", snapshot_path(self.run(before), config.periods), "--seed", 1
-            job = self._train(name, *start, "--augmented", paths, "--iterations", config.iterations // 2)
-            jobs.append(job._replace(needs=["augment", f"train-{before}"]))
+            longer = (
+                "--iterations",
+                2 * config.iterations,
+                "--set",
+                f"validate_every={2 * config.validate_every}",
+            )
+            job = self._train(name, "--arch", arch, "--augmented", paths, *longer)
+            jobs.append(job._replace(needs=["augment"]))
         return jobs
 
     def _r4r(self) -> list[Job]:

@@ -15,14 +15,15 @@ from vlnse.ensemble.confidence import INPUTS, logistic
 from vlnse.evaluation.calibration import Case, calibrate, judge
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.snapshot import snapshots_of
+from vlnse.world.splits import load_split
 from vlnse_client import Observation
 
 
-def cases(count, slope, seed=0):
+def cases(count, slope, seed=0, ease=0):
     """Episodes of two steps, whose success follows one input of the second."""
     random = np.random.default_rng(seed)
     inputs = random.normal(5, 2, (count, 2, INPUTS))
-    chances = logistic(slope * (inputs[:, 1, 3] - 5) / 2)
+    chances = logistic(slope * (inputs[:, 1, 3] - 5) / 2 + ease)
     wins = random.random(count) < chances
     return [
         Case([(own[0], False), (own[1], True)], won, str(n // 3))
@@ -37,6 +38,28 @@ def test_it_finds_the_true_probabilities():
     assert np.abs(found - chances).mean() < 0.06
     assert quality.auroc > 0.8 and quality.calibration_error < 0.04
     assert np.mean([fitted.confidence(*case.evidence[0]) for case in new]) == pytest.approx(0.5, abs=0.05)
+
+
+def test_familiar_buildings_sharpen_the_fit_and_do_not_raise_it():
+    (few, _), (new, chances) = cases(200, slope=2), cases(500, slope=2, seed=1)
+    easier = [case._replace(familiar=True) for case in cases(3000, slope=2, seed=2, ease=1.5)[0]]
+    (alone, _), (helped, quality) = calibrate(few), calibrate(few + easier)
+    before, after = (
+        [each.confidence(*case.evidence[1]) for case in new] - chances for each in (alone, helped)
+    )
+    assert np.abs(after).mean() < 0.6 * np.abs(before).mean()
+    assert abs(after.mean()) < 0.06 < np.mean([case.success for case in easier]) - 0.6
+    assert (quality.episodes, calibrate(easier)[1].episodes) == (200, 3000)
+    with pytest.raises(InputError, match="where no member was trained"):
+        calibrate(few[:10] + easier)
+
+
+def test_calibrate_takes_several_splits_but_no_building_twice(world, trained_run, tmp_path):
+    ensemble = write_ensemble(tmp_path, str(snapshots_of(trained_run)[0]))
+    command = "vlnse", "calibrate", "--ensemble", ensemble, "--data", world.data, "--features", world.features
+    assert "share a building" in refusal(*command, "--split", "val_unseen", "--split", "val_unseen:a")
+    quality = run_json(*command, "--split", "val_unseen:a", "--split", "val_seen")
+    assert quality["episodes"] == len(load_split(world.data, "val_unseen:a").episodes)
 
 
 def test_noise_is_not_reported_as_skill():

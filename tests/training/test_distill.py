@@ -3,7 +3,7 @@ import torch
 
 from tests.commands import run
 from tests.core.authors import write_ensemble
-from tests.training.small_world import brief_setup
+from tests.training.small_world import brief_run, brief_setup
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.base.files import sha256
@@ -69,11 +69,27 @@ def test_a_weak_student_learns_from_the_teacher_alone(world, trained_run, tmp_pa
     )  # nothing says on which buildings the teacher's members were chosen
 
 
-def test_the_student_goes_on_from_the_best_member_and_keeps_to_one_teacher(world, trained_run, tmp_path):
+def test_only_snapshots_of_one_run_are_averaged_for_the_student(world, trained_run, tmp_path):
+    def first_weights(*snapshots):
+        teacher = teacher_of(tmp_path, *snapshots)
+        setup = set_up(distillation_config(teacher, {}), world.data, open_features(world.features), teacher)
+        return setup.fresh_policy(0)[0].view.weight, [each.policy.view.weight for each in teacher.members]
+
+    early, *_, late = snapshots_of(trained_run)
+    own, theirs = first_weights(early, late)
+    torch.testing.assert_close(own, sum(theirs) / 2)
+    stranger = brief_run(world, tmp_path / "other", "train_split=train", "seed=5")[-1]
+    own, theirs = first_weights(stranger, late)
+    assert torch.equal(own, theirs[1])
+    own, theirs = first_weights(*brief_run(world, tmp_path / "restarted", "snapshots=restart"))
+    assert any(torch.equal(own, each) for each in theirs)
+
+
+def test_the_student_takes_the_members_recipe_and_keeps_to_one_teacher(world, trained_run, tmp_path):
     early, *_, late = snapshots_of(trained_run)
     teacher = teacher_of(tmp_path, early, late)
     config = distillation_config(teacher, {})
-    assert (config.init, config.preset) == (str(late), "tiny")
+    assert config.preset == "tiny"
     assert distillation_config(teacher, {"preset": "small"}).init is None
     assert config.val_split == teacher.members[1].history.notes["config"]["val_split"]
 
@@ -92,6 +108,6 @@ def test_the_student_goes_on_from_the_best_member_and_keeps_to_one_teacher(world
     distill(teacher, *rest)
     assert snapshot.stat().st_mtime_ns == written  # a finished run is not trained again
     with pytest.raises(InputError, match="content of the ensemble"):
-        distill(teacher_of(tmp_path, late), *rest)
+        distill(teacher_of(tmp_path, late, late), *rest)
     with pytest.raises(InputError, match="vlnse distill"):
         brief_setup(world, "distillation_weight=1")

@@ -1,6 +1,6 @@
 """Fitting an ensemble's confidence to episodes whose outcomes are known, and judging it on others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ class Case(NamedTuple):
     evidence: Sequence[tuple[Doubles, bool]]  # `Outcome.evidence` at each step
     success: bool
     group: str  # episodes that tend to fail together, and so must not be split between fitting and judging
+    familiar: bool = False  # in a building where a member was trained
 
 
 class Cost(Record):
@@ -54,7 +55,11 @@ class Quality(Record):
 
 
 def walk_cases(
-    ensemble: Ensemble, split: Split, features: ViewFeatures, advance: Callable[[int], None]
+    ensemble: Ensemble,
+    split: Split,
+    features: ViewFeatures,
+    trained_on: Container[str],
+    advance: Callable[[int], None],
 ) -> list[Case]:
     """`ensemble` must be calibrated, if only as UNDECIDED."""
     evidence: list[list[tuple[Doubles, bool]]] = [[] for _ in split.episodes]
@@ -68,35 +73,45 @@ def walk_cases(
     by_building = len(split.scans) >= FOLDS
     groups = [each.scan if by_building else f"{each.scan}/{each.path_id}" for each in split.episodes]
     return [
-        Case(own, bool(scores.sr), group)
-        for own, scores, group in zip(evidence, walked.scores(), groups, strict=True)
+        Case(own, bool(scores.sr), group, episode.scan in trained_on)
+        for own, scores, group, episode in zip(evidence, walked.scores(), groups, split.episodes, strict=True)
     ]
 
 
 def calibrate(cases: Sequence[Case]) -> tuple[Calibration, Quality]:
+    """Beside episodes in new buildings, familiar ones help to weigh the signs, and are not judged."""
+    new = [case for case in cases if not case.familiar]
+    cases, helpers = (new, [case for case in cases if case.familiar]) if new else (cases, [])
     names, groups = np.unique([case.group for case in cases], return_inverse=True)
     if len(cases) < FEWEST_EPISODES or len(names) < FOLDS:
         raise InputError(
             f"Calibration needs at least {FEWEST_EPISODES} episodes along {FOLDS} different paths, and a few "
-            f"hundred to be good. There are {len(cases)}, along {len(names)}."
+            f"hundred to be good. There are {len(cases)}, along {len(names)}"
+            + (" in buildings where no member was trained." if helpers else ".")
         )
     folds, traces = groups % FOLDS, [np.empty(0)] * len(cases)
     for fold in range(FOLDS):
-        fitted = fit([case for case, own in zip(cases, folds, strict=True) if own != fold])
+        fitted = fit([case for case, own in zip(cases, folds, strict=True) if own != fold], helpers)
         for place in np.flatnonzero(folds == fold).tolist():
             traces[place] = fitted.confidence(*map(np.array, zip(*cases[place].evidence, strict=True)))
-    return fit(cases), judge(traces, np.array([case.success for case in cases]))
+    return fit(cases, helpers), judge(traces, np.array([case.success for case in cases]))
 
 
-def fit(cases: Sequence[Case]) -> Calibration:
+def fit(cases: Sequence[Case], helpers: Sequence[Case]) -> Calibration:
+    """`helpers` get a constant of their own, which is then dropped: they succeed more often."""
+
     def weights(stopping: bool) -> list[float]:
         rows = [
-            (inputs, case.success) for case in cases for inputs, stops in case.evidence if stops == stopping
+            [*inputs, helps, case.success]
+            for helps, own in enumerate([cases, helpers])
+            for case in own
+            for inputs, stops in case.evidence
+            if stops == stopping
         ]
-        inputs, outcomes = np.array([row[0] for row in rows]).reshape(-1, INPUTS), [row[1] for row in rows]
-        return _logistic_regression(
-            inputs, np.array(outcomes, float), _RIDGE * max(1, len(rows) / len(cases))
-        )
+        table, steps = np.array(rows, float).reshape(-1, INPUTS + 2), len(rows) / (len(cases) + len(helpers))
+        ridges = np.array([*[_RIDGE * max(1, steps)] * INPUTS, 1])
+        *slopes, _, constant = _logistic_regression(table[:, :-1], table[:, -1], ridges)
+        return [*slopes, constant]
 
     return Calibration(walking=weights(False), stopping=weights(True))
 
@@ -125,14 +140,12 @@ def judge(traces: Sequence[Doubles], succeeded: Bools) -> Quality:
     )
 
 
-def _logistic_regression(inputs: Doubles, outcomes: Doubles, ridge: float) -> list[float]:
+def _logistic_regression(inputs: Doubles, outcomes: Doubles, ridges: Doubles) -> list[float]:
     """By Newton's method. One made-up success and one failure keep it short of certainty."""
-    middle, spread = (
-        (inputs.mean(0), np.maximum(inputs.std(0), 0.05)) if len(inputs) else (0 * np.ones(INPUTS), 1)
-    )
+    middle, spread = (inputs.mean(0), np.maximum(inputs.std(0), 0.05)) if len(inputs) else (0 * ridges, 1)
     design = np.pad((inputs - middle) / spread, ((0, 2), (0, 1)))
     design[:, -1], outcomes = 1, np.append(outcomes, [0, 1])
-    penalty, weights = np.diag([*[ridge] * INPUTS, 0]), np.zeros(INPUTS + 1)
+    penalty, weights = np.diag([*ridges, 0]), np.zeros(len(ridges) + 1)
     for _ in range(25):
         chances = logistic(design @ weights)
         curvature = (design.T * chances * (1 - chances)) @ design + penalty

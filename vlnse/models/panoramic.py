@@ -16,7 +16,7 @@ from vlnse.world.observation import TextBatch
 # In the tiny and small presets.
 FEW_LAYERS = {"panorama_layers": 1, "step_layers": 1}
 # With a row for every view, an iteration costs several of VLN-BERT's.
-SMALL = {"model": FEW_LAYERS, "iterations": 2560, "validate_every": 320}
+SMALL = {"model": FEW_LAYERS, "iterations": 1600, "validate_every": 200}
 
 
 class PanoramicConfig(BertConfig):

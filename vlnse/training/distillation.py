@@ -1,6 +1,6 @@
 """One member learns from an ensemble: a training run whose only loss is the teacher's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,9 @@ import torch
 
 from vlnse.base.distributed import Group
 from vlnse.base.files import sha256
+from vlnse.members.averaging import why_not_averageable
 from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry, write_ensemble_file
+from vlnse.members.member import Member
 from vlnse.training.config import TrainConfig, merged, resolve_config
 from vlnse.training.setup import set_up
 from vlnse.training.teacher import Teacher
@@ -50,7 +52,7 @@ def distill(
 
 
 def distillation_config(teacher: Teacher, chosen: Mapping[str, Any]) -> TrainConfig:
-    """By default the student goes on from the member that validated best, on that member's splits."""
+    """By default the student goes on from the members' average, or else from the one that validated best."""
     best = max(range(len(teacher.members)), key=lambda i: teacher.members[i].history.metrics.get("sr", 0))
     member = teacher.members[best]
     recorded = member.history.notes.get("config")
@@ -63,4 +65,20 @@ def distillation_config(teacher: Teacher, chosen: Mapping[str, Any]) -> TrainCon
     ):
         settings |= {"init": entry.path, "vocab": entry.vocab}
         settings["model"] = entry.model_dump(include=SETTINGS - {"arch"}, exclude_none=True)
+        if _of_one_run(teacher.members):
+            # It starts near the ensemble, and the full rate would take it away again.
+            rate = resolve_config(settings).learning_rate / 2
+            settings |= {"init": str(teacher.path), "learning_rate": rate}
     return resolve_config(merged(settings, _ONLY_THE_TEACHER, chosen))
+
+
+def _of_one_run(members: Sequence[Member]) -> bool:
+    """Weights that grew from different starts average to nonsense."""
+    first, *others = members
+    config = first.history.notes.get("config")
+    if not others or not isinstance(config, dict) or config.get("snapshots") == "restart":
+        return False
+    return all(
+        other.history.notes.get("config") == config and not why_not_averageable(first, other)
+        for other in others
+    )

@@ -1,4 +1,4 @@
-"""Weights to start from: a member, PREVALENT's or OSCAR's pretraining, or a BERT."""
+"""Weights to start from: a member, an ensemble's average, PREVALENT's or OSCAR's pretraining, or a BERT."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from vlnse.base.errors import InputError, some_of
+from vlnse.members.averaging import average
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
-from vlnse.members.ensemble_file import MemberEntry
-from vlnse.members.loading import load_member
-from vlnse.members.member import History
+from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
+from vlnse.members.loading import load_member, load_members
+from vlnse.members.member import History, Member
 from vlnse.members.snapshot import is_safetensors
 from vlnse.members.vocabulary import BERT, load_tokenizer
 from vlnse.models.checkpoint_keys import BERT_ROOT, CheckpointKeys, Shapes, text_names, text_sizes
@@ -65,10 +66,19 @@ def read_origin(init: str, vocab: str | None) -> Origin:
         return _pretrained(saved, init, vocab or (str(path) if (path / "vocab.txt").exists() else BERT))
     if not path.is_file():
         return _from_transformers(str(path), vocab)
+    if is_ensemble_file(path):
+        return _from_member(average(load_members(read_ensemble_file(path).members)))
     if not is_safetensors(path) and not architecture_of(authors_weights(saved := read_pickle(path))):
         return _pretrained(saved, init, vocab or BERT)
     entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab)
-    member = load_member(entry.resolved(Path.cwd()))
+    return _from_member(load_member(entry.resolved(Path.cwd())))
+
+
+def is_ensemble_file(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and path.is_file()
+
+
+def _from_member(member: Member) -> Origin:
     sizes = member.policy.config.model_dump(
         exclude={"feature_width", "vocab_size", "dropout", "attention_dropout"}
     )

@@ -13,6 +13,7 @@ import torch
 from vlnse.base.errors import InputError, unknown_name
 from vlnse.base.files import parse
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
+from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.member import History, union
 from vlnse.members.snapshot import is_safetensors, read_header
 from vlnse.models.past_action import PastAction
@@ -20,7 +21,7 @@ from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
 from vlnse.training.config import TrainConfig, preset_sizes
 from vlnse.training.guidance import with_clauses
-from vlnse.training.origins import Origin, read_origin, vocabulary_named
+from vlnse.training.origins import Origin, is_ensemble_file, read_origin, vocabulary_named
 from vlnse.training.run_folder import RunRecord
 from vlnse.training.site_words import with_new_rows, with_words
 from vlnse.training.teacher import Teacher
@@ -117,7 +118,7 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
                 f"--init {config.init} reads {origin.text_kind}, and {config.arch} reads {kind.text_kind}."
             )
         tokenizer = origin.tokenizer
-        _check_scale(Path(config.init or "").expanduser(), features)
+        _check_scale(_first_member(config.init or ""), features)
     elif config.vocab:
         tokenizer = vocabulary_named(kind.text_kind, config.vocab)
     else:
@@ -143,13 +144,18 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
 
 def architecture_to_continue(init: str) -> str | None:
     """That of the member at `init`, or None for other weights."""
-    path = Path(init).expanduser()
+    path = _first_member(init)
     if not path.is_file():
         return None
     if is_safetensors(path):
         return read_header(path).arch
     kind = architecture_of(authors_weights(read_pickle(path)))
     return kind.arch if kind else None
+
+
+def _first_member(init: str) -> Path:
+    path = Path(init).expanduser()
+    return Path(read_ensemble_file(path).members[0].path) if is_ensemble_file(path) else path
 
 
 def _check_scale(init: Path, features: ViewFeatures) -> None:

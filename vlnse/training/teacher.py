@@ -16,7 +16,7 @@ from vlnse.training.rollout import Rollout, RolloutBatch
 
 class Teacher:
     def __init__(self, ensemble_file: Path):
-        file = read_ensemble_file(ensemble_file)
+        self.path, file = ensemble_file.absolute(), read_ensemble_file(ensemble_file)
         self.entries, self.members = file.members, load_members(file.members)
         self.spec = ensemble_spec(self.members, file.vote)
         self.history = joint_history(file, self.members)

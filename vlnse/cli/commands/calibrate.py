@@ -12,7 +12,6 @@ from vlnse.cli.options import (
     Language,
     OptionalData,
     OptionalFeatures,
-    OptionalSplit,
     Recorded,
 )
 
@@ -21,7 +20,10 @@ def command(
     ensemble: Annotated[Path, Option(help="The ensemble file, in which the calibration is stored.")],
     data: OptionalData = None,
     features_file: OptionalFeatures = None,
-    split_name: OptionalSplit = None,
+    split_names: Annotated[
+        list[str] | None,
+        Option("--split", help="A name or a file; repeatable, as for val_unseen and val_seen."),
+    ] = None,
     recordings: Recorded = None,
     outcomes: Annotated[
         Path | None, Option(help="For --recordings: a CSV file with the columns id and success (1 or 0).")
@@ -32,7 +34,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Fit the probability that an episode ends in success, and show what each threshold on it costs."""
-    given = [bool(each) for each in (data, features_file, split_name, recordings, outcomes)]
+    given = [bool(each) for each in (data, features_file, split_names, recordings, outcomes)]
     if given not in ([True] * 3 + [False] * 2, [False] * 3 + [True] * 2):
         raise InputError("Give either --data, --features and --split, or --recordings and --outcomes.")
     from vlnse.base.devices import choose_device
@@ -53,16 +55,31 @@ def command(
         succeeded, recorded = read_outcomes(outcomes), Recordings(recordings)
         cases, fitted_on = recorded_cases(engine, recorded, succeeded), recorded.name
     else:
-        assert data and features_file and split_name
-        split = load_split(data, split_name, language)
-        split.require_winnable()
+        assert data and features_file and split_names
+        splits = [load_split(data, name, language) for name in split_names]
+        scans = [scan for split in splits for scan in split.scans]
+        if len(set(scans)) < len(scans):
+            raise InputError(
+                "These splits share a building, so its episodes could be judged by their own fit."
+            )
         features = open_features(features_file, name=features_name, width=engine.spec.features.width)
-        with progress(split.name, len(split.episodes)) as advance:
-            cases, fitted_on = calibration.walk_cases(engine, split, features, advance), split.name
-        if any(set(member.history.trained_on or ()) & set(split.scans) for member in members):
+        for split in splits:
+            split.require_winnable()
+            features.require(split)
+        trained_on = {scan for member in members for scan in member.history.trained_on or ()}
+        cases, fitted_on = [], " and ".join(split.name for split in splits)
+        for split in splits:
+            with progress(split.name, len(split.episodes)) as advance:
+                cases += calibration.walk_cases(engine, split, features, trained_on, advance)
+        if trained_on.issuperset(scans):
             note("The members were trained in these buildings, so in others the confidence will be too high.")
-        if len(split.scans) == 1:
-            used = [member.history.routes_in(split.scans[0]) for member in members]
+        elif familiar := sum(case.familiar for case in cases):
+            note(
+                f"{familiar:,} episodes are in buildings where the members were trained. They help to weigh "
+                "the signs. The confidence's level, and the figures below, are those of the other buildings."
+            )
+        if len(scans) == 1:
+            used = [member.history.routes_in(scans[0]) for member in members]
             fresh = all(each is not None and each.isdisjoint(routes_of(split.episodes)) for each in used)
             known = "No member was trained" if fresh else "Members may have been trained"
             note(

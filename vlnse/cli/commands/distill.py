@@ -24,14 +24,18 @@ def command(
     features_file: Features,
     out: RunFolder,
     init: Annotated[
-        str | None, Option(help="What the student starts from.  [default: the member that validated best]")
+        str | None, Option(help="What the student starts from.  [default: the average, or the best member]")
     ] = None,
-    arch: Annotated[str | None, Option(help="The student's architecture.  [default: that member's]")] = None,
+    arch: Annotated[
+        str | None, Option(help="The student's architecture.  [default: the best member's]")
+    ] = None,
     preset: Annotated[
-        str | None, Option(help="paper, small, quick or tiny.  [default: that member's]")
+        str | None, Option(help="paper, small, quick or tiny.  [default: the best member's]")
     ] = None,
-    train_split: Annotated[str | None, Option(help="Where it walks.  [default: that member's]")] = None,
-    val_split: Annotated[str | None, Option(help="Chooses its weights.  [default: that member's]")] = None,
+    train_split: Annotated[str | None, Option(help="Where it walks.  [default: the best member's]")] = None,
+    val_split: Annotated[
+        str | None, Option(help="Chooses its weights.  [default: the best member's]")
+    ] = None,
     assignments: Assignments = None,
     iterations: Iterations = None,
     seed: Seed = None,

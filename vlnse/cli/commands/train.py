@@ -40,7 +40,8 @@ def command(
         str | None, Option(help="A split whose batches alternate with the real ones, such as a site's file.")
     ] = None,
     init: Annotated[
-        str | None, Option(help="Start from a member, pretraining weights, or a BERT by name.")
+        str | None,
+        Option(help="Start from a member, an ensemble's average, pretraining weights, or a BERT by name."),
     ] = None,
     sub_instructions: Annotated[
         str | None, Option(help="For past-action's attention loss: an FGR2R file, clauses or none.")
