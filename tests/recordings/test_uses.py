@@ -56,7 +56,7 @@ def test_calibrating_on_recordings_equals_calibrating_on_their_split(demo, fleet
     )
     assert quality["episodes"] == len(read_outcomes(outcomes))
     recorded = read_ensemble_file(fleet.ensemble).calibration.weights
-    calibrate.command(fleet.ensemble, world.data, world.features, str(fleet.folder / "few.json"))
+    calibrate.command(fleet.ensemble, world.data, world.features, [str(fleet.folder / "few.json")])
     walked = read_ensemble_file(fleet.ensemble).calibration.weights
     assert recorded.stopping == pytest.approx(walked.stopping, abs=1e-3)
     assert recorded.walking == pytest.approx(walked.walking, abs=1e-3)

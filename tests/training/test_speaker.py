@@ -39,6 +39,20 @@ def test_it_names_the_goals_of_paths_that_it_has_never_seen(spoken, world):
     assert np.mean([each["instructions"][0].endswith(f"{each['path'][-1]} .") for each in entries]) > 0.8
 
 
+@pytest.mark.parametrize("temperature", [0.7, 2.0])
+def test_words_are_drawn_by_their_probabilities(spoken, world, temperature):
+    speaker, features = load_speaker(spoken / "run"), open_features(world.features)
+    network, (first, last) = speaker.network.eval(), speaker.tokenizer.encode("", 2).ids.tolist()
+    paths = look_along(new_paths(load_split(world.data, "train"), 1, seed=0) * 2000, features, "cpu")
+    scores = network(torch.tensor([[first]]), network.read(paths)[:1], paths.mask[:1])[0].detach().flatten()
+    scores[speaker.tokenizer.unknown] = -torch.inf
+    torch.manual_seed(0)
+    written = network.write(paths, first, last, speaker.tokenizer.unknown, temperature)
+    shares = np.bincount([[*row, last][0] for row in written], minlength=len(scores)) / len(written)
+    np.testing.assert_allclose(shares, (scores / temperature).softmax(0), atol=0.035)
+    assert len(set(map(tuple, written))) > 5
+
+
 def test_augment_replaces_only_its_own_files(spoken, world):
     inputs = ("--data", world.data, "--features", world.features, "--speaker", spoken / "run")
     assert "would be lost" in refusal("vlnse", "augment", *inputs, "--out", world.data / "R2R_train.json")

@@ -1,5 +1,6 @@
 import itertools
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -75,3 +76,10 @@ def test_words_and_views_are_mirrored_together(world, arch, tmp_path):
         assert (task.tokens != other.tokens).any() == other.symmetry.mirrored
         for space, mirrored in zip(spaces, others, strict=True):
             assert (mirrored.seen.headings == sign * space.seen.headings).all()
+
+
+def test_a_site_stays_as_it_is(world):
+    stream = brief_trainer(world, "symmetry=true").streams[0]
+    assert len({task.symmetry for task in stream.batch(0, 32)}) > 1
+    stream.split = replace(stream.split, of_site=True)
+    assert {task.symmetry for task in stream.batch(0, 32)} == {Symmetry()}

@@ -124,7 +124,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "optimizer": "adamw",
         "learning_rate": 1e-3,
         "final_rate": 0.1,
-        "symmetry": False,  # it also adapts models to one building, whose own layout is worth learning
+        "symmetry": False,  # too short a run to learn its buildings by heart
         "validate_every": 60,
     },
     "tiny": {

@@ -49,7 +49,7 @@ class TaskStream:
 
     def batch(self, turn: int, count: int) -> list[Task]:
         indices = self._deck.batch(turn, count)
-        if not self.config.symmetry:
+        if not self.config.symmetry or self.split.of_site:  # a site's real layout is worth learning
             return [self._task(index, False) for index in indices]
         random = np.random.default_rng([*self._deck.seed, 2, turn])
         drawn = [draw_symmetry(self.split.episodes[index].instruction, random) for index in indices]
