@@ -118,9 +118,9 @@ def claims(study: Study, r2r: Judge) -> dict[str, Any]:
         "percent_on_which_the_two_best_snapshots_differ": differing,
         "success_of_the_controls_last_snapshot": summarise(r2r.scores(last))["sr"],
         "ensembles_over_that_snapshot": r2r.gain(ensembles, [last]).model_dump(),
-        "back_translation_over_its_first_stage": {
-            name: r2r.gain([searched(study, name).team], [searched(study, before).team]).model_dump()
-            for name, (before, _) in BACK_TRANSLATED.items()
+        "back_translation_over_the_run_without": {
+            name: r2r.gain([searched(study, name).team], [searched(study, plain).team]).model_dump()
+            for name, (plain, _) in BACK_TRANSLATED.items()
         },
         "success_of_all_of_a_runs_snapshots_together": {
             name: summarise(r2r.scores(snapshots_of(study.run(name))))["sr"] for name in SEEDS
