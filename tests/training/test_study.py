@@ -30,7 +30,12 @@ def test_the_whole_study_runs_on_generated_houses(tmp_path):
     brief = "--preset", "tiny", "--set", "iterations=10", "--set", "periods=5", "--set", "batch=4"
     subprocess.run([sys.executable, "-m", "study", *inputs, *brief], check=True)
     results = json.loads((tmp_path / "study" / "results.json").read_text())
-    assert {row["policy"] for row in results["rows"]} >= {"ensemble", "its weights averaged", "distilled"}
+    assert {row["policy"] for row in results["rows"]} == {
+        "best snapshot",
+        "ensemble",
+        "its weights averaged",
+        "distilled",
+    }
     assert "the paper's" in results["rules"]["from half a to half b"]
     half = results["claims"]["held_out_half"]
     assert half["server"] == pytest.approx(half["search"])

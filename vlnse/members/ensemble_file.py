@@ -122,6 +122,10 @@ class EnsembleFile(Record):
         return choice.buildings if (choice := self.choice) else None
 
 
+def is_ensemble_file(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and not path.is_dir()
+
+
 def read_ensemble_file(path: Path) -> EnsembleFile:
     value = read_json(path)
     check_version(value, VERSION, path)

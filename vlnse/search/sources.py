@@ -9,7 +9,7 @@ from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import LFS_POINTER, first_bytes, refuse_placeholder, sha256
 from vlnse.base.machine import usable_cores
 from vlnse.base.terminal import note
-from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
+from vlnse.members.ensemble_file import MemberEntry, is_ensemble_file, read_ensemble_file
 from vlnse.members.member import union
 from vlnse.members.snapshot import is_safetensors, snapshots_of
 
@@ -40,18 +40,14 @@ def earlier_choices(sources: Sequence[Path]) -> list[str] | None:
     A plain list of paths only names contenders, as the command line does. Checksums or a provenance show that
     its members come from some choice, even where editing has lost which.
     """
-    files = [read_ensemble_file(source) for source in sources if _is_ensemble_file(source)]
+    files = [read_ensemble_file(source) for source in sources if is_ensemble_file(source)]
     return union([file.chosen_on for file in files if file.provenance or any(m.sha256 for m in file.members)])
-
-
-def _is_ensemble_file(source: Path) -> bool:
-    return source.suffix.lower() == ".json" and not source.is_dir()
 
 
 def _entries(source: Path) -> list[MemberEntry]:
     if source.is_dir():
         return [MemberEntry(path=str(path.absolute())) for path in _members_in(source)]
-    if _is_ensemble_file(source):
+    if is_ensemble_file(source):
         return read_ensemble_file(source).members
     return [MemberEntry(path=str(source.absolute()))]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from vlnse.base.errors import InputError, some_of
 from vlnse.members.averaging import average
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
-from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
+from vlnse.members.ensemble_file import MemberEntry, is_ensemble_file, read_ensemble_file
 from vlnse.members.loading import load_member, load_members
 from vlnse.members.member import History, Member
 from vlnse.members.snapshot import is_safetensors
@@ -72,10 +72,6 @@ def read_origin(init: str, vocab: str | None) -> Origin:
         return _pretrained(saved, init, vocab or BERT)
     entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab)
     return _from_member(load_member(entry.resolved(Path.cwd())))
-
-
-def is_ensemble_file(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and path.is_file()
 
 
 def _from_member(member: Member) -> Origin:

@@ -13,7 +13,7 @@ import torch
 from vlnse.base.errors import InputError, unknown_name
 from vlnse.base.files import parse
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
-from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.members.ensemble_file import is_ensemble_file, read_ensemble_file
 from vlnse.members.member import History, union
 from vlnse.members.snapshot import is_safetensors, read_header
 from vlnse.models.past_action import PastAction
@@ -21,7 +21,7 @@ from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
 from vlnse.training.config import TrainConfig, preset_sizes
 from vlnse.training.guidance import with_clauses
-from vlnse.training.origins import Origin, is_ensemble_file, read_origin, vocabulary_named
+from vlnse.training.origins import Origin, read_origin, vocabulary_named
 from vlnse.training.run_folder import RunRecord
 from vlnse.training.site_words import with_new_rows, with_words
 from vlnse.training.teacher import Teacher
@@ -155,7 +155,9 @@ def architecture_to_continue(init: str) -> str | None:
 
 def _first_member(init: str) -> Path:
     path = Path(init).expanduser()
-    return Path(read_ensemble_file(path).members[0].path) if is_ensemble_file(path) else path
+    if path.exists() and is_ensemble_file(path):
+        return Path(read_ensemble_file(path).members[0].path)
+    return path
 
 
 def _check_scale(init: Path, features: ViewFeatures) -> None:

@@ -80,7 +80,7 @@ def command(
             )
         if len(scans) == 1:
             used = [member.history.routes_in(scans[0]) for member in members]
-            fresh = all(each is not None and each.isdisjoint(routes_of(split.episodes)) for each in used)
+            fresh = all(each is not None and each.isdisjoint(routes_of(splits[0].episodes)) for each in used)
             known = "No member was trained" if fresh else "Members may have been trained"
             note(
                 f"In one building, only routes are held out of each fit. {known} or selected on these routes."
