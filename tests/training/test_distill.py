@@ -1,16 +1,18 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.commands import run
 from tests.core.authors import write_ensemble
-from tests.training.small_world import brief_run, brief_setup
+from tests.training.small_world import brief_run, brief_setup, train_arguments
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.base.files import sha256
 from vlnse.evaluation.local import evaluate
-from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file, write_ensemble_file
 from vlnse.members.loading import load_members
-from vlnse.members.snapshot import snapshots_of
+from vlnse.members.snapshot import read_header, snapshots_of
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.training.distillation import distill, distillation_config
 from vlnse.training.setup import set_up
@@ -111,3 +113,13 @@ def test_the_student_takes_the_members_recipe_and_keeps_to_one_teacher(world, tr
         distill(teacher_of(tmp_path, late, late), *rest)
     with pytest.raises(InputError, match="vlnse distill"):
         brief_setup(world, "distillation_weight=1")
+
+
+def test_training_from_an_ensemble_keeps_the_buildings_that_chose_it(world, trained_run, tmp_path):
+    listed = read_ensemble_file(write_ensemble(tmp_path, *map(str, snapshots_of(trained_run)[-2:])))
+    pinned = [entry.model_copy(update={"sha256": sha256(Path(entry.path))}) for entry in listed.members]
+    write_ensemble_file(
+        chosen := tmp_path / "chosen.json", EnsembleFile(members=pinned).recording_choice(["far"])
+    )
+    run("vlnse", *train_arguments(world, tmp_path / "run"), "--init", chosen)
+    assert "far" in read_header(snapshots_of(tmp_path / "run")[-1]).history.selected_on

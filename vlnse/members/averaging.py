@@ -1,12 +1,14 @@
 """Several members' weights, averaged into one member."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from vlnse.base.errors import InputError
-from vlnse.members.loading import shared_features
+from vlnse.members.ensemble_file import EnsembleFile
+from vlnse.members.loading import joint_history, load_members, shared_features
 from vlnse.members.member import Member, empty_policy, fill, shared_history
 from vlnse.members.snapshot import is_safetensors, read_header
 
@@ -48,6 +50,13 @@ def average(members: Sequence[Member], shares: Sequence[float] | None = None) ->
     history = shared_history(members).model_copy(update={"notes": {"average_of": [m.name for m in members]}})
     features = shared_features([(member.name, member.features) for member in members])
     return Member("average", fill(policy, weights, "The average"), first.tokenizer, features, history)
+
+
+def average_of(file: EnsembleFile) -> Member:
+    """Its history also has the buildings on which the members were picked."""
+    members = load_members(file.members)
+    member, joint = average(members), joint_history(file, members)
+    return replace(member, history=joint.model_copy(update={"notes": member.history.notes}))
 
 
 def is_average(path: Path) -> bool:

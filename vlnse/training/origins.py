@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from vlnse.base.errors import InputError, some_of
-from vlnse.members.averaging import average
+from vlnse.members.averaging import average_of
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
 from vlnse.members.ensemble_file import MemberEntry, is_ensemble_file, read_ensemble_file
-from vlnse.members.loading import load_member, load_members
+from vlnse.members.loading import load_member
 from vlnse.members.member import History, Member
 from vlnse.members.snapshot import is_safetensors
 from vlnse.members.vocabulary import BERT, load_tokenizer
@@ -67,7 +67,7 @@ def read_origin(init: str, vocab: str | None) -> Origin:
     if not path.is_file():
         return _from_transformers(str(path), vocab)
     if is_ensemble_file(path):
-        return _from_member(average(load_members(read_ensemble_file(path).members)))
+        return _from_member(average_of(read_ensemble_file(path)))
     if not is_safetensors(path) and not architecture_of(authors_weights(saved := read_pickle(path))):
         return _pretrained(saved, init, vocab or BERT)
     entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab)

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,18 +12,15 @@ def command(
 ) -> None:
     """Average an ensemble's weights into one snapshot, which costs as little to serve as one member."""
     from vlnse.base.files import check_output
-    from vlnse.members.averaging import average, is_average
+    from vlnse.members.averaging import average_of, is_average
     from vlnse.members.ensemble_file import read_ensemble_file
-    from vlnse.members.loading import joint_history, load_members
     from vlnse.members.snapshot import SUFFIX, save_snapshot
 
     file = read_ensemble_file(ensemble)
     paths = [Path(entry.path) for entry in file.members]
     out = out or ensemble.with_name(f"{ensemble.stem}.average{SUFFIX}")
     check_output(out, "an earlier average", is_average, inputs=paths)
-    members = load_members(file.members)
-    member, joint = average(members), joint_history(file, members)
-    save_snapshot(out, replace(member, history=joint.model_copy(update={"notes": member.history.notes})))
+    save_snapshot(out, average_of(file))
     if len({path.parent for path in paths}) > 1:
         note(
             "The members are in different folders. Weights of separate runs usually average to a poor model."
