@@ -1,5 +1,6 @@
 """What a member's linear layers are given on made-up episodes, and how much its scores depend on it."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeAlias
@@ -44,7 +45,7 @@ _Given: TypeAlias = dict[nn.Linear, list[Tensor]]
 
 def key_of(weight: Floats) -> bytes:
     """A layer is known by its weights, since exporters do not keep every name."""
-    return bytes(weight[0].tobytes())
+    return hashlib.sha256(np.ascontiguousarray(weight).data).digest()
 
 
 @torch.enable_grad()
