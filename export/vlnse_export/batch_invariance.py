@@ -2,7 +2,11 @@
 
 Padding changes the order of a vectorised sum, and so its last bit. In fp32 that is harmless, but the next
 layer's rounding to int8 would magnify it, and one robot's input would then move another's scores.
+
+These forms hold wherever the padding lies. attention.py has a cheaper one for our own attention block.
 """
+
+from typing import Any
 
 import numpy as np
 import onnx
@@ -25,9 +29,14 @@ def add_invariant(graph: Rewriter, node: onnx.NodeProto) -> None:
     elif node.op_type in ("ReduceSum", "ReduceMean"):
         _in_float64(graph, node.op_type, *inputs, output=output, **settings)
     elif node.op_type == "MatMul":
-        graph.add("FusedMatMul", *inputs, output=output, alpha=_NEARLY_ONE, domain=MICROSOFT)
+        add_ordered_product(graph, *inputs, output=output)
     else:
         graph.nodes.append(node)
+
+
+def add_ordered_product(graph: Rewriter, *inputs: str, factor: float = 1, **settings: Any) -> str:
+    alpha = _NEARLY_ONE if factor == 1 else factor
+    return graph.add("FusedMatMul", *inputs, alpha=alpha, domain=MICROSOFT, **settings)
 
 
 def _in_float64(

@@ -40,9 +40,8 @@ def export_graphs(member: Member, folder: Path, precision: Precision) -> float:
         return 1.0
     spared = spare_layers(samples := sample_inputs(member))
     save_overflow_probe(folder / OVERFLOW_PROBE)
-    _export_somehow(
-        policy, folder, [partial(to_int8, *own) for own in zip(samples, spared.layers, strict=True)]
-    )
+    graphs = zip(samples, spared.layers, strict=True)
+    _export_somehow(policy, folder, [partial(to_int8, *own, type(policy) in BUILT_IN) for own in graphs])
     return spared.share
 
 

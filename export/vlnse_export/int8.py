@@ -4,7 +4,6 @@ Each row of a layer's input has its own scale, so nothing is clipped and no epis
 """
 
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +13,14 @@ from onnx import TensorProto, helper
 
 from vlnse.base.arrays import Floats
 from vlnse.models.policy import ANGLE_REPEATS, ANGLE_WIDTH
+from vlnse_export.attention import FusedAttention
 from vlnse_export.batch_invariance import add_invariant
 from vlnse_export.layer_inputs import LayerInputs, key_of
 from vlnse_export.quantisation import LEVELS, channel_factors, integer_weights, rotation
 from vlnse_export.rewriting import MICROSOFT, Linear, Rewriter
 
 INTEGER_PRODUCT = "MatMulIntegerToFloat"
+_OPSET = 21  # the first that rounds with a scale for each row. No operator that torch writes changes in it
 _ZERO = np.uint8(128)  # x86 multiplies unsigned inputs by signed weights
 
 
@@ -28,13 +29,17 @@ class _Input(NamedTuple):
 
     factors: Floats  # (inputs,)
     levels: str  # (..., inputs) uint8
-    peaks: str  # (..., 1)
+    steps: str  # (..., 1), from one level to the next
 
 
-def to_int8(samples: LayerInputs, spared: set[bytes], model: onnx.ModelProto) -> None:
+def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onnx.ModelProto) -> None:
+    """Only a `built_in` architecture is known to put its padding last, as fused attention needs."""
     graph = Rewriter(model)
+    attention = FusedAttention(graph) if built_in else None
     graph.linears = {name: each for name, each in graph.linears.items() if key_of(each.weight) not in spared}
+    next(each for each in model.opset_import if not each.domain).version = _OPSET
     model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
+    model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, True))
     readers: dict[str, list[Floats]] = defaultdict(list)
     for each in graph.linears.values():
         readers[each.rows].append(each.weight)
@@ -52,14 +57,18 @@ def to_int8(samples: LayerInputs, spared: set[bytes], model: onnx.ModelProto) ->
         if layer.rows not in inputs:
             factors = channel_factors([each[:, :width] for each in readers[layer.rows]], usual)
             inputs[layer.rows] = _add_input(graph, rows, factors, layer.flat)
-        factors, levels, peaks = inputs[layer.rows]
+        factors, levels, steps = inputs[layer.rows]
         integers, scales = integer_weights(weight, factors, usual)
-        constants = graph.constant(integers), peaks, graph.constant(scales / LEVELS)
+        constants = graph.constant(integers), steps, graph.constant(scales)
         # The weights' zero is optional, but without it ONNX Runtime 1.26 aborts when it makes them unsigned.
         zeros = graph.constant(_ZERO), graph.constant(np.int8(0))
         graph.finish(layer, graph.add(INTEGER_PRODUCT, levels, *constants, *zeros, domain=MICROSOFT))
 
-    graph.rewrite(linear, partial(add_invariant, graph))
+    def other(node: onnx.NodeProto) -> None:
+        if not (attention and attention.replaces(node)):
+            add_invariant(graph, node)
+
+    graph.rewrite(linear, other)
 
 
 def _add_input(graph: Rewriter, rows: str, factors: Floats, flat: bool) -> _Input:
@@ -69,10 +78,14 @@ def _add_input(graph: Rewriter, rows: str, factors: Floats, flat: bool) -> _Inpu
     )
     shape = graph.constant([-1, len(factors)]) if flat else graph.add("Shape", rows)
     rotated = graph.add("Reshape", graph.add("MatMul", blocks, graph.constant(matrix)), shape)
-    peaks = graph.add("ReduceMax", graph.add("Abs", rotated), graph.constant([-1]))
-    # A row of zeros gets arbitrary levels, which its peak of zero then cancels.
-    grid = graph.constant(np.float32(1 / LEVELS)), graph.constant(_ZERO)
-    return _Input(factors, graph.add("QuantizeLinear", graph.add("Div", rotated, peaks), *grid), peaks)
+    # With no rows at all, as at HAMT's first step, ONNX Runtime 1.26 mistakes an axis of -1.
+    peaks = graph.add("ReduceMax", graph.add("Abs", rotated), graph.constant([1 if flat else -1]))
+    steps = graph.add("Mul", peaks, graph.constant(np.float32(1 / LEVELS)))
+    # Each row must also have its own zero. This makes them in one operator.
+    zeros = graph.add("QuantizeLinear", peaks, graph.constant(np.float32(np.inf)), graph.constant(_ZERO))
+    # A row of zeros gets arbitrary levels, which its step of zero then cancels.
+    levels = graph.add("QuantizeLinear", rotated, steps, zeros, axis=-1, block_size=len(factors))
+    return _Input(factors, levels, steps)
 
 
 def _joined_with_angles(graph: Rewriter, rows: str) -> tuple[str, str] | None:

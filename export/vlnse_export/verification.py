@@ -1,5 +1,6 @@
 """What exported graphs must show before they become a bundle."""
 
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -14,7 +15,15 @@ from vlnse.bundle.agreement import agreement_of, agreement_on_scripts
 from vlnse.bundle.loading import open_graphs
 from vlnse.bundle.manifest import SELF_CHECK
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
-from vlnse.bundle.self_check import TOLERANCE, play, record, save_self_check, step_errors, worst_errors
+from vlnse.bundle.self_check import (
+    TOLERANCE,
+    Script,
+    play,
+    record,
+    save_self_check,
+    step_errors,
+    worst_errors,
+)
 from vlnse.ensemble.engine import Ensemble
 from vlnse_export.trial import Trial
 
@@ -39,9 +48,10 @@ def verify(
 
     refuse_past(TOLERANCE if precision == "fp32" else np.inf, errors, "differs from torch")
     if precision == "int8":
-        alone = [scores for script in scripts for scores in play(exported, [script])[0]]
-        together = list(chain(*play(exported, scripts)))
-        refuse_past(TOLERANCE, worst_errors(together, alone), "changes with its batch")
+        changes = _changes_with_batch(exported, scripts)
+        if changes.any():  # rounding magnifies a last bit only now and then, so give it more chances
+            changes = np.maximum(changes, _changes_with_batch(exported, typical_scripts(reference.spec)))
+        refuse_past(TOLERANCE, changes, "changes with its batch")
     save_self_check(draft / SELF_CHECK, scripts[0], recorded[0])
 
     if trial:
@@ -61,3 +71,8 @@ def verify(
     )
     agreement.require(min_agreement, f"No bundle was written.{hint}")
     return {"largest_error": float(errors.max()), "agreement": agreement.model_dump()}
+
+
+def _changes_with_batch(exported: Ensemble, scripts: Sequence[Script]) -> Floats:
+    alone = [scores for script in scripts for scores in play(exported, [script])[0]]
+    return worst_errors(list(chain(*play(exported, scripts))), alone)

@@ -20,16 +20,25 @@ from tests.members import make_member, sharp_member
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
-from vlnse.bundle.scripts import random_observation, typical_scripts, varied_scripts
-from vlnse.bundle.self_check import load_self_check, play, record, save_self_check, step_errors, worst_errors
+from vlnse.bundle.scripts import random_observation, random_walk, typical_scripts, varied_scripts
+from vlnse.bundle.self_check import (
+    Script,
+    load_self_check,
+    play,
+    record,
+    save_self_check,
+    step_errors,
+    worst_errors,
+)
 from vlnse.members.snapshot import snapshots_of
 from vlnse.models.policy import PolicyConfig
 from vlnse.runtimes import onnx_backend
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
-from vlnse_export import quantisation, sensitivity, verification
+from vlnse_export import attention, quantisation, sensitivity, verification
 from vlnse_export.bundling import Options, export_ensemble, export_members
+from vlnse_export.layer_inputs import sample_inputs
 from vlnse_export.rewriting import Rewriter
 from vlnse_export.trial import SplitTrial
 
@@ -58,6 +67,40 @@ def test_int8_is_close_to_fp32_and_the_same_in_any_batch(members, int8):
     assert quantised == [0, 0, 0] and envdrop < 1e-4
 
 
+@pytest.mark.parametrize("arch", ["prevalent", "oscar", "past-action", "duet", "hamt"])
+def test_fused_attention_gives_the_same_bits_in_any_batch(arch, tmp_path, monkeypatch):
+    """Texts and candidates of every length lie on both sides of the widths to which keys are padded."""
+    monkeypatch.setattr(verification, "typical_scripts", varied_scripts)  # agreement is not at issue
+    member = make_member(arch, hidden=128, layers=2, max_tokens=300)
+    manifest = export_members([member], "sum", tmp_path / "bundle", {}, Options("int8", 0))
+    assert manifest.provenance["largest_error"] < 0.05
+    ours, random = load_bundle(tmp_path / "bundle").ensemble, np.random.default_rng(0)
+    scripts = [
+        Script("go " * words, random_walk(random, 32, random.integers(0, 36, 12).tolist(), True))
+        for words in (*random.integers(1, 70, 10), 250, 290)
+    ]
+    alone = [scores for script in scripts for scores in play(ours, [script])[0]]
+    assert worst_errors(list(chain(*play(ours, scripts))), alone) == [0]
+
+
+def test_an_int8_step_takes_the_kv_cache_without_a_copy(int8):
+    ours = load_bundle(int8).ensemble
+    states = ours.start([ours.tokenize(text, False) for text in ("walk past the sofa", "stop")])
+    for place, runtime in enumerate(ours.runtimes[:3]):
+        kept = [state.handles[place].memory for state in states]
+        batch = runtime.memories.gather(kept)
+        for name in ("keys.0", "values.0", "keys.1", "values.1"):
+            assert list(map(id, batch[name])) == [id(each.arrays[name]) for each in kept]
+
+
+def test_layers_whose_weights_begin_alike_are_told_apart():
+    member = make_member()
+    with torch.no_grad():
+        for layer in (layers := [each for each in member.policy.modules() if isinstance(each, nn.Linear)]):
+            layer.weight[0] = 0
+    assert len(set().union(*sample_inputs(member))) == len(layers)
+
+
 @pytest.mark.parametrize("factor", [0, 1e4, np.nan])
 def test_one_robots_input_does_not_move_anothers_int8_scores(int8, factor):
     ours, random = load_bundle(int8).ensemble, np.random.default_rng(0)
@@ -81,12 +124,22 @@ def test_a_cpu_that_would_overflow_gets_the_same_scores_from_unsigned_weights(in
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="no qemu-user")
 @pytest.mark.slow
-def test_an_emulated_cpu_without_vnni_passes_the_self_check(int8):
-    program = (
-        "import sys; from pathlib import Path; from vlnse.bundle.loading import load_bundle; "
-        "from vlnse.runtimes.onnx_backend import _overflows; bundle = Path(sys.argv[1]); "
-        "assert _overflows(bundle / 'member-0/overflow.onnx'); load_bundle(bundle)"
-    )
+def test_an_emulated_cpu_without_vnni_passes_the_self_check_with_the_same_bits_in_any_batch(int8):
+    program = """
+import sys
+from pathlib import Path
+from vlnse.bundle.loading import load_bundle
+from vlnse.bundle.scripts import varied_scripts
+from vlnse.bundle.self_check import play
+from vlnse.runtimes.onnx_backend import _overflows
+
+bundle = Path(sys.argv[1])
+assert _overflows(bundle / "member-0/overflow.onnx")
+ours = load_bundle(bundle).ensemble
+scripts = varied_scripts(ours.spec)
+for script, together in zip(scripts, play(ours, scripts)):
+    assert all((one[:3] == other[:3]).all() for one, other in zip(play(ours, [script])[0], together))
+"""
     subprocess.run(["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", program, int8], check=True)
 
 
@@ -166,17 +219,23 @@ def test_a_linear_layer_on_a_whole_panorama_is_converted_too(kind, stored, tmp_p
     assert 0 < manifest.provenance["largest_error"] < 0.01
 
 
-@pytest.mark.parametrize("fault", ["one scale", "plain sums"])
+@pytest.mark.parametrize("fault", ["one scale", "plain sums", "no fixed widths"])
 def test_export_refuses_int8_that_depends_on_the_batch(fault, members, tmp_path, monkeypatch):
     add = Rewriter.add
 
     def one_scale(self, operator, *inputs, **settings):
-        return add(self, operator, *inputs[: 1 if operator == "ReduceMax" else None], **settings)
+        if operator != "ReduceMax":
+            return add(self, operator, *inputs, **settings)
+        return add(self, "Max", add(self, operator, *inputs, **settings), add(self, operator, inputs[0]))
 
     if fault == "one scale":
         monkeypatch.setattr(Rewriter, "add", one_scale)
-    else:
+    elif fault == "plain sums":
         monkeypatch.setattr("vlnse_export.int8.add_invariant", lambda graph, node: graph.nodes.append(node))
+        monkeypatch.setattr(attention.FusedAttention, "__init__", lambda self, graph: None)
+        monkeypatch.setattr(attention.FusedAttention, "replaces", lambda self, node: False)
+    else:
+        monkeypatch.setattr(attention, "LANES", 1)
     with pytest.raises(InputError, match="changes with its batch"):
         export_members(members[1:3], "sum", tmp_path / "bundle", {}, Options("int8", 0))
 

@@ -1,7 +1,7 @@
 """A runtime is a backend, which computes, and stores, which keep episodes' tensors between steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ class Backend(ABC):
 
     spec: MemberSpec
     provider: str  # what really runs the arithmetic
+    listed: Collection[str] = ()  # the memory that `step` takes unpadded, as a list of the episodes' arrays
 
     @abstractmethod
     def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:

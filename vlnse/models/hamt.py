@@ -139,8 +139,11 @@ class Hamt(PanoramicPolicy):
         # The first history row, the candidates and STOP come first: only they need the last layer's output.
         first, always = functional.embedding(0 * seen.moved, remembered).unsqueeze(1), seen.mask[:, :1]
         views = functional.embedding(seen.views.slots, self.view_rows(seen.features, seen.angles, seen.kinds))
-        packing = _packing_of(torch.cat([always, seen.views.mask, is_past], 1))
-        rows, grid = pack(torch.cat([first, views, past], 1), packing), Grid.of(packing, heads)
+        real = torch.cat([always, seen.views.mask, is_past], 1)
+        rows = pack(torch.cat([first, views, past], 1), _packing_of(real))
+        # Attention gets them without gaps, since an int8 graph needs all the padding at the end.
+        packing = _packing_of(torch.arange(real.shape[1], device=real.device) < real.sum(1, keepdim=True))
+        grid = Grid.of(packing, heads)
         asked = _packing_of(torch.cat([always, seen.mask], 1))
         text = _packing_of(memory["is_word"])
         words, word_grid, cached = pack(memory["words"], text), Grid.of(text, heads), self.words(memory)

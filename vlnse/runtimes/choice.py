@@ -93,4 +93,6 @@ def torch_ensemble(
 
 def _runtime(backend: Backend, tables: Tables | None) -> Runtime:
     ragged = backend.spec.ragged
-    return Runtime(backend, *(DeviceStore(ragged, tables) if tables else HostStore(ragged) for _ in range(2)))
+    if tables:
+        return Runtime(backend, DeviceStore(ragged, tables), DeviceStore(ragged, tables))
+    return Runtime(backend, HostStore(ragged, backend.listed), HostStore(ragged))

@@ -1,6 +1,6 @@
 """Episodes' tensors in main memory, as numpy arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,9 @@ class Kept(NamedTuple):
 
 
 class HostStore(Store):
-    def __init__(self, ragged: Mapping[str, Ragged]):
-        self._ragged = ragged
+    def __init__(self, ragged: Mapping[str, Ragged], listed: Collection[str] = ()):
+        """`gather` gives each of the `listed` as a list of the episodes' own arrays, which copies nothing."""
+        self._ragged, self._listed = ragged, listed
 
     def keep(self, batch: Named, lengths: Lengths) -> list[Kept]:
         """It copies, so that no episode keeps a whole batch alive."""
@@ -35,13 +36,14 @@ class HostStore(Store):
 
     def gather(self, tickets: Sequence[Kept]) -> Named:
         if len(tickets) == 1:
-            return {name: array[None] for name, array in tickets[0].arrays.items()}
+            arrays = tickets[0].arrays.items()
+            return {name: [array] if name in self._listed else array[None] for name, array in arrays}
         batch: Named = {}
         for name, first in tickets[0].arrays.items():
             parts = [ticket.arrays[name] for ticket in tickets]
             ragged = self._ragged.get(name)
-            if ragged is None:
-                batch[name] = np.array(parts)
+            if ragged is None or name in self._listed:
+                batch[name] = parts if name in self._listed else np.array(parts)
                 continue
             axis, shape = ragged.axis - 1, list(first.shape)
             shape[axis] = max(part.shape[axis] for part in parts)

@@ -74,6 +74,8 @@ class OnnxBackend(Backend):
     def __init__(self, spec: MemberSpec, encoder: Graph, stepper: Graph):
         self.spec, self.provider = spec, stepper.session.get_providers()[0]
         self._encoder, self._stepper = encoder, stepper
+        lists = (node.name for node in stepper.session.get_inputs() if node.type.startswith("seq("))
+        self.listed = {name.removeprefix("memory/") for name in lists}
 
     def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
         results = self._encoder(text=text._asdict())
