@@ -63,6 +63,12 @@ class FusedAttention:
             _add_attention(self._graph, attention, is_cached, keeps_scores=self._uses[attention.scores] > 1)
         return attention is not None
 
+    def gives(self, rows: str) -> bool:
+        """Whether these are an attention's mixed values, only put in another order."""
+        while maker := self._graph.made_by("Reshape", rows) or self._graph.made_by("Gather", rows):
+            rows = maker.input[0]
+        return rows in self._found
+
 
 def _match(graph: Rewriter, node: onnx.NodeProto) -> _Attention | None:
     """softmax(queries @ keys.T * scale + bias) @ values"""

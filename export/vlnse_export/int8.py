@@ -27,7 +27,7 @@ _ZERO = np.uint8(128)  # x86 multiplies unsigned inputs by signed weights
 class _Input(NamedTuple):
     """Layers that read the same rows share one, as queries, keys and values do."""
 
-    factors: Floats  # (inputs,)
+    factors: Floats | None  # (inputs,), if the rows are scaled and rotated
     levels: str  # (..., inputs) uint8
     steps: str  # (..., 1), from one level to the next
 
@@ -55,8 +55,11 @@ def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onn
         sampled, width = samples.get(key_of(layer.weight)), weight.shape[1]
         usual = sampled.rows[:, :width] if sampled else weight[:0]  # only an nn.Linear can be watched
         if layer.rows not in inputs:
-            factors = channel_factors([each[:, :width] for each in readers[layer.rows]], usual)
-            inputs[layer.rows] = _add_input(graph, rows, factors, layer.flat)
+            factors = None
+            if not (attention and attention.gives(rows)):  # means of values have no outliers to spread
+                factors = channel_factors([each[:, :width] for each in readers[layer.rows]], usual)
+                rows = _add_rotation(graph, rows, factors, layer.flat)
+            inputs[layer.rows] = _Input(factors, *_add_rounding(graph, rows, width, layer.flat))
         factors, levels, steps = inputs[layer.rows]
         integers, scales = integer_weights(weight, factors, usual)
         constants = graph.constant(integers), steps, graph.constant(scales)
@@ -71,21 +74,24 @@ def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onn
     graph.rewrite(linear, other)
 
 
-def _add_input(graph: Rewriter, rows: str, factors: Floats, flat: bool) -> _Input:
+def _add_rotation(graph: Rewriter, rows: str, factors: Floats, flat: bool) -> str:
     matrix = rotation(len(factors))
     blocks = graph.add(
         "Reshape", graph.add("Mul", rows, graph.constant(factors)), graph.constant([-1, len(matrix)])
     )
     shape = graph.constant([-1, len(factors)]) if flat else graph.add("Shape", rows)
-    rotated = graph.add("Reshape", graph.add("MatMul", blocks, graph.constant(matrix)), shape)
+    return graph.add("Reshape", graph.add("MatMul", blocks, graph.constant(matrix)), shape)
+
+
+def _add_rounding(graph: Rewriter, rows: str, width: int, flat: bool) -> tuple[str, str]:
+    """The levels and the steps."""
     # With no rows at all, as at HAMT's first step, ONNX Runtime 1.26 mistakes an axis of -1.
-    peaks = graph.add("ReduceMax", graph.add("Abs", rotated), graph.constant([1 if flat else -1]))
+    peaks = graph.add("ReduceMax", graph.add("Abs", rows), graph.constant([1 if flat else -1]))
     steps = graph.add("Mul", peaks, graph.constant(np.float32(1 / LEVELS)))
     # Each row must also have its own zero. This makes them in one operator.
     zeros = graph.add("QuantizeLinear", peaks, graph.constant(np.float32(np.inf)), graph.constant(_ZERO))
     # A row of zeros gets arbitrary levels, which its step of zero then cancels.
-    levels = graph.add("QuantizeLinear", rotated, steps, zeros, axis=-1, block_size=len(factors))
-    return _Input(factors, levels, steps)
+    return graph.add("QuantizeLinear", rows, steps, zeros, axis=-1, block_size=width), steps
 
 
 def _joined_with_angles(graph: Rewriter, rows: str) -> tuple[str, str] | None:

@@ -232,8 +232,7 @@ def test_export_refuses_int8_that_depends_on_the_batch(fault, members, tmp_path,
         monkeypatch.setattr(Rewriter, "add", one_scale)
     elif fault == "plain sums":
         monkeypatch.setattr("vlnse_export.int8.add_invariant", lambda graph, node: graph.nodes.append(node))
-        monkeypatch.setattr(attention.FusedAttention, "__init__", lambda self, graph: None)
-        monkeypatch.setattr(attention.FusedAttention, "replaces", lambda self, node: False)
+        monkeypatch.setattr(attention, "_match", lambda graph, node: None)
     else:
         monkeypatch.setattr(attention, "LANES", 1)
     with pytest.raises(InputError, match="changes with its batch"):
