@@ -32,7 +32,7 @@ from vlnse.bundle.self_check import (
 )
 from vlnse.members.snapshot import snapshots_of
 from vlnse.models.policy import PolicyConfig
-from vlnse.runtimes import onnx_backend
+from vlnse.runtimes import onnx_backend, shared_weights
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
@@ -91,6 +91,14 @@ def test_an_int8_step_takes_the_kv_cache_without_a_copy(int8):
         batch = runtime.memories.gather(kept)
         for name in ("keys.0", "values.0", "keys.1", "values.1"):
             assert list(map(id, batch[name])) == [id(each.arrays[name]) for each in kept]
+
+
+def test_int8_graphs_give_the_same_scores_from_the_weights_that_workers_share(int8, tmp_path, monkeypatch):
+    own = load_bundle(int8).ensemble
+    monkeypatch.setattr(shared_weights, "_folder", tmp_path)
+    shared, scripts = load_bundle(int8).ensemble, varied_scripts(own.spec)
+    assert len(list(tmp_path.glob("*/step.onnx"))) == 4
+    assert worst_errors(*(list(chain(*play(each, scripts))) for each in (own, shared))).max() == 0
 
 
 def test_layers_whose_weights_begin_alike_are_told_apart():
