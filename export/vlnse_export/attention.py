@@ -72,12 +72,14 @@ class FusedAttention:
 
 def _match(graph: Rewriter, node: onnx.NodeProto) -> _Attention | None:
     """softmax(queries @ keys.T * scale + bias) @ values"""
-    chain = [node]
+    if node.op_type != "MatMul":
+        return None
+    backwards = [node]
     for operator in ("Softmax", "Add", "Mul", "MatMul"):
-        if node.op_type != "MatMul" or not (maker := graph.made_by(operator, chain[-1].input[0])):
+        if not (maker := graph.made_by(operator, backwards[-1].input[0])):
             return None
-        chain.append(maker)
-    _, _, biased, scaled, product = chain
+        backwards.append(maker)
+    _, _, biased, scaled, product = backwards
     transposed, scale = graph.made_by("Transpose", product.input[1]), graph.value_of(scaled.input[1])
     if not transposed or scale is None:
         return None

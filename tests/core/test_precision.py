@@ -16,7 +16,7 @@ from torch import nn
 from examples.bag_of_words import BagOfWords
 from tests.commands import refusal, run, run_json
 from tests.core.authors import write_ensemble
-from tests.members import make_member, sharp_member
+from tests.members import WORDS, make_member, sharp_member
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import MANIFEST, read_manifest, write_manifest
@@ -81,6 +81,23 @@ def test_fused_attention_gives_the_same_bits_in_any_batch(arch, tmp_path, monkey
     ]
     alone = [scores for script in scripts for scores in play(ours, [script])[0]]
     assert worst_errors(list(chain(*play(ours, scripts))), alone) == [0]
+    assert {"Scan", "Softmax"} <= {
+        node.op_type
+        for name in ("encode", "step")
+        for node in onnx.load(tmp_path / f"bundle/member-0/{name}.onnx").graph.node
+    }
+
+
+def test_fused_attention_leaves_each_words_score_in_its_place(members, int8):
+    random = np.random.default_rng(0)
+    seen = [random_observation(random, 32, count, True) for count in (2, 20)]
+    ours, exact = (
+        each.step(each.start([each.tokenize(text, False) for text in (WORDS, "turn left")]), seen)
+        for each in (load_bundle(int8).ensemble, torch_ensemble(members))
+    )
+    for own, theirs in zip(ours, exact, strict=True):
+        for found, expected in zip(own.word_scores[:3], theirs.word_scores, strict=False):
+            np.testing.assert_allclose(found, expected, atol=0.2 * expected[np.isfinite(expected)].std())
 
 
 def test_an_int8_step_takes_the_kv_cache_without_a_copy(int8):
