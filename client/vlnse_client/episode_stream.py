@@ -13,6 +13,7 @@ from vlnse_client.errors import DeadlineExceeded, Unavailable, from_status
 from vlnse_client.transport import Ended, Transport
 
 START = 0  # the tag of the Start; those of steps count up from 1
+LATE_SECONDS = 0.1  # a wait that overruns by this much shows that the caller's own process was held up
 PIECES = 32  # of a large request. If it can arrive within a usual deadline, one arrives every few seconds
 
 
@@ -43,11 +44,18 @@ class EpisodeStream:
 
     async def receive(self, deadline: float) -> tuple[int, wire.Reply]:
         """The next answer and its tag. Any error but DeadlineExceeded means that this stream is dead."""
+        excused = False
         while True:
-            stalled_at = self._silent_since + self._stall_timeout
-            data = await self._call.receive(max(0.0, min(deadline, stalled_at) - time.monotonic()))
+            now, stalled_at = time.monotonic(), self._silent_since + self._stall_timeout
+            until = max(now, min(deadline, stalled_at))
+            data = await self._call.receive(until - now)
             if data is None and deadline < stalled_at:
                 raise DeadlineExceeded(f"{self.address} did not answer within the call's deadline.")
+            if data is None and not excused and time.monotonic() > until + LATE_SECONDS:
+                # This process was held up, so the request may be unsent or the answer unread. Once only, or a
+                # process that is always late would never leave a stalled server.
+                excused, self._silent_since = True, time.monotonic()
+                continue
             if data is None:
                 raise Unavailable(f"{self.address} said nothing for {self._stall_timeout:g} s.")
             if isinstance(data, Ended):

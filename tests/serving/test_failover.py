@@ -1,5 +1,6 @@
 import asyncio
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -150,6 +151,21 @@ def test_a_slow_server_is_not_taken_for_a_stalled_one(faulty):
     with Client(faulty.address, stall_timeout=2.5) as client, client.episode(SCRIPT.text) as episode:
         assert episode.step(replace(SEEN[0], heading=HANG)).compute_seconds > 2.5
         assert episode.replays == 0
+
+
+def test_a_client_whose_own_loop_was_held_up_does_not_blame_the_server(server):
+    async def play():
+        async with (
+            AsyncClient(server.address, stall_timeout=2) as client,
+            client.episode(SCRIPT.text) as episode,
+        ):
+            step = asyncio.create_task(episode.step(SEEN[0]))
+            await asyncio.sleep(0)  # it now waits for an answer, and its request has not left yet
+            time.sleep(2.5)
+            await step
+            return episode.replays
+
+    assert asyncio.run(play()) == 0
 
 
 @pytest.mark.parametrize(("cue", "message"), [(RAISE, "raised RuntimeError"), (NAN, "not finite")])
