@@ -36,7 +36,8 @@ def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onn
     """Only a `built_in` architecture is known to put its padding last, as fused attention needs."""
     graph = Rewriter(model)
     attention = FusedAttention(graph) if built_in else None
-    graph.linears = {name: each for name, each in graph.linears.items() if key_of(each.weight) not in spared}
+    keys = {name: key_of(each.weight) for name, each in graph.linears.items()}
+    graph.linears = {name: each for name, each in graph.linears.items() if keys[name] not in spared}
     next(each for each in model.opset_import if not each.domain).version = _OPSET
     model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
     model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, True))
@@ -52,7 +53,7 @@ def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onn
             (rows, angles), (weight, repeated) = parts, np.hsplit(weight, [-ANGLE_WIDTH])
             folded = graph.constant(repeated.reshape(len(weight), ANGLE_REPEATS, -1).sum(1).T)
             layer = layer._replace(bias=graph.add("Gemm", angles, folded, *filter(None, [layer.bias])))
-        sampled, width = samples.get(key_of(layer.weight)), weight.shape[1]
+        sampled, width = samples.get(keys[layer.output]), weight.shape[1]
         usual = sampled.rows[:, :width] if sampled else weight[:0]  # only an nn.Linear can be watched
         if layer.rows not in inputs:
             factors = None

@@ -41,9 +41,12 @@ class HostStore(Store):
         batch: Named = {}
         for name, first in tickets[0].arrays.items():
             parts = [ticket.arrays[name] for ticket in tickets]
+            if name in self._listed:
+                batch[name] = parts
+                continue
             ragged = self._ragged.get(name)
-            if ragged is None or name in self._listed:
-                batch[name] = parts if name in self._listed else np.array(parts)
+            if ragged is None:
+                batch[name] = np.array(parts)
                 continue
             axis, shape = ragged.axis - 1, list(first.shape)
             shape[axis] = max(part.shape[axis] for part in parts)
