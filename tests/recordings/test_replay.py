@@ -58,7 +58,9 @@ def test_a_killed_servers_recordings_replay_with_every_decision_the_same(bundle,
         for each in robots:
             each.join()
 
-    found = run_json("vlnse", "replay", folder, "--bundle", bundle, "--min-agreement", 1)
+    # Once in a while the kill comes in the middle of a write.
+    found = run_json("vlnse", "replay", folder, "--bundle", bundle, "--min-agreement", 1, "--allow-damage")
+    assert len(found["damage"]) <= 1 and not found["left_out"]
     assert (found["agreement"], found["changes"], found["refused"]) == (1, [], [])
     assert found["steps"] == replayed_exactly(bundle, folder)[1] > 200
 
@@ -77,7 +79,7 @@ def test_a_killed_servers_recordings_replay_with_every_decision_the_same(bundle,
     found = changes(other_bundle, folder)
     assert [(each.episode, each.step, each.replayed.place) for each in found.changes] == expected != []
     assert found.agreement == pytest.approx(1 - len(expected) / found.steps)
-    assert "--min-agreement" in refusal(
+    assert "--min-agreement is 1" in refusal(
         "vlnse", "replay", folder, "--bundle", other_bundle, "--min-agreement", 1
     )
 
@@ -199,6 +201,20 @@ def test_a_full_disk_costs_recordings_and_no_episode(bundle, tmp_path):
         play(client, make_script(0), episode_id="after")
         assert len(server.events("recording_lost")) == 1
     assert [(each.name, len(each.steps)) for each in Recordings([tmp_path])] == [("before", 5), ("after", 5)]
+
+
+def test_a_lower_limit_logs_each_recording_that_it_deletes(bundle, tmp_path):
+    old = [tmp_path / f"2026010{day}T000000Z-0123abcd.vlnrec" for day in (1, 2, 3)]
+    for number, each in enumerate(old):
+        each.write_bytes(bytes(600_000))
+        os.utime(each, (number, number))
+    with recording(bundle, tmp_path, "--record-mb", 1) as server, Client(server.address) as client:
+        play(client, make_script(0))
+        lines = [
+            f"Deleted the old recording {each} (600000 bytes), to stay within --record-mb." for each in old
+        ]
+        wait_until(lambda: [len(server.events(each)) for each in lines] == [1, 1, 0])
+    assert [each.exists() for each in old] == [False, False, True]
 
 
 def test_the_queue_counts_against_memory_and_a_bad_folder_is_refused(bundle, tmp_path):

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from vlnse.base.errors import InputError
+from vlnse.recordings import blocks
 from vlnse.recordings.folder import Folder
 from vlnse.recordings.format import BLOCK, Kind, Opening
 from vlnse.recordings.index import find_files, index_streams, read_entries
@@ -29,10 +30,10 @@ def write(folder, messages, limit=2**20):
 
 
 def read(*paths):
-    return [[data for _, data in read_entries(own)][1:] for own in index_streams(find_files(paths)) if own]
+    return [[data for _, data in read_entries(own)][1:] for own in index_streams(find_files(paths)).streams]
 
 
-def test_the_oldest_go_first_and_only_our_own_files(tmp_path):
+def test_the_oldest_go_first_and_only_our_own_files(tmp_path, caplog):
     folder = tmp_path / "new"
     write(folder, [[b"from an earlier run"]])
     (folder / "notes.txt").write_bytes(bytes(2**21))
@@ -41,12 +42,14 @@ def test_the_oldest_go_first_and_only_our_own_files(tmp_path):
     files = list(folder.glob("*.vlnrec"))
     assert 0.9 * 2**20 < sum(each.stat().st_size for each in files) <= 2**20
     assert sorted(read(folder)) == messages[-len(files) :]
+    assert len(caplog.messages) == 61 - len(files)  # one for each file that is gone
     assert (folder / "notes.txt").exists() and list(tmp_path.iterdir()) == [folder]
     assert {stat.S_IMODE(each.stat().st_mode) for each in files} == {0o600}
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
-def test_a_file_that_is_cut_or_damaged_gives_only_what_was_written(tmp_path):
+def test_a_file_that_is_cut_or_damaged_gives_only_what_was_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "WRITE_SECONDS", 0)
     chance = random.Random(0)
     messages = [chance.randbytes(50) for _ in range(5)]
     write(tmp_path, [messages])
@@ -66,13 +69,11 @@ def test_a_file_that_is_cut_or_damaged_gives_only_what_was_written(tmp_path):
     assert read(path, tmp_path) == [messages]  # and a file that is named twice counts once
 
 
-def test_other_files_and_later_versions_are_refused(tmp_path):
-    with pytest.raises(InputError, match="holds no recordings"):
-        read(tmp_path)
-    for content, message in [(b"vlnse recording 2\n", "Upgrade vlnse"), (b"hello\n", "not a recording")]:
-        (tmp_path / "a.vlnrec").write_bytes(content)
+def test_other_files_are_refused(tmp_path):
+    (tmp_path / "notes.txt").write_text("hello")
+    for path, message in [(tmp_path, "holds no recordings"), (tmp_path / "notes.txt", "not a recording")]:
         with pytest.raises(InputError, match=message):
-            read(tmp_path)
+            read(path)
 
 
 def test_a_stalled_disk_costs_recordings_and_bounded_memory(tmp_path, monkeypatch):

@@ -11,8 +11,9 @@ from pydantic import ValidationError
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
+from vlnse.recordings.blocks import Entry
 from vlnse.recordings.format import Kind, Opening
-from vlnse.recordings.index import Entry, find_files, index_streams, read_entries
+from vlnse.recordings.index import find_files, index_streams, read_entries
 from vlnse_client import navigator_pb2 as wire
 
 
@@ -62,19 +63,26 @@ class _Stream(NamedTuple):
 
 
 class Recordings:
-    """The episodes in some folders, such as those of several replicas. They are read as they are needed."""
+    """The episodes in some folders, such as those of several replicas. They are read as they are needed.
+
+    `damage` has a sentence on each fault of the files, and `headless` counts the episodes that are left out
+    because their beginning is gone. Both are also told on standard error.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.name = ", ".join(path.resolve().name for path in paths)
         self._by_id: dict[str, list[_Stream]] = defaultdict(list)
-        streams = index_streams(find_files(paths))
-        for entries in sorted(filter(None, streams), key=lambda each: each[0].time):
+        streams, self.headless, self.damage = index_streams(find_files(paths))
+        for entries in sorted(streams, key=lambda each: each[0].time):
             if stream := _open(entries):
                 self._by_id[stream.opening.id].append(stream)
-        if headless := sum(not each for each in streams):
-            note(f"Episodes left out because their beginning is gone: {headless:,}.")
         if not self._by_id:
-            raise InputError(f"{', '.join(map(str, paths))} holds no episode from its beginning.")
+            empty = f"{', '.join(map(str, paths))} holds no episode from its beginning."
+            raise InputError(" ".join([empty, *self.damage[:3]]))
+        for each in self.damage:
+            note(each)
+        if self.headless:
+            note(f"Episodes left out because their beginning is gone: {self.headless:,}.")
 
     @property
     def ids(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The folder that a server records into: private files, of which the oldest make room for new ones."""
 
 import errno
+import logging
 import os
 import re
 import secrets
@@ -10,11 +11,10 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from vlnse.recordings.format import BLOCK, MAGIC, SUFFIX, VERSION
+from vlnse.recordings.format import BLOCK, FIRST_LINE, SUFFIX
 
 FILES = 16  # in a full folder, so that making room drops about a sixteenth
 MAX_FILE_BYTES = 64 * 2**20
-_FIRST_LINE = b"%s%d\n" % (MAGIC, VERSION)
 _OUR_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}" + re.escape(SUFFIX))  # nothing else is ever deleted
 
 
@@ -34,12 +34,12 @@ class Folder:
         """Write one block. If that raises OSError, the file is left as it was."""
         file = self._file_with_room(BLOCK.size + len(entries))
         end = file.tell()
-        head = (b"" if end else _FIRST_LINE) + BLOCK.pack(len(entries), zlib.crc32(entries))
+        head = (b"" if end else FIRST_LINE) + BLOCK.pack(len(entries), zlib.crc32(entries))
         try:
             if os.writev(file.fileno(), [head, entries]) < len(head) + len(entries):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError:
-            self._file = None  # unless it can be mended, since nothing after half a block can be read
+            self._file = None  # unless it can be mended, since half a block reads as damage
             file.truncate(file.seek(end))
             self._file = file
             raise
@@ -53,7 +53,7 @@ class Folder:
                 Path(file.name).unlink(missing_ok=True)
             self._file = None
             file.close()
-        if (room := max(self._file_bytes, len(_FIRST_LINE) + nbytes)) > self._max_bytes:
+        if (room := max(self._file_bytes, len(FIRST_LINE) + nbytes)) > self._max_bytes:
             raise OSError(errno.EFBIG, "More arrived at once than the whole folder may hold")
         self._path.mkdir(0o700, parents=True, exist_ok=True)
         self._drop_oldest(self._max_bytes - room)
@@ -69,4 +69,10 @@ class Folder:
                     files.append((path.stat(), path))
         for status, path in sorted(files, key=lambda each: -each[0].st_mtime_ns):
             if (kept_bytes := kept_bytes - status.st_size) < 0:
-                path.unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    path.unlink()
+                    logging.getLogger(__name__).warning(
+                        "Deleted the old recording %s (%d bytes), to stay within --record-mb.",
+                        path,
+                        status.st_size,
+                    )

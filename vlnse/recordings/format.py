@@ -12,6 +12,7 @@ from vlnse.ensemble.vote import Vote
 
 VERSION = 1
 MAGIC = b"vlnse recording "
+FIRST_LINE = b"%s%d\n" % (MAGIC, VERSION)
 SUFFIX = ".vlnrec"
 
 BLOCK = Struct("<II")  # the length of its entries in bytes, and their CRC-32

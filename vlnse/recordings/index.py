@@ -1,7 +1,6 @@
 """Where each stream's messages lie. They are read only when needed, as recordings may not fit in memory."""
 
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count, groupby, takewhile
@@ -9,17 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import check_version
-from vlnse.base.terminal import note
-from vlnse.recordings.format import BLOCK, ENTRY, MAGIC, SUFFIX, VERSION
+from vlnse.recordings.blocks import Entry, sound_entries
+from vlnse.recordings.format import SUFFIX
 
 
-class Entry(NamedTuple):
-    kind: int
-    time: float
-    path: Path
-    offset: int
-    nbytes: int
+class Index(NamedTuple):
+    streams: list[list[Entry]]  # each from its beginning, up to the first entry that is missing
+    headless: int  # streams without a beginning, as a full folder's oldest are
+    damage: list[str]  # a sentence on each fault
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
@@ -42,16 +38,21 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
     return sorted(files)
 
 
-def index_streams(files: Sequence[Path]) -> list[list[Entry]]:
-    """Each stream's entries up to the first that is missing: none, if its beginning has been dropped."""
-    streams: dict[int, dict[int, Entry]] = defaultdict(dict)
+def index_streams(files: Sequence[Path]) -> Index:
+    found, damage = defaultdict[int, dict[int, Entry]](dict), []
     for path in files:
         try:
-            for stream, place, entry in _entries(path):
-                streams[stream][place] = entry
+            entries, fault = sound_entries(path)
         except FileNotFoundError:
             continue  # a running server has just dropped it
-    return [[own[place] for place in takewhile(own.__contains__, count())] for own in streams.values()]
+        damage += [fault] if fault else []
+        for entry in entries:
+            found[entry.stream][entry.place] = entry
+    # A file or whole blocks may be missing without a mark on what is left.
+    if gaps := sum(len(own) <= max(own) - min(own) for own in found.values()):
+        damage.append(f"Episodes that end early, as a part of their recording is missing: {gaps:,}.")
+    streams = [[own[place] for place in takewhile(own.__contains__, count())] for own in found.values()]
+    return Index([each for each in streams if each], streams.count([]), damage)
 
 
 def read_entries(entries: Sequence[Entry]) -> Iterator[tuple[Entry, bytes]]:
@@ -59,26 +60,3 @@ def read_entries(entries: Sequence[Entry]) -> Iterator[tuple[Entry, bytes]]:
         with path.open("rb", buffering=0) as file:
             for entry in own:
                 yield entry, os.pread(file.fileno(), entry.nbytes, entry.offset)
-
-
-def _entries(path: Path) -> Iterator[tuple[int, int, Entry]]:
-    with path.open("rb") as file:
-        size, line = os.fstat(file.fileno()).st_size, file.readline(64)
-        if MAGIC.startswith(line.rstrip(b"0123456789")):
-            return  # its server was killed before it had written a line
-        if not (line.startswith(MAGIC) and (version := line.removeprefix(MAGIC).strip()).isdigit()):
-            raise InputError(f"{path} is not a recording. Move it away, or give another path.")
-        check_version({"version": int(version)}, VERSION, path)
-        while (start := file.tell()) < size:
-            length, checksum = BLOCK.unpack(file.read(BLOCK.size).ljust(BLOCK.size, b"\0"))
-            if not 0 < length <= size - start - BLOCK.size:
-                note(f"{path} is cut off at byte {start:,}. What comes before that is used.")
-                return
-            if zlib.crc32(block := file.read(length)) != checksum:
-                note(f"{path} is damaged at byte {start:,}. The episodes that were open then end early.")
-                continue
-            at = 0
-            while at + ENTRY.size <= length:
-                stream, place, kind, time, nbytes = ENTRY.unpack_from(block, at)
-                yield stream, place, Entry(kind, time, path, start + BLOCK.size + at + ENTRY.size, nbytes)
-                at += ENTRY.size + nbytes

@@ -13,7 +13,7 @@ from vlnse.report.recorded_map import RecordedMap, Tracing
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import decode_decision
 
-VERSION = 1
+VERSION = 2
 NO_END = "no end was recorded"
 FILTERS = {
     "unfinished": "it did not end by choosing STOP",
@@ -64,6 +64,9 @@ class RecordedReport(Record):
     outcomes: dict[str, int]  # episodes
     filters: dict[str, int]  # episodes that pass each of FILTERS
     viewer: RecordedViewer
+    # A report of version 1 lacks these.
+    damage: list[str] = []  # a sentence on each fault of the files
+    left_out: int = 0  # episodes whose beginning is gone
 
 
 def report_recordings(recordings: Recordings, count: int, ids: Sequence[str]) -> RecordedReport:
@@ -96,6 +99,8 @@ def report_recordings(recordings: Recordings, count: int, ids: Sequence[str]) ->
         outcomes=dict(outcomes.most_common()),
         filters={name: filters[name] for name in FILTERS},
         viewer=RecordedViewer(episodes=[*named, *reversed(newest)]),
+        damage=recordings.damage,
+        left_out=recordings.headless,
     )
 
 
