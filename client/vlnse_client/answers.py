@@ -83,6 +83,7 @@ class Description:
     max_tokens: int
     limits: Limits
     workers: int = 1  # the server's processes
+    calibrated: bool = False  # whether decisions have a confidence
 
 
 def decode_decision(

@@ -469,7 +469,9 @@ class Decision(google.protobuf.message.Message):
     compute_seconds: builtins.float
     batch_size: builtins.int
     confidence: builtins.float
-    """The probability, 0 to 1, that this episode will end in success. Absent unless the bundle is calibrated."""
+    """The probability, 0 to 1, that this episode will end in success. Absent unless the bundle is calibrated.
+    It is 0 where the move limit forces a STOP on members that vote to go on.
+    """
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """O + 1, the vote: the options in order, then STOP."""
@@ -571,6 +573,33 @@ class Working(google.protobuf.message.Message):
 global___Working = Working
 
 @typing.final
+class OtherWorkers(google.protobuf.message.Message):
+    """In the trailing metadata "vlnse-other-workers-bin" of a stream that one of a server's workers sends away,
+    while others have room for the episode. A connection stays with one worker, so try again on another.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    WITH_ROOM_FIELD_NUMBER: builtins.int
+    worker: builtins.int
+    """As in Started."""
+    workers: builtins.int
+    @property
+    def with_room(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        worker: builtins.int = ...,
+        workers: builtins.int = ...,
+        with_room: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["with_room", b"with_room", "worker", b"worker", "workers", b"workers"]) -> None: ...
+
+global___OtherWorkers = OtherWorkers
+
+@typing.final
 class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -600,6 +629,7 @@ class Description(google.protobuf.message.Message):
     NEEDS_VIEWPOINT_FIELD_NUMBER: builtins.int
     KEEPS_MAP_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    CALIBRATED_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -625,6 +655,8 @@ class Description(google.protobuf.message.Message):
     """
     workers: builtins.int
     """The server's processes. Each has an equal share of the limits on episodes, their memory and the queue."""
+    calibrated: builtins.bool
+    """Whether decisions have a `confidence`."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
@@ -648,9 +680,10 @@ class Description(google.protobuf.message.Message):
         needs_viewpoint: builtins.bool = ...,
         keeps_map: builtins.bool = ...,
         workers: builtins.int = ...,
+        calibrated: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
 
 global___Description = Description
 

@@ -6,6 +6,7 @@ import logging
 import time
 import weakref
 from dataclasses import replace
+from typing import Any
 
 from vlnse.base.device_names import gpu_number
 from vlnse.base.errors import InputError
@@ -73,6 +74,16 @@ class ServedBundle:
         self.tables = GpuTables()
         if self.ensemble.on_device and (free := free_gpu_bytes(gpu)) is not None:
             self.tables.limit = GPU_SHARE * free / limits.gpu_sharers - batch_bytes
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For the log."""
+        return {
+            "bundle": self.id,
+            "members": len(self.loaded.spec.members),
+            "provider": self.ensemble.provider,
+            "calibrated": self.loaded.spec.calibration is not None,
+        }
 
     @property
     def seconds_per_token(self) -> float:
@@ -160,7 +171,7 @@ class Bundles:
                 self._retired.append((weakref.ref(old), old.id, old.nbytes, old.loaded.weight_bytes))
                 self._publish()
                 result = "loaded"
-            log("reload", result=result, bundle=self.current.id, provider=self.current.ensemble.provider)
+            log("reload", result=result, **self.current.described)
         except Exception as error:
             result = "failed"
             log("reload", logging.ERROR, result=result, bundle=self.current.id, reason=str(error))

@@ -83,9 +83,7 @@ class Server:
     def _described(self) -> dict[str, Any]:
         bundle, security = self._replica.bundles.current, self._security
         return {
-            "bundle": bundle.id,
-            "members": len(bundle.loaded.spec.members),
-            "provider": bundle.ensemble.provider,
+            **bundle.described,
             "tls": security.credentials is not None,
             "mutual_tls": security.mutual,
             "token": bool(security.tokens),

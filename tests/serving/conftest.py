@@ -21,6 +21,12 @@ def mixed_bundle(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def new_bundle(tmp_path_factory):
+    """Other weights for the same features. It takes 60 tokens where `bundle` takes 80, and seldom stops."""
+    return make_bundle(tmp_path_factory.mktemp("new"), seed=2, max_tokens=60)
+
+
+@pytest.fixture(scope="session")
 def twin_bundle(bundle, tmp_path_factory):
     """The same scores under another id."""
     twin = shutil.copytree(bundle, tmp_path_factory.mktemp("twin") / "twin.bundle")

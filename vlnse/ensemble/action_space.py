@@ -21,6 +21,7 @@ class Decision(NamedTuple):
     choice: int  # among the options; their number on STOP
     path: Sequence[str]  # the places to drive through, ending at the choice; on STOP, any way back
     stop_reason: StopReason | None
+    confidence: float | None = None  # that the episode will end in success, if the ensemble is calibrated
 
     @property
     def stop(self) -> bool:

@@ -40,6 +40,11 @@ class Calibration(Record):
         return logistic((inputs * weights[..., :-1]).sum(-1) + weights[..., -1])
 
 
+def cut_short(confidence: float | None) -> float | None:
+    """Of a walk that is ended while its vote is to go on. `confidence` counted on the moves still to come."""
+    return None if confidence is None else 0.0
+
+
 def logistic(values: Any) -> Any:
     return 0.5 + 0.5 * np.tanh(values / 2)  # which cannot overflow
 

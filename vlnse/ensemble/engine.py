@@ -13,7 +13,7 @@ from vlnse.base.arrays import Doubles, Floats
 from vlnse.base.machine import usable_cores
 from vlnse.ensemble.action_space import ActionSpace, Decision, best_option, first_action_space
 from vlnse.ensemble.batches import pack
-from vlnse.ensemble.confidence import signs_of, summary
+from vlnse.ensemble.confidence import cut_short, signs_of, summary
 from vlnse.ensemble.instruction import Instruction, read_instruction
 from vlnse.ensemble.runtime import Handle, Named, Runtime, Stepped
 from vlnse.ensemble.spec import EnsembleSpec
@@ -54,15 +54,23 @@ class Outcome:
     probabilities: Floats  # (O + 1,)
     member_scores: Floats  # (M, O + 1)
     word_scores: tuple[Floats, ...]  # for each member, (at least L,)
-    confidence: float | None = None  # that the episode will end in success, if the ensemble is calibrated
+    confidence: float | None = None  # were there no move limit. Report the Decision's
 
     @property
     def finite(self) -> bool:
         """If not, these scores and this state must not be used. Other episodes in the batch are sound."""
         return bool(np.isfinite(self.member_scores).all())
 
+    @property
+    def votes_to_stop(self) -> bool:
+        return bool(best_option(self.scores) == len(self.scores) - 1)
+
     def decide(self, max_moves: int) -> Decision:
-        return self.state.space.decide(self.scores, max_moves, self.state.stop_probabilities)
+        decision = self.state.space.decide(self.scores, max_moves, self.state.stop_probabilities)
+        if self.confidence is None:
+            return decision
+        is_forced = decision.stop and not self.votes_to_stop
+        return decision._replace(confidence=cut_short(self.confidence) if is_forced else self.confidence)
 
     def attention(self) -> Floats:
         """The members' mean attention to each of `Instruction.words`."""
@@ -80,8 +88,7 @@ class Outcome:
 
     def evidence(self) -> tuple[Doubles, bool]:
         """What a Calibration reads, after `with_signs`."""
-        stops = best_option(self.scores) == len(self.scores) - 1
-        return summary(np.array(self.state.signs), len(self.state.instruction.words)), bool(stops)
+        return summary(np.array(self.state.signs), len(self.state.instruction.words)), self.votes_to_stop
 
 
 class Work(NamedTuple, Generic[T]):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from vlnse.base.errors import InputError
 from vlnse.ensemble.engine import Ensemble, EpisodeState, Outcome
 from vlnse.ensemble.instruction import Instruction
-from vlnse.evaluation.walks import Evaluation, check_familiar, follow, instruction_text
+from vlnse.evaluation.walks import Evaluation, check_familiar, final_confidence, follow, instruction_text
 from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
@@ -46,9 +46,10 @@ def evaluate(
                     "Check the features for very large values, and the members for diverged training."
                 )
             on_step(row, outcome)
-            live[row], confidences[row] = outcome.state, outcome.confidence
-            going = follow(world, row, outcome.decide(max_moves), no_revisit)
+            live[row], decision = outcome.state, outcome.decide(max_moves)
+            going = follow(world, row, decision, no_revisit)
             if not going or outcome.state.steps == outcome.state.space.most_steps(max_moves):
+                confidences[row] = final_confidence(decision)
                 del live[row]
         advance(len(rows) - len(live))
     return Evaluation(

@@ -12,7 +12,7 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import parse
 from vlnse.base.terminal import note
 from vlnse.ensemble.action_space import first_action_space
-from vlnse.evaluation.walks import Evaluation, check_familiar, follow, instruction_text
+from vlnse.evaluation.walks import Evaluation, check_familiar, final_confidence, follow, instruction_text
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.observation import Observation
@@ -75,8 +75,8 @@ class RemoteEnsemble:
                         while going and episode.steps < most_steps:
                             seen = to_client(world.observe([row])[0], self.description)
                             decision = await episode.step(seen, STEP_SECONDS)
-                            confidences[row] = decision.confidence
                             going = follow(world, row, decision, no_revisit)
+                        confidences[row] = final_confidence(decision)
                 except vlnse_client.VlnseError as error:
                     raise InputError(f"Episode {name}: {error.args[0]}") from None
                 advance(1)

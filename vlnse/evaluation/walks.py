@@ -10,6 +10,7 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.files import atomic, check_output
 from vlnse.ensemble.action_space import best_unvisited
+from vlnse.ensemble.confidence import cut_short
 from vlnse.world.episodes import Episode
 from vlnse.world.json_stream import json_entries
 from vlnse.world.metrics import Scores, score_walk, summarise
@@ -26,7 +27,7 @@ class Evaluation:
     walks: list[list[Pose]]  # in the split's order
     truncated: int  # how many instructions were cut
     unfamiliar: int  # and how many a server would refuse, as the members know too few of their words
-    confidences: Sequence[float | None]  # at each episode's last step
+    confidences: Sequence[float | None]  # at each episode's end
 
     def scores(self) -> list[Scores]:
         self.split.require_goals()
@@ -91,6 +92,13 @@ class Advice(Protocol):
     def options(self) -> Sequence[str]: ...
     @property
     def scores(self) -> Floats: ...
+    @property
+    def confidence(self) -> float | None: ...
+
+
+def final_confidence(last: Advice) -> float | None:
+    """A walk may end on a move: the last that the limit allows, or one that `no_revisit` overrules."""
+    return last.confidence if last.stop else cut_short(last.confidence)
 
 
 def follow(world: Simulator, row: int, decision: Advice, no_revisit: bool = False) -> bool:

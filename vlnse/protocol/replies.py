@@ -60,8 +60,8 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
         agreeing += own[best] == max(own)
     message.agreement = agreeing / len(members)
     message.margin = top[0] - top[1] if decision.options else math.inf
-    if outcome.confidence is not None:
-        message.confidence = outcome.confidence
+    if decision.confidence is not None:
+        message.confidence = decision.confidence
     if episode.words:
         message.attention.extend(outcome.attention().tolist())
 
@@ -80,6 +80,7 @@ def description(loaded: LoadedEnsemble, limits: RequestLimits) -> wire.Descripti
         needs_panorama=spec.needs_panorama,
         needs_viewpoint=spec.needs_viewpoint,
         keeps_map=spec.keeps_map,
+        calibrated=spec.calibration is not None,
         max_moves=spec.max_moves,
         max_tokens=spec.max_tokens,
         encoder=loaded.encoder.spec.name if loaded.encoder else "",
