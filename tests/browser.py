@@ -7,6 +7,9 @@ from contextlib import contextmanager
 import pytest
 from selenium import webdriver
 from selenium.webdriver.support.select import Select
+from selenium.webdriver.support.wait import WebDriverWait
+
+PHONE = (390, 844)
 
 
 class Browser:
@@ -28,6 +31,24 @@ class Browser:
 
     def choose(self, control, value):
         Select(self[control]).select_by_value(value)
+
+    def wait_for(self, selector, expression, expected):
+        WebDriverWait(self, 10, 0.05).until(
+            lambda _: self.all(selector, expression) == expected, str(expected)
+        )
+
+    def scroll_tables(self):
+        """Scroll each to its end, check that its rows' names stay in sight, and count those that moved."""
+        assert self.all("html", "each.scrollWidth <= each.clientWidth") == [True]
+        moved = self.all(".wide", "(each.scrollLeft = 9999, each.scrollLeft > 0)")
+        edges = "[each.closest('.wide'), each].map((part) => part.getBoundingClientRect().toJSON())"
+        for frame, name in self.all(".wide tr > :first-child", edges):
+            assert frame["left"] - 1 <= name["left"] and name["right"] <= PHONE[0] / 2
+        is_opaque = "getComputedStyle(each).backgroundColor.startsWith('rgb(')"
+        assert all(
+            self.all(".wide tr > :first-child", f"{is_opaque} && each.scrollWidth <= each.clientWidth")
+        )
+        return sum(moved)
 
     def errors(self):
         return [each["message"] for each in self.driver.get_log("browser") if each["level"] == "SEVERE"]

@@ -1,8 +1,9 @@
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from tests.servers import serving
+from vlnse.base.errors import InputError
 from vlnse.protocol.sources import BundleSource
 from vlnse.recordings.changes import find_changes
 from vlnse.recordings.episodes import Recordings
@@ -16,6 +17,11 @@ def recording(bundle, folder, *flags, **options):
         yield server
         server.process.terminate()
         server.process.wait(30)
+
+
+def recorded_steps(folder):
+    with suppress(InputError):
+        return sum(len(each.steps) for each in Recordings([folder]))
 
 
 def replayed_exactly(bundle, folder):

@@ -15,7 +15,7 @@ from tests.commands import refusal, run_json
 from tests.members import make_bundle
 from tests.pictures.steps import with_panorama
 from tests.pictures.support import write_encoder
-from tests.recordings.support import changes, recording, replayed_exactly
+from tests.recordings.support import changes, recorded_steps, recording, replayed_exactly
 from tests.servers import serving, wait_until
 from tests.serving.episodes import FAULTY, Script, make_script, play
 from tests.serving.faulty_server import SLOW
@@ -28,11 +28,6 @@ from vlnse.recordings.episodes import Recordings
 from vlnse.recordings.replay import replay
 from vlnse.report.recorded import report_recordings
 from vlnse_client import Client, DeadlineExceeded, InvalidInput, VlnseError
-
-
-def recorded_steps(folder):
-    with suppress(InputError):
-        return sum(len(each.steps) for each in Recordings([folder]))
 
 
 def test_a_killed_servers_recordings_replay_with_every_decision_the_same(bundle, other_bundle, tmp_path):

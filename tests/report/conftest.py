@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.browser import chromium
 from tests.commands import run_json
 from tests.members import make_member
 from vlnse.base.distributed import Group
@@ -22,6 +23,18 @@ from vlnse.world.splits import halves, load_split
 from vlnse.world.text import tokenizer_from_texts
 
 MARKUP = """</script><img src=x onerror="document.title='ran'"> <b>Walk</b> &amp; {{ 7 * 7 }} <!-- 去厨房"""
+
+
+@pytest.fixture(scope="module")
+def opened():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(opened):
+    yield opened
+    assert opened.errors() == []
 
 
 @pytest.fixture(scope="session")

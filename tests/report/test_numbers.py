@@ -10,8 +10,10 @@ import torch
 
 from vlnse.base.errors import InputError
 from vlnse.ensemble.vote import softmax
+from vlnse.evaluation.calibration import UNDECIDED
 from vlnse.evaluation.local import evaluate
 from vlnse.members.averaging import average
+from vlnse.members.ensemble_file import EnsembleFile
 from vlnse.report.outcomes import long_moves
 from vlnse.report.page import render
 from vlnse.report.study import Options, study
@@ -115,6 +117,19 @@ def test_bad_options_are_refused_before_any_walk(made):
 def test_long_is_the_papers_15_on_r2r_and_more_on_r4r(made, viewpoints, limit, expected):
     split = made.split.subset([replace(made.split.episodes[0], path=("a",) * viewpoints)])
     assert long_moves(split, limit) == expected
+
+
+@pytest.mark.parametrize("arch", ["prevalent", "duet"])
+def test_a_walk_that_the_limit_ends_has_no_confidence(seeded_report, arch, monkeypatch):
+    made = seeded_report(arch, 2)
+    monkeypatch.setattr(EnsembleFile, "valid_calibration", lambda _: UNDECIDED)
+    subject = load_subject(made.page.with_name("all.json"))
+    shown = study(subject, made.split, made.features, CPU, Options(line_points=0)).viewer.episodes
+    voted_on = [int(np.argmax(each.steps[-1].vote)) < len(each.steps[-1].options) for each in shown]
+    assert any(voted_on)
+    for episode, is_cut_short in zip(shown, voted_on, strict=True):
+        expected = [0.5] * (len(episode.steps) - 1) + [0 if is_cut_short else 0.5]
+        assert [step.confidence for step in episode.steps] == expected
 
 
 def test_a_duets_moves_are_not_its_hops(seeded_report):

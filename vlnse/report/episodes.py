@@ -89,7 +89,7 @@ def step_of(outcome: Outcome, decision: Decision, graph: Graph, earlier: Sequenc
         options=[graph.index[each] for each in decision.options],
         path=[graph.index[each] for each in decision.path],
         stop_reason=decision.stop_reason,
-        confidence=outcome.confidence,
+        confidence=decision.confidence,
     )
 
 
@@ -109,6 +109,8 @@ def viewer(split: Split, steps: dict[int, list[Step]], walked: Sequence[Walked])
         )
         graph = split.graphs[episode.scan]
         path = [graph.index[viewpoint] for viewpoint in episode.path]
+        # The move limit may end a walk on a move, whose own confidence counted on more to come.
+        last = steps[place][-1].model_copy(update={"confidence": walked[-1].evaluation.confidences[place]})
         episodes.append(
             Shown(
                 id=episode.id,
@@ -117,7 +119,7 @@ def viewer(split: Split, steps: dict[int, list[Step]], walked: Sequence[Walked])
                 path=path,
                 members=members,
                 ensemble=ensemble,
-                steps=steps[place],
+                steps=[*steps[place][:-1], last],
                 near_goal=np.flatnonzero(graph.distances[path[-1]] < SUCCESS_RADIUS).tolist(),
             )
         )

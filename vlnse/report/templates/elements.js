@@ -23,3 +23,14 @@ const spaced = (elements) => elements.flatMap((each, place) => (place ? [" ", ea
 
 // A step's row among its scores. STOP's is the last.
 const chosen = (step) => (step.stop_reason ? step.options.length : step.options.indexOf(step.path.at(-1)));
+
+// Where the ensemble's walk parts from the true path, if it does: the step (from 1), the last viewpoint that
+// they share, and the true path's next one. That is undefined if the walk goes on past the goal.
+function departure({ path, steps, ensemble: { viewpoints: walked } }) {
+  let shared = 0;
+  while (shared < path.length && walked[shared] === path[shared]) shared++;
+  if (recorded || (shared === path.length && shared === walked.length)) return null;
+  const how = shared === walked.length ? "stops short on the true path"
+    : shared === path.length ? "walks away from the goal" : "leaves the true path";
+  return { step: steps.findLastIndex((each) => each.at < shared) + 1, viewpoint: path[shared - 1], next: path[shared], how };
+}

@@ -1,6 +1,13 @@
 // The map of one step, drawn in the screen's own pixels so that its text keeps its size.
 const MARGIN = 34; // pixels around the paths
+const LETTER = 11.5; // half the pixels that a choice's letter takes, with its outline
 const STOREY = 1.5; // metres up or down, past which a viewpoint is on another floor
+
+// Such as "2.9 m up", or "" if it is on the same floor.
+function otherFloor({ positions }, from, to) {
+  const rise = positions[to][2] - positions[from][2];
+  return Math.abs(rise) > STOREY ? `${Math.abs(rise).toFixed(1)} m ${rise > 0 ? "up" : "down"}` : "";
+}
 
 // The pixels to a metre, and each viewpoint's pixel, such that those in `framed` fit.
 function project(positions, framed, width, height) {
@@ -13,26 +20,29 @@ function project(positions, framed, width, height) {
   return [scale, positions.map(pixel)];
 }
 
-// Each label goes on the nearest side of its point where it covers no mark and no earlier label.
-function placeLabels(labels, marks, width, height) {
-  const taken = marks.map(([x, y]) => ({ x, y, across: 12, down: 12 }));
-  return labels.flatMap(([[x, y], words]) => {
-    const [across, down] = [4.2 * words.length, 9];
-    const sides = [[0, -1], [0, 1], [1, 0], [-1, 0], [1, -1], [-1, -1], [1, 1], [-1, 1]];
-    const boxes = [16, 34, 52, 70].flatMap((gap) => sides.map(([right, below]) => ({
-      x: Math.min(Math.max(x + right * (gap + across), across), width - across),
-      y: Math.min(Math.max(y + below * (gap + down), down), height - down),
-      across, down, gap,
-    })));
-    const isFree = (box) =>
-      taken.every((other) => Math.abs(box.x - other.x) >= across + other.across || Math.abs(box.y - other.y) >= down + other.down);
-    const box = boxes.find(isFree) ?? boxes[0];
-    taken.push(box);
-    return [
-      ...(box.gap > 16 ? [svg("polyline", { class: "leader", points: `${x},${y} ${box.x},${box.y}` })] : []),
-      svg("text", { class: "label", x: box.x, y: box.y }, words),
-    ];
-  });
+// A box is its middle, half its width and half its height.
+const boxAt = ([x, y], across, down = across) => ({ x, y, across, down });
+const isFree = (box, taken) =>
+  taken.every((other) => Math.abs(box.x - other.x) >= box.across + other.across || Math.abs(box.y - other.y) >= box.down + other.down);
+
+// The free box that is nearest to a point. Only a map that is full puts one thing on another.
+function boxBeside([x, y], across, down, taken, width, height) {
+  const within = (value, half, size) => Math.min(Math.max(value, half), size - half);
+  for (let gap = 14; gap < Math.max(width, height); gap += 8) {
+    for (let turn = 0, turns = gap > 40 ? 24 : 12; turn < turns; turn++) {
+      const angle = (2 * Math.PI * turn) / turns;
+      const middle = [within(x + Math.sin(angle) * (gap + across), across, width), within(y - Math.cos(angle) * (gap + down), down, height)];
+      if (isFree(boxAt(middle, across, down), taken)) return boxAt(middle, across, down);
+    }
+  }
+  return boxAt([x, y], across, down);
+}
+
+// A line from a point to the edge of its box, unless they are next to each other.
+function leader([x, y], box, least) {
+  const edge = (value, middle, half) => Math.min(Math.max(value, middle - half), middle + half);
+  const end = [edge(x, box.x, box.across - 4), edge(y, box.y, box.down - 4)];
+  return Math.hypot(end[0] - x, end[1] - y) > least ? [svg("polyline", { class: "leader", points: `${x},${y} ${end}` })] : [];
 }
 
 function scaleBar(scale, height) {
@@ -48,12 +58,12 @@ function drawMap(episode, step, alone) {
   const { map } = episode;
   const { clientWidth: width, clientHeight: height } = byId("map");
   const walked = episode.ensemble.viewpoints;
-  const [here, goal] = [walked[step.at], episode.path.at(-1)];
+  const [here, goal, parting] = [walked[step.at], episode.path.at(-1), departure(episode)];
   const framed = [...episode.path, ...alone, ...walked, ...episode.steps.flatMap((each) => each.options)];
   const [scale, pixels] = project(map.positions, framed, width, height);
 
-  const rise = (viewpoint) => map.positions[viewpoint][2] - map.positions[here][2];
-  const floor = (...viewpoints) => (viewpoints.some((each) => Math.abs(rise(each)) > STOREY) ? " elsewhere" : "");
+  const level = (viewpoint) => otherFloor(map, here, viewpoint);
+  const floor = (...viewpoints) => (viewpoints.some(level) ? " elsewhere" : "");
   const segment = (kind, ...ends) =>
     svg("polyline", { class: kind + floor(...ends), points: ends.map((each) => pixels[each]).join(" ") });
   const line = (kind, viewpoints) => viewpoints.slice(1).map((each, place) => segment(kind, viewpoints[place], each));
@@ -62,19 +72,37 @@ function drawMap(episode, step, alone) {
     const [x, y] = pixels[viewpoint];
     return svg("rect", { class: kind + floor(viewpoint), x: x - half, y: y - half, width: 2 * half, height: 2 * half });
   };
-  const choice = (viewpoint, place) => {
+
+  const taken = [boxAt(pixels[here], 10), boxAt([67, height - 15], 67, 15)]; // the agent and the scale
+  const take = (box) => (taken.push(box), box);
+  const beside = (viewpoint, across, down) => take(boxBeside(pixels[viewpoint], across, down, taken, width, height));
+  // A letter lies on its own place, unless it would hide another letter or that letter's place.
+  const tips = step.options.map((each) => boxAt(pixels[each], 2));
+  const spots = step.options.map((viewpoint, place) => {
+    const box = boxAt(pixels[viewpoint], LETTER);
+    return isFree(box, [...taken, ...tips.filter((_, other) => other !== place)]) && take(box);
+  });
+  taken.push(...tips);
+  const choices = step.options.map((viewpoint, place) => {
+    const box = spots[place] || beside(viewpoint, LETTER, LETTER);
     const kind = (map.neighbours[here].includes(viewpoint) ? "" : " far") + (place === chosen(step) ? " chosen" : "");
-    return svg("g", {}, dot("choice" + kind, viewpoint, 10), svg("text", { x: pixels[viewpoint][0], y: pixels[viewpoint][1] }, letter(place)));
-  };
-  const choices = step.options.map(choice);
+    const circle = svg("circle", { class: "choice" + kind, cx: box.x, cy: box.y, r: 10 });
+    return [
+      leader(pixels[viewpoint], box, 0).map((each) => svg("g", { class: floor(viewpoint) }, each, dot("tip", viewpoint, 2))),
+      svg("g", { class: "letter" + floor(viewpoint) }, circle, svg("text", { x: box.x, y: box.y }, letter(place))),
+    ];
+  });
 
   const named = new Map(); // one label to a viewpoint, such as "goal, end"
-  for (const [viewpoint, name] of [[walked[0], "start"], [goal, "goal"], [walked.at(-1), "end"]]) {
+  const names = [[walked[0], "start"], [goal, "goal"], [walked.at(-1), "end"], [parting?.viewpoint, `step ${parting?.step}`]];
+  for (const [viewpoint, name] of names) {
     if (viewpoint !== undefined) named.set(viewpoint, [...(named.get(viewpoint) ?? []), name]);
   }
-  const labels = [...named].map(([viewpoint, names]) => {
-    const level = floor(viewpoint) && ` (${Math.abs(rise(viewpoint)).toFixed(1)} m ${rise(viewpoint) > 0 ? "up" : "down"})`;
-    return [pixels[viewpoint], names.join(", ") + level];
+  taken.push(...[...named.keys()].map((each) => boxAt(pixels[each], 13))); // their rings and squares
+  const labels = [...named].map(([viewpoint, own]) => {
+    const words = own.join(", ") + (level(viewpoint) && ` (${level(viewpoint)})`);
+    const box = beside(viewpoint, 4.2 * words.length + 3, 9);
+    return [leader(pixels[viewpoint], box, 22), svg("text", { class: "label", x: box.x, y: box.y }, words)];
   });
 
   byId("map").replaceChildren(
@@ -88,10 +116,10 @@ function drawMap(episode, step, alone) {
     ...pixels.map((_, each) => (episode.near_goal.includes(each) ? dot("viewpoint near" + floor(each), each, 4.5) : dot("viewpoint" + floor(each), each, 3))),
     square("end", walked.at(-1), 13),
     ...(alone.length ? [square("end member", alone.at(-1), 16)] : []),
-    ...placeLabels(labels, [here, ...step.options].map((each) => pixels[each]), width, height),
+    ...(parting ? [dot("departure" + floor(parting.viewpoint), parting.viewpoint, 13)] : []),
+    ...[...choices, ...labels].flatMap(([lines]) => lines),
     dot("here", here, 9),
-    ...choices,
-    ...choices.slice(chosen(step), chosen(step) + 1), // appended again, it moves on top of the others
+    ...[...choices, ...labels].map(([, mark]) => mark),
     ...(map.sketch ? [] : scaleBar(scale, height)),
   );
   for (const key of document.querySelectorAll("[data-drawn]")) key.hidden = !byId("map").querySelector(`.${key.dataset.drawn}`);

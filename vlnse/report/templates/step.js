@@ -1,6 +1,19 @@
 // What stands beside the map: a step's decision, votes and attention, and how the episode ended.
 const STOPS = { chosen: "it stops", no_candidates: "it stops, with nowhere to go", move_limit: "the move limit stops it" };
 
+// `link` gives the address of one of its steps.
+function drawSummary(episode, link) {
+  const [{ success, error }, parting] = [episode.ensemble, departure(episode)];
+  byId("name").textContent = episode.id;
+  byId("outcome").className = recorded ? "" : success ? "succeeded" : "failed";
+  byId("outcome").textContent = recorded
+    ? `Outcome: ${new Map(episode.facts).get("outcome")}.`
+    : `${success ? "Succeeds" : "Fails"}, ${error.toFixed(1)} m from the goal.`;
+  byId("departure").hidden = recorded;
+  byId("departure").replaceChildren(
+    parting ? html("a", { href: link(parting.step) }, `It ${parting.how} at step ${parting.step}.`) : "It keeps to the true path.");
+}
+
 function drawDecision(episode, step) {
   const places = episode.map.viewpoints;
   const [hops, target] = [step.path.length, places[step.path.at(-1)]];
@@ -8,6 +21,13 @@ function drawDecision(episode, step) {
     ? STOPS[step.stop_reason] + (hops ? `, and walks back to ${target}, where STOP was likeliest` : "")
     : `it chooses ${letter(chosen(step))}` + (hops > 1 ? `, which is ${hops} hops away` : "");
   const sentences = [`At ${places[episode.ensemble.viewpoints[step.at]] || "this place"}, ${action}.`];
+  const parting = departure(episode);
+  const isParting = step === episode.steps[parting?.step - 1];
+  if (isParting) {
+    const right = step.options.indexOf(parting.next);
+    sentences.push(`Here it ${parting.how}${right < 0 ? "" : `, which goes on to ${letter(right)}`}.`);
+  }
+  byId("decision").className = isParting ? "note parting" : "";
   if (!step.stop_reason && step === episode.steps.at(-1) && !recorded) sentences.push("That is the last move that its limit allows.");
   if (step.confidence !== null) sentences.push(`Its confidence in success is ${(100 * step.confidence).toFixed(0)}%.`);
   byId("decision").textContent = [...sentences, ...(step.notes ?? [])].join(" ");
@@ -16,7 +36,11 @@ function drawDecision(episode, step) {
 function drawVotes(episode, step) {
   const { vote, member_scores: members, options } = step;
   const places = episode.map.viewpoints;
-  const name = (place) => (place < options.length ? [html("span", {}, letter(place)), " ", html("small", {}, places[options[place]])] : [html("span", {}, "STOP")]);
+  const name = (place) => {
+    if (place === options.length) return [html("span", {}, "STOP")];
+    const level = otherFloor(episode.map, episode.ensemble.viewpoints[step.at], options[place]);
+    return [html("span", {}, letter(place)), " ", html("small", {}, places[options[place]]), html("div", { class: "level" }, level)];
+  };
   const cell = (scores, place) =>
     html("td", { class: scores[place] === Math.max(...scores) ? "best" : "" }, scores[place].toFixed(2));
   byId("votes").replaceChildren(
@@ -39,8 +63,7 @@ function drawInstruction({ words }, attention) {
 }
 
 function drawFacts(episode) {
-  const rows = [["id", episode.id], ...episode.facts];
-  byId("endings").replaceChildren(...rows.map(([name, fact]) => html("tr", {}, html("th", {}, name), html("td", { class: "text" }, fact))));
+  byId("endings").replaceChildren(...episode.facts.map(([name, fact]) => html("tr", {}, html("th", {}, name), html("td", { class: "text" }, fact))));
 }
 
 function drawEndings(episode) {

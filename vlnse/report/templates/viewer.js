@@ -4,6 +4,7 @@ const CONTROLS = ["find", "show", "building", "episode", "step", "member"]; // a
 const filters = new Map(Object.entries(data.filters));
 const searched = data.episodes.map((each) => `${each.id} ${each.words.join(" ")}`.toLowerCase());
 let view; // each control's value, as text
+let typing = ""; // "adding" or "deleting", if the last change was a letter of a search that is still being typed
 
 function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
@@ -13,24 +14,35 @@ function readAddress() {
 
 const address = (values) => "#" + new URLSearchParams(Object.entries(values).filter(([, value]) => value));
 
-// An episode whose id is exactly what was typed comes first.
-function matching() {
+const passes = (episode) =>
+  (!view.show || filters.get(view.show)[1][data.episodes.indexOf(episode)]) && (!view.building || episode.scan === view.building);
+const isNamed = (episode) => episode.id === view.find.trim();
+
+// Whatever the filters say. An episode whose id is exactly what was typed comes first.
+function found() {
   const words = view.find.toLowerCase().split(/\s+/);
-  const isNamed = (each) => each.id === view.find.trim();
   return data.episodes
-    .filter((each, place) => words.every((word) => searched[place].includes(word))
-      && (!view.show || filters.get(view.show)[1][place]) && (!view.building || each.scan === view.building))
+    .filter((_, place) => words.every((word) => searched[place].includes(word)))
     .sort((one, other) => isNamed(other) - isNamed(one));
 }
 
-function whyNothing() {
-  if (view.episode) return `Episode ${view.episode} is not in this page's sample. If it exists, make the report again with --episode ${view.episode}`;
+// What the list and the shown episode do not tell by themselves. `hidden` counts the matches that it lacks.
+function remarks(episode, hidden) {
+  if (view.episode && !episode) {
+    return [`Episode ${view.episode} is not in this page's sample. If it exists, make the report again with --episode ${view.episode}`];
+  }
+  if (episode && !passes(episode)) return ["This episode does not pass the filters."];
+  if (view.find.trim() && hidden) {
+    const link = html("a", { href: address({ find: view.find, member: view.member }) }, "Search without them");
+    return [`The filters hide ${hidden} matching episode${hidden > 1 ? "s" : ""}. `, link];
+  }
   const hint = view.find.trim() ? " If that is an id, --episode adds the episode to a report." : "";
-  return `No episode in this page's sample matches.${hint}`;
+  return episode ? [] : [`No episode in this page's sample matches.${hint}`];
 }
 
 function draw() {
-  const listed = matching();
+  const matches = found();
+  const listed = matches.filter((each) => passes(each) || isNamed(each));
   const episode = view.episode ? data.episodes.find((each) => each.id === view.episode) : listed[0];
   if (episode && !listed.includes(episode)) listed.unshift(episode); // a link outranks the filters
   const summary = (each) => `${each.id}: ${each.words.slice(0, 5).join(" ")}`.slice(0, 70);
@@ -38,8 +50,8 @@ function draw() {
   for (const name of ["find", "show", "building", "member"]) byId(name).value = view[name];
   byId("episode").value = episode?.id ?? "";
   byId("shown").hidden = byId("link").hidden = !episode;
-  byId("message").hidden = Boolean(episode);
-  byId("message").textContent = episode ? "" : whyNothing();
+  byId("message").replaceChildren(...remarks(episode, matches.filter((each) => !listed.includes(each)).length));
+  byId("message").hidden = !byId("message").hasChildNodes();
   if (!episode) return;
 
   const last = episode.steps.length;
@@ -50,7 +62,9 @@ function draw() {
   byId("back").ariaDisabled = place <= 1;
   byId("forward").ariaDisabled = place >= last;
   byId("position").textContent = `Step ${place} of ${last}`;
-  byId("link").href = address({ ...view, episode: episode.id, step: place });
+  const link = (step) => address({ ...view, episode: episode.id, step });
+  byId("link").href = link(place);
+  drawSummary(episode, link);
   for (const each of document.querySelectorAll(".stepped")) each.hidden = !step; // a recording may have none
   (recorded ? drawFacts : drawEndings)(episode);
   drawInstruction(episode, step?.attention ?? []);
@@ -60,18 +74,51 @@ function draw() {
   drawVotes(episode, step);
 }
 
-// Back undoes a change of episode or filter. It skips single steps and letters.
+// Back undoes a search, or a change of episode or filter. It skips single steps and letters.
 function change(values, isNewEntry) {
+  typing = "";
   Object.assign(view, values);
   draw();
   const whole = address({ ...view, episode: view.episode || byId("episode").value });
   history[isNewEntry ? "pushState" : "replaceState"](null, "", whole);
 }
 
+// Whether the longer text is the shorter one with something typed in at one place.
+function isWithin(shorter, longer) {
+  let same = 0;
+  while (same < shorter.length && shorter[same] === longer[same]) same++;
+  return shorter.length <= longer.length && longer.endsWith(shorter.slice(same));
+}
+
+// A search keeps its entry in the history while it grows. Taking anything away from it begins the next one.
+function search(text) {
+  const [isAdding, isDeleting] = [isWithin(view.find, text), isWithin(text, view.find)];
+  change({ find: text, ...fromTheStart }, !typing || !(isAdding || (isDeleting && typing === "deleting")));
+  typing = isAdding ? "adding" : "deleting";
+}
+
+const addressed = () => byId(view.episode && !byId("shown").hidden ? "shown" : "viewer");
+
 function followAddress() {
+  typing = "";
   readAddress();
   draw();
-  if (location.hash.includes("=")) byId(view.episode && !byId("shown").hidden ? "shown" : "viewer").scrollIntoView();
+  if (location.hash.includes("=")) addressed().scrollIntoView();
+}
+
+// A browser would ignore a link to the address that it is at, and leave the keyboard's focus behind.
+function followLink(event) {
+  const link = event.target.closest("a");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  event.preventDefault();
+  const section = byId(link.hash.slice(1)); // going to one must not drop the episode from the address
+  if (!section) {
+    if (link.hash !== location.hash) history.pushState(null, "", link.hash);
+    followAddress();
+  }
+  const target = fill(section ?? addressed(), { tabindex: -1 }, []);
+  target.focus({ preventScroll: true });
+  target.scrollIntoView();
 }
 
 function stepBy(count) {
@@ -89,19 +136,14 @@ if (!recorded) {
   byId("member").append(new Option("no member", ""), ...data.names.map((name, place) => new Option(`${place + 1} ${name}`, place + 1)));
 }
 
-byId("find").oninput = ({ target }) => change({ find: target.value, ...fromTheStart }, !view.find);
+byId("find").oninput = ({ target }) => search(target.value);
+byId("find").onchange = () => (typing = ""); // Enter, or leaving the field
 byId("show").onchange = byId("building").onchange = ({ target }) => change({ [target.id]: target.value, ...fromTheStart }, true);
 byId("episode").onchange = ({ target }) => change({ episode: target.value, step: "" }, true);
 byId("member").onchange = byId("step").oninput = ({ target }) => change({ [target.id]: target.value }, false);
 byId("back").onclick = () => stepBy(-1);
 byId("forward").onclick = () => stepBy(1);
-for (const link of document.querySelectorAll("nav a")) {
-  link.onclick = (event) => { // going to a section must not drop the episode from the address
-    event.preventDefault();
-    fill(byId(link.hash.slice(1)), { tabindex: -1 }, []).focus({ preventScroll: true });
-    byId(link.hash.slice(1)).scrollIntoView();
-  };
-}
+addEventListener("click", followLink);
 addEventListener("hashchange", followAddress);
 addEventListener("resize", draw);
 addEventListener("load", followAddress); // again, now that the charts have their heights
