@@ -22,34 +22,30 @@ from vlnse.evaluation.recorded import read_outcomes
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.recordings.episodes import Recordings
 from vlnse_client import Client, InvalidInput
-from vlnse_export.bundling import Options, export_members
+from vlnse_export.bundling import Options, export_ensemble, export_members
 from vlnse_export.trial import RecordedTrial
 
 MARKUP = """</script><img src=x onerror="document.title='ran'">"""
 EXAMPLE = Path(__file__).parents[2] / "examples" / "judged_walks.py"
 
 
-@pytest.fixture(scope="module")
-def fleet(demo, world, tmp_path_factory):
-    """The demo's bundle, recorded on some of its episodes, and a copy of its ensemble file."""
-    source, folder = Path(demo["folder"]), tmp_path_factory.mktemp("fleet")
-    file = json.loads((source / "best.json").read_text())
-    members = [each | {"path": str(source / each["path"])} for each in file["members"]]
-    (folder / "best.json").write_text(json.dumps({"members": members}))
+def record_walks(folder, world, members, every):
+    """An ensemble file of these members, and its bundle's recordings of a part of the episodes."""
+    ensemble = folder / "best.json"
+    ensemble.write_text(json.dumps({"members": members}))
+    export_ensemble(ensemble, bundle := folder / "best.bundle", Options())
     entries = json.loads((world.data / "R2R_val_unseen.json").read_text())
-    (folder / "few.json").write_text(json.dumps(entries[::5]))
-    with (
-        recording(source / "best.bundle", folder / "kept") as server,
-        (folder / "outcomes.csv").open("w") as out,
-    ):
+    (folder / "few.json").write_text(json.dumps(entries[::every]))
+    with recording(bundle, folder / "kept") as server, (folder / "outcomes.csv").open("w") as out:
         arguments = [server.address, world.data, world.features, folder / "few.json"]
         subprocess.run([sys.executable, EXAMPLE, *arguments], stdout=out, check=True)
-    return SimpleNamespace(
-        folder=folder, kept=folder / "kept", ensemble=folder / "best.json", bundle=source / "best.bundle"
-    )
+    return SimpleNamespace(folder=folder, kept=folder / "kept", ensemble=ensemble)
 
 
-def test_calibrating_on_recordings_equals_calibrating_on_their_split(demo, fleet, world):
+def test_calibrating_on_recordings_equals_calibrating_on_their_split(demo, world, tmp_path):
+    # The demo's ensemble hardly ever fails, and a fit needs failures.
+    early = Path(demo["folder"]) / "run" / "snapshots" / "period-03.safetensors"
+    fleet = record_walks(tmp_path, world, [str(early)], every=1)
     outcomes = fleet.folder / "outcomes.csv"
     quality = run_json(
         "vlnse", "calibrate", "--ensemble", fleet.ensemble, "--recordings", fleet.kept, "--outcomes", outcomes
@@ -83,7 +79,10 @@ def test_outcomes_as_a_spreadsheet_saves_them(tmp_path):
             read_outcomes(path)
 
 
-def test_export_measures_int8_on_recordings(fleet, tmp_path):
+def test_export_measures_int8_on_recordings(demo, world, tmp_path):
+    source = Path(demo["folder"])
+    listed = json.loads((source / "best.json").read_text())["members"]
+    fleet = record_walks(tmp_path, world, [each | {"path": str(source / each["path"])} for each in listed], 5)
     out, flags = tmp_path / "small.bundle", ["--precision", "int8", "--min-agreement", 0.9]
     run("vlnse-export", "--ensemble", fleet.ensemble, "--out", out, *flags, "--recordings", fleet.kept)
     agreement, found = read_manifest(out).provenance["agreement"], changes(out, fleet.kept)
@@ -118,7 +117,7 @@ def test_the_page_shows_recordings_as_text(bundle, tmp_path):
         assert browser.all("#episode option", "each.value") == [odd, "stuck", "plain"]
         browser["#forward"].click()
         browser.driver.refresh()
-        assert browser.all("#instruction") == [MARKUP] and odd in browser["#endings"].text
+        assert browser.all("#instruction") == [MARKUP] and browser.all("#name") == [odd]
         votes = browser.all("#votes td:nth-child(2)", "Number(each.textContent)")
         assert votes == pytest.approx(got[1].scores.tolist(), abs=0.0056)
         assert browser.all("#votes th small") == got[1].options
