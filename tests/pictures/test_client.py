@@ -1,3 +1,4 @@
+import array
 import io
 import math
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from benchmarks.painting import saved, scenery
 from vlnse.pictures.decoding import read_view
 from vlnse_client import InvalidInput, heading_from_quaternion, observation_from_pose
 from vlnse_client.pictures import picture_bytes
@@ -23,6 +25,31 @@ def test_arrays_reach_the_encoder_as_they_were(shape, kind):
     Image.open(io.BytesIO(data := picture_bytes(pixels))).verify()
     expected = np.atleast_3d(pixels >> (bits - 8))[..., :3]
     assert (np.asarray(read_view(data, "It").decode()) == expected).all()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_a_file_s_bytes_are_taken_in_any_container(kind):
+    data = saved(scenery(16, 12), kind)
+    flat = np.frombuffer(data, np.uint8)
+    for picture in (array.array("B", data), flat, flat[:, None], flat[None], memoryview(flat)):
+        assert picture_bytes(picture) == data
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("RGB", "JPEG"), ("CMYK", "JPEG"), ("P", "PNG"), ("RGBA", "PNG"), ("I;16", "PNG")]
+)
+def test_a_pil_image_reaches_the_encoder_as_its_file_would(mode, kind):
+    image = (
+        Image.fromarray(np.arange(192, dtype="u2").reshape(12, 16) * 300)
+        if mode == "I;16"
+        else scenery(16, 12).convert(mode)
+    )
+    (exif := Image.Exif())[0x0112] = 6  # on its side
+    data = saved(image, kind, exif=exif)
+    ours, theirs = (
+        read_view(each, "It").decode() for each in (picture_bytes(Image.open(io.BytesIO(data))), data)
+    )
+    assert ours.size == (12, 16) and np.array_equal(ours, theirs)
 
 
 def test_the_client_does_not_import_pillow():
