@@ -3,9 +3,12 @@
 import json
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from benchmarks.building import ROOMS, Building
 from benchmarks.painting import scenery
@@ -15,8 +18,11 @@ from tests.robot.support import write_site
 from vlnse.base.errors import InputError
 from vlnse.pictures.extraction import extract_features
 from vlnse.pictures.folders import find_viewpoints
+from vlnse.pictures.projection import WHOLE
+from vlnse.protocol.pictures import SentPicture
 from vlnse.world.features import open_features
 from vlnse.world.observation import VIEW_HEADINGS
+from vlnse_client.pictures import picture_bytes
 from vlnse_client.robot import Pilot, Settings, Site
 
 
@@ -46,6 +52,55 @@ def test_a_heading_turns_a_panorama_back_and_a_corrected_one_encodes_it_again(en
     assert same_as_north() == (3, ["north", "ours"])
     (scan / "ros.json").write_text(json.dumps({"yaw": math.radians(90 - 100)}))
     assert same_as_north() == (1, ["north", "ours", "ros"])
+
+
+def test_a_heading_may_keep_its_photo_s_suffix_and_its_absence_is_said(tmp_path, capsys):
+    save(tmp_path / "lab" / "door.jpg", scenery(16, 8))
+    assert find_viewpoints(tmp_path, None)[0].heading == 0 and "face +y" in capsys.readouterr().err
+    (tmp_path / "lab" / "door.jpg.json").write_text('{"heading": 1.2}')
+    assert find_viewpoints(tmp_path, None)[0].heading == 1.2 and not capsys.readouterr().err
+
+
+def test_waypoints_without_photos_are_named(encoder, tmp_path, capsys):
+    site = Site.load(write_site(tmp_path))
+    for id in site.positions.keys() - {"kitchen", "w3"}:
+        save(tmp_path / "photos" / "office" / id / "0.png", scenery(16, 12), heading=0)
+        for turn in range(1, 6):
+            save(
+                tmp_path / "photos" / "office" / id / f"{turn}.png",
+                scenery(16, 12),
+                heading=turn * math.tau / 6,
+            )
+    extract_features(tmp_path / "photos", encoder, tmp_path / "views.hdf5", tmp_path)
+    assert "office has no photos of kitchen, w3." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("pitch", "roll"), [(0, 180), (20, 0), (0, -25), (-15, 40)])
+@pytest.mark.parametrize(
+    "form", ['<x GPano:Pose{0}Degrees="{1}"/>', "<GPano:Pose{0}Degrees>{1:.1f}</GPano:Pose{0}Degrees>"]
+)
+def test_a_panorama_is_levelled_by_its_own_metadata(tmp_path, pitch, roll, form):
+    """Each pixel's colour is the direction in the world along which it looks."""
+
+    def views(pitch, roll):
+        turns, drops = np.meshgrid(
+            (np.arange(360) - 179.5) * np.pi / 180, (np.arange(180) - 89.5) * np.pi / 180
+        )
+        rays = np.stack([np.sin(turns) * np.cos(drops), np.cos(turns) * np.cos(drops), -np.sin(drops)], -1)
+        world = (
+            rays @ Rotation.from_euler("XY", [pitch, roll], degrees=True).as_matrix().T
+        )  # as Photo Sphere has it
+        xmp = (form.format("Pitch", pitch) + form.format("Roll", roll)).encode()
+        Image.fromarray((127.5 + 127 * world).astype(np.uint8)).save(
+            photo, quality=95, subsampling=0, xmp=xmp
+        )
+        sent = SentPicture("It", picture_bytes(Image.open(photo)), 0.7, [3, 14])  # as a client sends it
+        [viewpoint] = find_viewpoints(tmp_path, None)
+        served = sent.cut(sent.read(10**6), SimpleNamespace(window=WHOLE, prepare=np.asarray))
+        return np.array([*list(viewpoint.views())[::5], *served], int)
+
+    save(photo := tmp_path / "lab" / "door.jpg", scenery(16, 8), heading=0.7)
+    assert np.abs(views(pitch, roll) - views(0, 0)).max() <= 6
 
 
 @pytest.mark.parametrize(("camera", "views"), [("panorama", range(12, 24)), ("forward", range(36))])

@@ -1,6 +1,8 @@
 """JPEG and PNG to upright RGB. All that a header can show is refused before any pixel is decoded."""
 
 import io
+import math
+import re
 import struct
 from dataclasses import dataclass
 
@@ -17,6 +19,10 @@ MAX_SCANS = 500  # of a progressive JPEG. Each is a pass over the whole picture,
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)  # what Pillow raises
+# In XMP, as an element or as an attribute.
+_POSE = re.compile(
+    rb"""Pose(Pitch|Roll)Degrees\s{0,9}(?:>|=\s{0,9}["'])\s{0,9}([-+]?\d{1,3}(?:\.\d+)?)[\s<"']"""
+)
 _UPRIGHT = {  # by EXIF orientation; from 5 on, the sides swap
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,6 +43,7 @@ class Picture:
     width: int  # once upright
     height: int
     orientation: int
+    tilt: tuple[float, float] = (0.0, 0.0)  # a 360 camera's own pitch and roll, in radians
 
     def decode(self) -> Image.Image:
         try:
@@ -72,7 +79,10 @@ def read_picture(data: bytes, name: str, max_pixels: int = MAX_PIXELS) -> Pictur
     if image.info.get("progressive") and data.count(b"\xff\xda") > MAX_SCANS:
         raise InputError(f"{name} is a progressive JPEG of more than {MAX_SCANS} scans. Save it again.")
     orientation = orientation if orientation in _UPRIGHT else 1
-    return Picture(name, data, *((height, width) if orientation >= 5 else (width, height)), orientation)
+    degrees = dict(_POSE.findall(image.info.get("xmp") or b""))
+    pitch, roll = (math.radians(float(degrees.get(each, 0))) for each in (b"Pitch", b"Roll"))
+    sides = (height, width) if orientation >= 5 else (width, height)
+    return Picture(name, data, *sides, orientation, (pitch, roll))
 
 
 def read_panorama(data: bytes, name: str, max_pixels: int = MAX_PIXELS) -> Picture:

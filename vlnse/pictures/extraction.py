@@ -6,12 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import h5py
 import numpy as np
 
-from vlnse.base.errors import InputError
+from vlnse.base.errors import InputError, some_of
 from vlnse.base.machine import usable_cores
-from vlnse.base.terminal import progress
-from vlnse.pictures.folders import Viewpoint, find_viewpoints
+from vlnse.base.terminal import note, progress
+from vlnse.pictures.folders import Viewpoint, find_viewpoints, without_pictures
 from vlnse.pictures.spec import EncoderSpec, Pixels, Preprocessing
 from vlnse.pictures.store import Store, check_features_output
 from vlnse.world.observation import VIEWS
@@ -51,7 +52,19 @@ def extract_features(
                     raise InputError(f"{source} gives NaN or infinity for {viewpoint.key}. Choose another.")
                 store.add(checksums[viewpoint.key], views)
                 advance(1)
-        return Extracted(encoder.spec, store.finish(checksums), len(waiting))
+        held = store.finish(checksums)
+        if data:
+            _name_the_missing({each.files[0].relative_to(images).parts[0] for each in viewpoints}, data, out)
+    return Extracted(encoder.spec, held, len(waiting))
+
+
+def _name_the_missing(scans: set[str], data: Path, out: Path) -> None:
+    with h5py.File(out, "r") as file:
+        lacking = without_pictures(sorted(scans), data, set(file))
+    for scan, ids in lacking.items():
+        note(
+            f"{scan} has no photos of {some_of(ids, 50)}. Training needs them: add them, and run this again."
+        )
 
 
 def _check(viewpoints: Sequence[Viewpoint]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -47,6 +47,8 @@ class Viewpoint:
             digest.update(repr((self.heading, self.shown.tolist())).encode())
         for picture in self._read():
             digest.update(picture.data)
+            if any(picture.tilt):
+                digest.update(b"levelled")
         return digest.hexdigest()
 
     @property
@@ -58,9 +60,10 @@ class Viewpoint:
         """A ring's photos stay as they are, like those that a forward camera sends to the server."""
         if self.ring is not None:
             return (picture.decode() for picture in self._read())
-        images = [picture.decode() for picture in self._read()]
+        pictures = self._read()
+        images = [picture.decode() for picture in pictures]
         if self.rotation is None:
-            return cut_panorama(images[0], self.heading, window=window)
+            return cut_panorama(images[0], self.heading, window=window, tilt=pictures[0].tilt)
         if len(images) == 1:
             size = images[0].height
             images = [images[0].crop((face * size, 0, (face + 1) * size, size)) for face in range(6)]
@@ -115,6 +118,11 @@ def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
             taken.append(file)
     # Panoramas with no headings face +y. But where others have one, it has more likely been lost.
     turned = any(path.is_file() and heading_file(path).exists() for path in taken)
+    if not turned and any(path.is_file() for path in taken):
+        note(
+            f"No .json file in {scan} says which way a panorama faces, so each is taken to face +y. "
+            "If a survey took them, they do not: copy its .json files too."
+        )
     if data is None and not skyboxes:
         if marked := [file for file in taken if _PANORAMA.search(file.stem)]:
             note(f"Taking {marked[0]} as viewpoint {marked[0].stem}. --data takes the graph's names instead.")
@@ -128,7 +136,7 @@ def _in_scan(scan: Path, data: Path | None) -> Iterator[Viewpoint]:
         )
     if not (graph := graph_file(data, scan.name)).is_file():
         raise InputError(f"{scan} names a building that has no graph: {graph} is missing. Check --data.")
-    poses = {node.image_id: node.pose for node in parse(list[_Pose], read_json(graph), graph)}
+    poses = {node.image_id: node.pose for node in _read_nodes(graph)}
     for path, name in zip(taken, _viewpoint_names(taken, poses.keys(), graph), strict=True):
         yield _viewpoint(f"{scan.name}_{name}", path, turned)
     for name, parts in skyboxes.items():
@@ -175,6 +183,22 @@ def _viewpoint_names(panoramas: list[Path], viewpoints: Collection[str], graph: 
     return names
 
 
+def without_pictures(scans: Iterable[str], data: Path, keys: Collection[str]) -> dict[str, list[str]]:
+    """By building, the viewpoints of its graph that are not among `keys`."""
+    graphs = {scan: graph_file(data, scan) for scan in scans}
+    ids = {
+        scan: [each.image_id for each in _read_nodes(graph) if each.included]
+        for scan, graph in graphs.items()
+    }
+    lacking = {scan: [id for id in own if f"{scan}_{id}" not in keys] for scan, own in ids.items()}
+    return {scan: own for scan, own in lacking.items() if own}
+
+
+def _read_nodes(graph: Path) -> list["_Pose"]:
+    return parse(list[_Pose], read_json(graph), graph)
+
+
 class _Pose(BaseModel, coerce_numbers_to_str=True):
     image_id: str
     pose: Annotated[list[float], Field(min_length=16, max_length=16)]
+    included: bool = True

@@ -1,4 +1,4 @@
-"""Which way a photo faces. A small JSON file beside it says so: door.json for door.jpg."""
+"""Which way a photo faces. A small JSON file beside it says so: door.json or door.jpg.json for door.jpg."""
 
 import math
 from pathlib import Path
@@ -38,7 +38,9 @@ class _Facing(BaseModel):
 
 
 def heading_file(photo: Path) -> Path:
-    return photo.with_suffix(".json")
+    """exiftool and photo services keep the photo's own suffix in the name."""
+    short, long = photo.with_suffix(".json"), photo.with_name(f"{photo.name}.json")
+    return long if long.is_file() and not short.is_file() else short
 
 
 def read_heading(photo: Path) -> float:

@@ -37,21 +37,28 @@ _FACES = np.array(
     ],
     np.float32,
 )
+_STRIP = 128  # rows
 _EVEN_BYTES, _HALVES = np.uint32(0x00FF00FF), np.uint32(0x00800080)
 
 
 def cut_panorama(
-    panorama: Image.Image, heading: float = 0.0, views: Iterable[int] = range(VIEWS), window: Box = WHOLE
+    panorama: Image.Image,
+    heading: float = 0.0,
+    views: Iterable[int] = range(VIEWS),
+    window: Box = WHOLE,
+    tilt: tuple[float, float] = (0.0, 0.0),
 ) -> Iterator[Image.Image]:
     """`heading` is the map heading of the RGB panorama's centre column. Sorted views are quickest.
 
-    Views are black outside `window`, which saves the work on what an encoder crops away.
+    Views are black outside `window`, which saves the work on what an encoder crops away. `tilt` is the
+    camera's pitch and roll as Photo Sphere metadata gives them: its front up, and then its right side down.
     """
+    if any(tilt):
+        yield from _cut_tilted(panorama, heading, views, window, *tilt)
+        return
     width, height = panorama.size
     for row, in_row in groupby(views, lambda view: view // 12):
-        turns, drops = _angles(row, window)
-        x = _fixed(turns * width + (width - 1) / 2)
-        y = _fixed(drops * height + (height - 1) / 2).clip(0, (height - 1) * 256 - 1)
+        x, y = _positions(*_level_angles(row, window), width, height)
         top, bottom = int(y.min()) >> 8, (int(y.max()) >> 8) + 2
         band = _packed(panorama.crop((0, top, width, bottom)))  # a third of the picture
         starts, down = ((y >> 8) - top) * width, _fraction(y)
@@ -64,13 +71,38 @@ def cut_panorama(
             yield _framed(_sample(band, left, right, width, _fraction(turned), down), window)
 
 
+def _cut_tilted(
+    panorama: Image.Image, heading: float, views: Iterable[int], window: Box, pitch: float, roll: float
+) -> Iterator[Image.Image]:
+    """Here the views of a row share nothing, and may lie anywhere in the picture."""
+    width, height = panorama.size
+    pixels = np.empty(width * height, np.uint32)
+    for top in range(0, height, _STRIP):  # packing it whole would hold two more copies
+        strip = _packed(panorama.crop((0, top, width, min(height, top + _STRIP))))
+        pixels[top * width :][: len(strip)] = strip
+    to_camera = (_turn(1, 2, pitch) @ _turn(2, 0, roll)).T
+    for view in views:
+        rotation = (to_camera @ _turn(1, 0, VIEW_HEADINGS[view] - heading)).astype(np.float32)
+        x, y = _positions(
+            *_angles(np.einsum("ax,xp->ap", rotation, _rays(view // 12, window))), width, height
+        )
+        left, right = ((y >> 8) * width + ((x >> 8) + step) % width for step in (0, 1))
+        yield _framed(_sample(pixels, left, right, width, _fraction(x), _fraction(y)), window)
+
+
+def _turn(axis: int, towards: int, angle: float) -> Doubles:
+    """(3, 3): the rotation that turns one axis towards another."""
+    rotation, sin, cos = np.eye(3), np.sin(angle), np.cos(angle)
+    rotation[np.ix_([axis, towards], [axis, towards])] = [[cos, -sin], [sin, cos]]
+    return rotation
+
+
 def cut_skybox(faces: Sequence[Image.Image], rotation: Doubles, window: Box = WHOLE) -> Iterator[Image.Image]:
     """All the views, from six square RGB faces. `rotation` is the (3, 3) corner of the viewpoint's pose."""
     size = faces[0].width
     pixels = np.concatenate([_packed(face) for face in faces])
     for view, heading in enumerate(VIEW_HEADINGS):
-        sin, cos = np.sin(heading), np.cos(heading)
-        to_pose = rotation.T @ np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+        to_pose = rotation.T @ _turn(1, 0, heading)
         axes, rays = _FACES @ to_pose.astype(np.float32), _rays(view // 12, window)
         # einsum, because BLAS would start threads of its own beside the encoder's.
         face = np.einsum("fx,xp->fp", axes[:, 0], rays).argmax(0)
@@ -94,10 +126,19 @@ def _rays(row: int, window: Box) -> Floats:
 
 
 @cache
-def _angles(row: int, window: Box) -> tuple[Floats, Floats]:
+def _level_angles(row: int, window: Box) -> tuple[Floats, Floats]:
+    return _angles(_rays(row, window))
+
+
+def _angles(rays: Floats) -> tuple[Floats, Floats]:
     """Those rays, as shares of a panorama's width to the right of its centre, and of its height below."""
-    x, y, z = _rays(row, window)
+    x, y, z = rays
     return np.arctan2(x, y) / np.float32(2 * np.pi), np.arctan2(-z, np.hypot(x, y)) / np.float32(np.pi)
+
+
+def _positions(turns: Floats, drops: Floats, width: int, height: int) -> tuple[Fixed, Fixed]:
+    x = _fixed(turns * width + (width - 1) / 2)
+    return x, _fixed(drops * height + (height - 1) / 2).clip(0, (height - 1) * 256 - 1)
 
 
 def _fixed(positions: NDArray[np.floating]) -> Fixed:

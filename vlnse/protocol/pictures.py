@@ -39,7 +39,7 @@ class SentPicture:
         image = picture.decode()
         if self.heading is None:
             return [preprocessing.prepare(image)]
-        views = cut_panorama(image, self.heading, self.views, preprocessing.window)
+        views = cut_panorama(image, self.heading, self.views, preprocessing.window, picture.tilt)
         return [preprocessing.prepare(view) for view in views]
 
 
