@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,25 +12,13 @@ from scipy.spatial import KDTree
 
 from benchmarks.building import Building
 from tests.commands import refusal, run, run_json
+from tests.site.support import write_map
 from vlnse.base.errors import InputError
-from vlnse.site.graph_files import read_waypoints
+from vlnse.site.graph_files import read_graph
 from vlnse.site.mapping import map_site
 from vlnse.site.occupancy import read_map
 from vlnse.world.graph import load_graph
-
-SETTINGS = {
-    "resolution": 0.05,
-    "origin": [0, 0, 0],
-    "negate": 0,
-    "occupied_thresh": 0.65,
-    "free_thresh": 0.196,
-}
-
-
-def write_map(folder, pixels, image="lab.pgm", **settings):
-    Image.fromarray(pixels).save(folder / image)
-    (folder / "lab.yaml").write_text(yaml.dump(SETTINGS | {"image": image} | settings))
-    return folder / "lab.yaml"
+from vlnse_client.robot import Site
 
 
 def measure(map_file, graph, radius):
@@ -59,7 +49,7 @@ def office(tmp_path):
 
 
 def waypoints(site):
-    return {each.id: each for each in read_waypoints(site, "office") if each.included}
+    return {each.id: each for each in read_graph(site, "office")[0] if each.included}
 
 
 @pytest.mark.parametrize("radius", [0.2, 0.3])
@@ -116,12 +106,33 @@ def test_the_command_draws_the_graph_and_names_a_room_behind_a_shut_door(tmp_pat
     assert "Cannot be reached" in again and "radius 0.3 m" in again  # a rerun keeps the radius
 
 
-def test_an_origin_with_a_yaw_turns_the_graph_about_the_corner(tmp_path):
+@pytest.mark.parametrize("yaw", [math.pi / 2, "-nan", ".nan"])
+def test_the_yaw_of_an_origin_is_ignored_as_nav2_ignores_it(tmp_path, capsys, yaw):
     pixels = np.pad(np.full((60, 200), 254, np.uint8), ((100, 1), (1, 1)))
     level = map_site(write_map(tmp_path, pixels), tmp_path / "a", 0.2)[0].positions
-    turned = map_site(write_map(tmp_path, pixels, origin=[5, -2, math.pi / 2]), tmp_path / "b", 0.2)[0]
+    moved = map_site(write_map(tmp_path, pixels, origin=[5, -2, yaw]), tmp_path / "b", 0.2)[0]
     assert abs(np.median(level[:, 1]) - 1.55) < 0.05  # the middle of the corridor, at the image's bottom
-    assert np.allclose(turned.positions, np.column_stack([5 - level[:, 1], level[:, 0] - 2]))
+    assert np.allclose(moved.positions, level + np.array([5, -2]))
+    assert ("has a yaw of 1.5708" in capsys.readouterr().err) == (yaw == math.pi / 2)
+
+
+def test_a_released_site_that_was_turned_keeps_each_name_on_its_pixel(tmp_path):
+    """0.2.0 wrote it, from a corridor along the image's x that its yaw turned to the map's y."""
+    shutil.copytree(
+        Path(__file__).parents[1] / "released" / "0.2.0" / "turned-site", site := tmp_path / "site"
+    )
+    before = {each.id: each for each in read_graph(site, "lab")[0] if each.included}
+    assert Site.load(site).positions == {id: (each.x, each.y) for id, each in before.items()}
+    with pytest.raises(InputError, match=r"position of रसोई is turned .* Write \[13.000, -0.500\]"):
+        map_site(site / "lab.yaml", site, None)
+    (site / "places.yaml").write_text("name: {w1: hall}\nadd: {रसोई: [13, -0.5]}")
+    for _ in range(2):
+        after = {each.id: each for each in map_site(site / "lab.yaml", site, None)[0].included}
+        assert after.keys() == before.keys() and after["w1"].names == ("hall",)
+        assert all(
+            (after[id].x, after[id].y) == pytest.approx((5 + y + 2, -2 - x + 5))
+            for id, (x, y) in ((id, (each.x, each.y)) for id, each in before.items())
+        )
 
 
 GREYS = np.array([[0, 80, 100, 205, 215, 254]], np.uint8)
@@ -138,6 +149,7 @@ GREYS = np.array([[0, 80, 100, 205, 215, 254]], np.uint8)
         (GREYS.astype(np.uint16) * 257, {}, "oo??.."),
         (np.array([[0, 50, 100, 255]], np.uint8), {"mode": "raw"}, ".?o?"),
         (np.array([[(255, 0, 255), (255, 255, 200)]], np.uint8), {"image": "a.png"}, "?."),
+        (np.array([[(0, 255), (200, 255), (254, 255), (254, 9)]], np.uint8), {"image": "a.png"}, "o?.?"),
         (np.array([[(0, 255), (254, 0), (254, 255)]], np.uint8), {"image": "a.png", "mode": "scale"}, "o?."),
     ],
 )
@@ -154,7 +166,7 @@ def test_a_rerun_keeps_edits_and_ids_when_the_map_changes(office, tmp_path):
     for _ in range(2):
         map_site(Building().write_map(office), site, 0.25)
         after = waypoints(site)
-        assert (after["w1"].name, after["w2"].x, after["café-bar"].name) == ("101", 16, "Café bar")
+        assert (after["w1"].names, after["w2"].x, after["café-bar"].names) == (("101",), 16, ("Café bar",))
         assert "w3" not in after and all(after[id] == before[id] for id in before.keys() - {"w1", "w2", "w3"})
         assert any(each.x < 6 and each.y < 5 for each in after.values())  # the room that has opened
         assert measure(office, load_graph(site, "office"), 0.25)[0] >= 0.25
@@ -167,14 +179,16 @@ def test_a_rerun_keeps_edits_and_ids_when_the_map_changes(office, tmp_path):
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        ("add: {desk: [0.1, 0.1]}", "cannot get to desk"),
-        ("add: {desk: [900, 2]}", "cannot get to desk"),
+        ("add: {desk: [0.1, 0.1]}", r"desk at \[0.1, 0.1\] is within the robot's radius"),
+        ("add: {desk: [900, 2]}", "is off the map"),
         ("add: {desk: [3, 3], Desk: [9, 3]}", "would get the id desk"),
-        ("add: {desk: [3, 3], sofa: [3, 3.1]}", "less than 0.5 m apart"),
+        ("move: {w1: [3, 3], w2: [3, 3.1]}", "less than 0.5 m apart"),
         ("name: {w999: desk}", "no waypoint 'w999'"),
         ("name: {w1: desk}\nname: {w2: sofa}", "name is there twice"),
         ("nmae: {w1: desk}", "nmae"),
-        ("move: {w1: [1]}", "move.w1"),
+        ("move: {w1: [1]}", r"move.w1: give \[x, y\]"),
+        ("add: {desk: [3, nan]}", r"add.desk: give \[x, y\]"),
+        ("remove: [[w1, w2, w3]]", "remove.0"),
         ("version: 2", "Upgrade vlnse"),
     ],
 )

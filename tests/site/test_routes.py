@@ -8,7 +8,7 @@ from benchmarks.building import ROOMS, Building
 from tests.commands import run
 from vlnse.base.errors import InputError
 from vlnse.site.mapping import map_site
-from vlnse.site.routes import _entry, write_routes
+from vlnse.site.routes import Route, _entry, write_routes
 from vlnse.world.graph import Graph
 from vlnse.world.splits import load_split
 
@@ -44,7 +44,9 @@ def test_instructions_tell_turns_distances_and_names():
         uniform, random = staticmethod(lambda *_: 1.5 * np.pi), staticmethod(lambda: 0)
         choice = staticmethod(lambda choices: choices[0])
 
-    assert _entry(graph, {4: "MRI room"}, 1, [0, 1, 2, 3, 4], Plain)["instructions"][1:] == [
+    assert _entry(graph, {4: ["MRI room"]}, 1, Route([0, 1, 2, 3, 4], "MRI room"), Plain)["instructions"][
+        1:
+    ] == [
         "Turn right and walk 4 metres, then turn right and walk 3 metres, "
         "then bear left and stop at the MRI room.",
         "Go to the MRI room.",
@@ -74,3 +76,26 @@ def test_routes_that_people_wrote_are_not_replaced(site):
     with pytest.raises(InputError, match="would be lost"):
         write_routes(site, site, 10)
     assert not (site / "R2R_train.json").exists()
+
+
+def entries_of(site, *splits):
+    return [entry for name in splits for entry in json.loads((site / f"R2R_{name}.json").read_text())]
+
+
+def test_the_default_routes_lead_from_every_waypoint_to_every_name(tmp_path, capsys):
+    (tmp_path / "places.yaml").write_text("add: {The Lab: [2, 6.2], entrance: [52, 6.2], exit: [52, 6.2]}")
+    graph = map_site(Building().write_map(tmp_path / "office.yaml", 3, 1), tmp_path, 0.25)[0]
+    write_routes(tmp_path, tmp_path)
+    entries = entries_of(tmp_path, "train", "val", "test")
+    errands = {
+        (each["path"][0], each["instructions"][-1].split(" the ")[1].split()[0].strip("."))
+        for each in entries
+    }
+    assert errands == {(each.id, name) for each in graph.included for name in ("Lab", "entrance", "exit")}
+    assert {len(episode.path) for episode in load_split(tmp_path, "train").episodes} >= {1, 20}
+    assert min(each["distance"] for each in entries_of(tmp_path, "val", "test")) >= 3
+    texts = [text for each in entries for text in each["instructions"]]
+    assert not any("the the" in text.lower() or len(text.replace(",", " ,").split()) > 57 for text in texts)
+    assert not capsys.readouterr().err
+    write_routes(tmp_path, tmp_path, 10)
+    assert "--max-moves 10 leaves out" in capsys.readouterr().err

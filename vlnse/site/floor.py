@@ -1,6 +1,5 @@
-"""Where on a map a round robot fits. Points are (column, row) on the map's grid, and lengths metres."""
+"""The robot's area, on a grid that is cut to its size. Points are (column, row), and lengths metres."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,10 +9,11 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
 from vlnse.base.arrays import Bools, Doubles, Ints
-from vlnse.base.errors import InputError
-from vlnse.site.occupancy import OccupancyMap
+from vlnse.site.areas import Areas, centres_of, clearance, disc
+from vlnse.site.occupancy import Window
 
-CLOSED_RADIUS = 0.5  # around a point that the user has closed
+BAND = 40  # rows in which waypoints are numbered from left to right. The cut keeps to whole bands
+_MARGIN = 3.0  # of the map that is kept around the area, beyond the robot's radius
 _WALL_BLUR = 0.15  # unknown cells this near to a wall are the wall's own edge
 _SHADOW = 3.0  # square metres. A smaller island of unknown cells is a shadow, and not the end of the map
 _RAY_WIDTH = 1.2  # free space that is narrower, between unknown cells, is taken for a laser's stray ray
@@ -32,40 +32,56 @@ class Territories(NamedTuple):
 
 
 class Floor:
-    def __init__(self, occupancy: OccupancyMap, radius: float, closed: Sequence[Doubles] = ()) -> None:
-        self.occupancy, self.radius, self.resolution = occupancy, radius, occupancy.resolution
-        # From any point of a cell to any point of a cell that is not free, or to the map's rim.
-        inner = ndimage.binary_erosion(occupancy.free, np.ones((3, 3)))
-        self.clearance: Doubles = ndimage.distance_transform_edt(inner, self.resolution)
-        fits = inner & (self.clearance >= radius - 1e-9)
-        for point in closed:
-            window, disc = self.disc(point, CLOSED_RADIUS)
-            fits[window] &= ~disc
-        self.parts, count = ndimage.label(fits)  # (rows, columns), numbered from 1
-        if not count:
-            raise InputError(
-                f"A robot of radius {radius:g} m fits nowhere on {occupancy.image}. Check --robot-radius, "
-                "which is in metres, and the map's resolution, negate and free_thresh."
-            )
-        self.reachable: Bools = self.parts == np.bincount(self.parts[fits]).argmax()
+    def __init__(self, areas: Areas, area: int) -> None:
+        self.area, self.radius, self.resolution = area, areas.radius, areas.occupancy.resolution
+        margin = round((_MARGIN + self.radius) / self.resolution)
+        rows, columns = (
+            slice(max(0, each.start - margin) // BAND * BAND, each.stop + margin)
+            for each in areas.windows[area]
+        )
+        self.window: Window = rows, columns  # of the whole map
+        self.occupancy = areas.occupancy.cropped(self.window)
+        self.clearance = clearance(self.occupancy.free, self.resolution)
+        self.reachable: Bools = areas.numbers[self.window] == area
         self.centres: Doubles = centres_of(self.reachable)  # (cells, 2)
-        self.numbers: Ints = np.full(fits.shape, -1)  # each reachable cell's place in `centres`
+        self.numbers: Ints = np.full(self.reachable.shape, -1)  # each reachable cell's place in `centres`
         self.numbers[self.reachable] = np.arange(len(self.centres))
 
     @cached_property
     def inviting(self) -> Bools:
         """The cells that deserve a waypoint: no nook among furniture, and nothing seen only through a gap."""
-        roomy = self.surveyed & (self.clearance >= self.radius + _SQUEEZE)
-        cores = self.without_scraps(roomy & (self._from_unknown >= _FAN_WIDTH / 2), _NOOK)
-        if not cores.any():
-            return self.reachable
-        rim = max(1, round(_FAN_WIDTH / 2 / self.resolution))
-        return np.asarray(ndimage.binary_dilation(cores, np.ones((3, 3)), rim, mask=roomy))
+        return self._rooms | self._passages
 
     @cached_property
     def surveyed(self) -> Bools:
         """The reachable cells that lie in no stray ray."""
-        return self.reachable & (self._from_unknown >= _RAY_WIDTH / 2)
+        return self.reachable & (self._from_unknown >= _RAY_WIDTH / 2) | self._passages
+
+    @cached_property
+    def _roomy(self) -> Bools:
+        return self.reachable & (self.clearance >= self.radius + _SQUEEZE)
+
+    @cached_property
+    def _rooms(self) -> Bools:
+        roomy = self._roomy & (self._from_unknown >= _RAY_WIDTH / 2)
+        cores = self.without_scraps(roomy & (self._from_unknown >= _FAN_WIDTH / 2), _NOOK)
+        return self._grown(cores, _FAN_WIDTH / 2, roomy) if cores.any() else self.reachable
+
+    @cached_property
+    def _passages(self) -> Bools:
+        """Corridors whose walls were saved as unknown. Unlike rays, they lead into a room at each end."""
+        near = self._grown(self._rooms, _FAN_WIDTH / 2, self._roomy)
+        stretches, passages = ndimage.label(self._roomy & ~near)[0], np.zeros_like(near)
+        for number, box in enumerate(ndimage.find_objects(stretches), 1):
+            window = tuple(slice(max(0, each.start - 1), each.stop + 1) for each in box)
+            stretch = stretches[window] == number
+            mouths = ndimage.label(stretch & ndimage.binary_dilation(near[window]), np.ones((3, 3)))[1]
+            passages[window] |= stretch & (mouths >= 2)
+        return self._grown(passages, _FAN_WIDTH / 2, self._roomy)
+
+    def _grown(self, cells: Bools, metres: float, within: Bools) -> Bools:
+        steps = max(1, round(metres / self.resolution))
+        return np.asarray(ndimage.binary_dilation(cells, np.ones((3, 3)), steps, mask=within))
 
     @cached_property
     def _from_unknown(self) -> Doubles:
@@ -80,10 +96,6 @@ class Floor:
     def without_scraps(self, cells: Bools, square_metres: float) -> Bools:
         pieces = ndimage.label(cells)[0]
         return np.asarray(cells & (np.bincount(pieces.ravel()) * self.resolution**2 >= square_metres)[pieces])
-
-    def holds(self, point: Doubles) -> bool:
-        inside = (point >= 0).all() and (point < self.reachable.shape[::-1]).all()
-        return bool(inside and self.reachable[cell(point)])
 
     def length(self, start: Doubles, end: Doubles) -> float:
         return float(np.hypot(*(end - start))) * self.resolution
@@ -100,22 +112,15 @@ class Floor:
         touched = cell(start + (crossings[1:] + crossings[:-1])[:, None] / 2 * (end - start))
         return float(self.clearance[touched].min()) if self.reachable[touched].all() else 0.0
 
-    def disc(self, point: Doubles, radius: float) -> tuple[tuple[slice, slice], Bools]:
-        """A window of the grid, and its cells that lie within `radius` of the point."""
-        reach = radius / self.resolution
-        rows, columns = (
-            slice(*np.clip([int(middle - reach), int(middle + reach) + 1], 0, size))
-            for middle, size in zip(point[::-1], self.clearance.shape, strict=True)
-        )
-        down, across = np.ogrid[rows, columns]
-        return (rows, columns), np.hypot(across + 0.5 - point[0], down + 0.5 - point[1]) <= reach
+    def disc(self, point: Doubles, radius: float) -> tuple[Window, Bools]:
+        return disc(self.occupancy, point, radius)
 
-    def around(self, point: Doubles, radius: float) -> tuple[tuple[slice, slice], Bools]:
-        """The same, without cells that a wall parts from the point."""
-        window, disc = self.disc(point, radius)
-        parts = ndimage.label(disc & self.reachable[window])[0]
+    def around(self, point: Doubles, radius: float) -> tuple[Window, Bools]:
+        """A disc, without the cells that a wall parts from the point."""
+        window, near = self.disc(point, radius)
+        parts = ndimage.label(near & self.reachable[window])[0]
         row, column = cell(point)
-        return window, disc & (parts == parts[row - window[0].start, column - window[1].start])
+        return window, near & (parts == parts[row - window[0].start, column - window[1].start])
 
     def territories(self, points: Doubles) -> Territories:
         sources = self.numbers[cell(points)]
@@ -139,10 +144,6 @@ class Floor:
         return csr_array(
             (costs[exists], ends[exists].astype(np.int32), starts.astype(np.int32)), (len(ends), len(ends))
         )
-
-
-def centres_of(cells: Bools) -> Doubles:
-    return np.asarray(np.argwhere(cells)[:, ::-1] + 0.5, np.float64)
 
 
 def cell(points: Doubles) -> tuple[Ints, Ints]:

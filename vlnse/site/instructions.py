@@ -54,7 +54,8 @@ def annotation(
     return {
         "scan": graph.scan,
         "path_id": number,
-        "path": [graph.viewpoints[viewpoint] for viewpoint in path],
+        # A lone start means that the goal is withheld, so a stay has its viewpoint twice.
+        "path": [graph.viewpoints[viewpoint] for viewpoint in (path if path[1:] else [*path, *path])],
         "heading": heading,
         "distance": round(graph.distances[path[0], path[-1]], 2),
         "instructions": list(map(sentence, tellings)),

@@ -1,13 +1,14 @@
 """places.yaml, where the user names, moves, adds and removes waypoints. We write it only once."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, FiniteFloat, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from vlnse.base.files import Record, check_version, parse
-from vlnse.site.yaml_files import read_yaml
+from vlnse.site.yaml_files import Position, read_yaml
 from vlnse.world.layout import places_file
 
 VERSION = 1
@@ -16,9 +17,10 @@ TEMPLATE = f"""\
 # Ids are on graph.png. Positions are [x, y] in metres, in the map's frame, as on its axes.
 version: {VERSION}
 
-# What instructions call a waypoint. Several may share a name.
+# What instructions call a waypoint. Several may share a name, and one may have several.
 name:
 #  w12: kitchen
+#  w20: [entrance, exit]
 
 # Waypoints that should stand elsewhere.
 move:
@@ -29,20 +31,35 @@ add:
 #  charging station: [1.0, 2.0]
 
 # Waypoints to leave out. No edge then passes within half a metre, so removing one in a door closes it.
+# A pair of waypoints takes out only the edge between them.
 remove:
 #  - w31
+#  - [w7, w8]
 """
 
 _Name = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"\w", max_length=60)]
-_Position = tuple[FiniteFloat, FiniteFloat]
+_Names = Annotated[list[_Name], BeforeValidator(lambda names: names if isinstance(names, list) else [names])]
+_IdOrEdge = Annotated[  # one id, or two
+    tuple[str, ...],
+    Field(min_length=1, max_length=2),
+    BeforeValidator(lambda ids: ids if isinstance(ids, list) else [ids]),
+]
 
 
 class Places(Record):
     version: int = Field(VERSION, ge=1)
-    name: dict[str, _Name] = {}  # by id
-    move: dict[str, _Position] = {}  # by id
-    add: dict[_Name, _Position] = {}
-    remove: list[str] = []
+    name: dict[str, _Names] = {}  # by id
+    move: dict[str, Position] = {}  # by id
+    add: dict[_Name, Position] = {}
+    remove: list[_IdOrEdge] = []
+
+    @property
+    def removed_waypoints(self) -> set[str]:
+        return {each[0] for each in self.remove if len(each) == 1}
+
+    @property
+    def removed_edges(self) -> list[tuple[str, ...]]:
+        return [each for each in self.remove if len(each) == 2]
 
     @model_validator(mode="before")
     @classmethod
@@ -59,5 +76,7 @@ def read_places(site: Path) -> Places:
 
 
 def id_for(name: str) -> str:
-    """A name as it can stand in a file's name."""
-    return re.sub(r"\W+", "-", name.lower()).strip("-")
+    """A name as it can stand in a file's name. Marks stay, since many scripts write vowels with them."""
+    letters = unicodedata.normalize("NFC", name.lower())
+    kept = (each if each == "_" or unicodedata.category(each)[0] in "LMN" else "-" for each in letters)
+    return re.sub("-+", "-", "".join(kept)).strip("-")

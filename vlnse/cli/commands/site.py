@@ -18,27 +18,32 @@ def map_(
         float | None,
         Option(help="Metres that edges keep from obstacles.  [default: the last run's, or 0.25]"),
     ] = None,
+    keepout: Annotated[
+        Path | None,
+        Option(metavar="MASK.yaml", help="Nav2's keepout mask, or none.  [default: the last run's]"),
+    ] = None,
+    start: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="X Y", help="A point where the robot drives, which chooses among separate areas."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a navigation graph and draw it. Run it again after editing the folder's places.yaml."""
     if robot_radius is not None and not 0 < robot_radius <= 5:
         raise InputError(f"--robot-radius is {robot_radius:g}. Give it in metres, such as 0.25.")
-    from vlnse.site.coverage import areas, coverage
+    from vlnse.site.coverage import coverage
     from vlnse.site.drawing import draw_site
     from vlnse.site.mapping import drawing_file, map_site
     from vlnse.site.waypoints import COVER
     from vlnse.world.layout import places_file
 
-    site, graph, earlier = map_site(map_file, out, robot_radius)
+    site, graph, earlier = map_site(map_file, out, robot_radius, keepout, start)
     covered = coverage(site)
     draw_site(site, covered, drawing_file(out))
     count, edges, positions = len(site.included), len(site.edges), site.positions
     length = sum(abs(complex(*(positions[a] - positions[b]))) for a, b in site.edges) / max(edges, 1)
     before, now = ({each.id for each in group if each.included} for group in (earlier, site.waypoints))
-    gaps = {
-        "unreachable": areas(site.floor, covered.cut_off),
-        "uncovered": areas(site.floor, covered.uncovered),
-    }
+    gaps = {"unreachable": covered.unreachable, "uncovered": covered.uncovered}
     if as_json:
         print_json(
             {"graph": str(graph), "waypoints": count, "edges": edges, "mean_edge": length}
@@ -54,6 +59,8 @@ def map_(
             print(f"{label}: {size:g} square metres around [{x:g}, {y:g}].")
         if found[5:]:
             print(f"{label}: {len(found) - 5} smaller areas.")
+    if covered.unreachable:
+        print("If the robot drives in one of the areas that cannot be reached, give --start X Y there.")
     for label, ids in (("New since the last run", now - before), ("Now left out", before - now)):
         if earlier and ids:
             print(f"{label}: {some_of(ids, 10)}.")
@@ -64,7 +71,9 @@ def map_(
 def routes(
     site: Annotated[Path, Argument(metavar="DIR", help="The site's folder, from `vlnse site map`.")],
     out: Annotated[Path | None, Option(help="Folder for the splits. Default: DIR.")] = None,
-    max_moves: Annotated[int, Option(min=2, help="Of a route. R2R's have up to 6.")] = 10,
+    max_moves: Annotated[
+        int | None, Option(min=2, help="Leave out routes of more moves.  [default: keep all]")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="For start headings and wording.")] = 0,
     as_json: AsJson = False,
 ) -> None:
