@@ -1,9 +1,11 @@
-"""A site in the simulated building, and a way to run ROS where it can reach nothing else."""
+"""A site in the simulated building, a scripted server, and a way to run ROS in isolation."""
 
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -41,3 +43,29 @@ def run_with_ros(folder, *arguments, **variables):
     result = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-8000:]
     return result.stdout
+
+
+class Script:
+    """A client whose steps answer with these changes to a confident STOP, or raise them."""
+
+    id, max_moves, encoder, needs_panorama, unknown_words = "job", 15, "tiny", False, ()
+
+    def __init__(self, *answers):
+        self.answers, self.seen = [*answers, {}], []
+
+    def describe(self, timeout):
+        return self
+
+    def episode(self, instruction, timeout):
+        return nullcontext(self)
+
+    def step(self, observation, timeout):
+        self.seen.append(observation)
+        if isinstance(answer := self.answers.pop(0), Exception):
+            raise answer
+        stop = {"stop": True, "stop_reason": "chosen", "candidate": None, "path": []}
+        return SimpleNamespace(**stop | {"confidence": 0.9, "agreement": 1.0} | answer)
+
+
+def move(*path, **changes):
+    return {"stop": False, "stop_reason": None, "candidate": path[-1], "path": list(path)} | changes

@@ -2,44 +2,20 @@
 
 import json
 import math
-from contextlib import nullcontext
+import time
+from dataclasses import replace
 from itertools import pairwise
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
 from tests.robot.simulated import SimulatedRobot
+from tests.robot.support import Script, move
 from tests.servers import wait_until
 from vlnse.world.graph import load_graph
 from vlnse.world.observation import VIEW_HEADINGS
 from vlnse_client import Unavailable, UsageError
-from vlnse_client.robot import Pilot, Settings, Site
-
-
-class Script:
-    """A client whose steps answer with these changes to a confident STOP, or raise them."""
-
-    id, max_moves, encoder, needs_panorama = "job", 15, "tiny", False
-
-    def __init__(self, *answers):
-        self.answers, self.seen = [*answers, {}], []
-
-    def describe(self, timeout):
-        return self
-
-    def episode(self, instruction, timeout):
-        return nullcontext(self)
-
-    def step(self, observation, timeout):
-        self.seen.append(observation)
-        if isinstance(answer := self.answers.pop(0), Exception):
-            raise answer
-        stop = {"stop": True, "stop_reason": "chosen", "candidate": None, "path": []}
-        return SimpleNamespace(**stop | {"confidence": 0.9, "agreement": 1.0} | answer)
-
-
-def move(*path, **changes):
-    return {"stop": False, "stop_reason": None, "candidate": path[-1], "path": list(path)} | changes
+from vlnse_client.robot import Photo, Pilot, Settings, Site
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +42,9 @@ def robot_at(site, waypoint, **options):
     return robot
 
 
-def followed(robot, site, script, **settings):
+def followed(robot, site, script, instruction="Go.", **settings):
     pilot = Pilot(robot, site, Settings(camera=robot.camera, camera_yaw=robot.camera_yaw, **settings))
-    pilot.follow(script, "Go.")
+    pilot.follow(script, instruction)
     return pilot.wait(30)
 
 
@@ -165,14 +141,113 @@ def test_a_survey_goes_on_past_a_shut_door_and_the_next_adds_only_what_is_missin
     assert missing == {id for id, (x, y) in site.positions.items() if x < 6 and y < 5.2}
 
     note = tmp_path / "office" / "kitchen.json"
-    [yaw] = (yaw for x, y, yaw in robot.goals if (x, y) == site.positions["kitchen"])
+    yaw = next(yaw for x, y, yaw in robot.goals if (x, y) == site.positions["kitchen"])
     assert math.remainder(json.loads(note.read_text())["yaw"] - yaw, math.tau) == pytest.approx(0.5)
     note.write_text(json.dumps({"yaw": 0, "waypoint": [2, 9]}))  # as if the kitchen had been moved since
+    before = {path.stat().st_ino for path in tmp_path.glob("office/*.jpg") if path.stem != "kitchen"}
     robot.close_door(None)
     pilot.survey(tmp_path)
     status = pilot.wait(60)
-    assert (status.state, set(status.visited)) == ("surveyed", missing | {"kitchen"})
+    assert status.state == "surveyed"
+    rewritten = {path.stem for path in tmp_path.glob("office/*.jpg") if path.stat().st_ino not in before}
+    assert rewritten == missing | {"kitchen"}
     assert len(list(tmp_path.glob("office/*"))) == 2 * len(site.positions)
+
+
+@pytest.mark.parametrize("camera", ["panorama", "forward"])
+@pytest.mark.parametrize("door", [None, 0, 3])
+def test_a_survey_drives_only_along_edges(site, tmp_path, camera, door):
+    robot, legs = robot_at(site, "office", camera=camera), []
+    robot.close_door(door)
+    robot.photo, arrive = lambda: Photo(b"jpeg", robot.now()), robot.arrived
+    robot.arrived = lambda: (
+        legs.append((site.nearest(*robot.at[:2]), site.nearest(*robot.goal[:2]))) or arrive()
+    )
+    (pilot := Pilot(robot, site, Settings(camera=camera))).survey(tmp_path)
+    assert pilot.wait(60).state == ("needs_help" if door == 3 else "surveyed")
+    assert len(legs) >= len(site.positions) - 6
+    assert all(there == here or there in site.neighbours[here] for here, there in legs)
+
+
+def test_a_survey_goes_back_to_its_waypoint_from_a_blocked_edge(site, tmp_path):
+    robot, start = robot_at(site, "office"), site.positions["office"]
+    robot.photo, arrive = lambda: Photo(b"jpeg", robot.now()), robot.arrived
+
+    def fails_once_halfway():
+        if len(robot.goals) != 2:
+            return arrive()
+        robot.at, robot.goal = (*((a + b) / 2 for a, b in zip(start, robot.goal, strict=False)), 0), None
+        return False
+
+    robot.arrived = fails_once_halfway
+    (pilot := Pilot(robot, site)).survey(tmp_path)
+    assert pilot.wait(60).state == "surveyed" and robot.goals[2][:2] == start
+
+
+def test_resuming_a_large_survey_lists_its_folder_once_and_heeds_a_cancel(site, tmp_path, monkeypatch):
+    positions = {f"w{number}": (number, 0.0) for number in range(300)}
+    large = replace(site, positions=positions, neighbours={id: [] for id in positions})
+    (folder := tmp_path / "office").mkdir()
+    for id, position in positions.items():
+        (folder / f"{id}.jpg").touch()
+        (folder / f"{id}.json").write_text(json.dumps({"yaw": 0, "waypoint": position}))
+    listings, reads, iterdir, read_bytes = [], [], Path.iterdir, Path.read_bytes
+    monkeypatch.setattr(Path, "iterdir", lambda path: listings.append(path) or iterdir(path))
+    (pilot := Pilot(SimulatedRobot(), large)).survey(tmp_path)
+    assert (pilot.wait(60).state, listings) == ("surveyed", [folder])
+    monkeypatch.setattr(Path, "read_bytes", lambda path: reads.append(pilot.cancel()) or read_bytes(path))
+    pilot.survey(tmp_path)
+    assert (pilot.wait(60).state, len(reads)) == ("cancelled", 1)
+
+
+def test_a_word_that_the_members_do_not_know_is_named_and_the_robot_stays(site):
+    robot, script = SimulatedRobot(), Script(move("lounge"))
+    robot.at, script.unknown_words = (
+        (9.0, 6.75, 1.0),
+        ["kichen"],
+    )  # off the graph, which it must not even join
+    status = followed(robot, site, script, "Pass the office and stop at the kichen.")
+    assert (status.state, status.reason, robot.goals) == ("needs_help", "not_understood", [])
+    assert status.message.startswith("It does not know 'kichen'. Did you mean kitchen?")
+
+
+@pytest.mark.parametrize(
+    ("instruction", "missing"),
+    [
+        ("Go to the bathroom.", "bathroom"),
+        ("please take me to the SERVER ROOM", "server room"),
+        ("Drive to the back door and stop.", "back door"),
+        ("Go to the Kitchen!", None),
+        ("Find the store room", None),
+        ("Go to the sofa, then turn left and wait by the window.", None),
+    ],
+)
+def test_an_errand_to_a_place_that_the_site_lacks_is_refused_though_its_words_are_known(
+    site, instruction, missing
+):
+    status = followed(robot_at(site, "office"), site, Script(), instruction)
+    assert status.reason == (missing and "not_understood")
+    assert not missing or (repr(missing) in status.message and "kitchen, library" in status.message)
+
+
+@pytest.mark.parametrize("circle", [(1, 0), (1, 2, 1, 0)])
+def test_going_round_in_circles_asks_for_a_person(site, route, circle):
+    robot, script = robot_at(site, route[0]), Script(*(move(route[each]) for each in circle * 10))
+    assert (followed(robot, site, script).reason, len(robot.goals)) == ("loop", len(circle) + 2)
+
+
+def test_a_wrong_turn_that_is_put_right_is_no_loop(site, route):
+    script = Script(*(move(route[each]) for each in (1, 2, 1, 0, 1, 2, 3)))
+    assert followed(robot_at(site, route[0]), site, script).state == "arrived"
+
+
+def test_a_poll_never_takes_the_last_job_for_the_new_one(site, route):
+    pilot, slow = Pilot(robot_at(site, route[0]), site), Script()
+    slow.step = lambda *_: time.sleep(0.2) or Script().step(*_)
+    for instruction in ("First.", "Second.", "Third."):
+        pilot.follow(slow, instruction)
+        assert (pilot.wait(0).instruction, pilot.wait(0).state in ("idle", "looking")) == (instruction, True)
+        assert instruction == "Second." or pilot.wait(30).state == "arrived"
 
 
 def test_wrong_settings_and_folders_are_named(tmp_path):

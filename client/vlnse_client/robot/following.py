@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from difflib import get_close_matches
 
 from vlnse_client.answers import Decision
 from vlnse_client.client import Client
@@ -12,23 +13,34 @@ from vlnse_client.frames import observation_from_pose
 from vlnse_client.observation import Observation
 from vlnse_client.robot.interface import NeedsHelp
 from vlnse_client.robot.trip import VIEW_ANGLE, Trip
+from vlnse_client.robot.words import missing_place
 
 _OFF_GRAPH = 3.0  # metres from a waypoint
+_REPEATS = 3  # moves that it has made before. One or two can be a wrong turn that it puts right
+_LISTED_NAMES = 12
 
 
 def follow(trip: Trip, client: Client, instruction: str) -> None:
-    trip.update(state="looking", instruction=instruction)
+    trip.update(state="looking")
     timeout = trip.settings.server_timeout
+    if place := missing_place(instruction, trip.site.all_names()):
+        raise _not_understood(trip, f"The site has no place called {place!r}.", place)
     try:
         _check_bundle(trip, client)
         with client.episode(instruction, timeout=timeout) as episode:
             trip.update(episode=episode.id)
+            if unknown := episode.unknown_words:
+                raise _not_understood(trip, f"It does not know {', '.join(map(repr, unknown))}.", unknown[-1])
             here = _join_graph(trip)
+            moves: list[tuple[str, str]] = []
             while True:
                 trip.update(state="looking")
                 decision = episode.step(_observe(trip, here), timeout)
                 trip.check_cancelled()
                 _check_decision(trip, decision, episode.max_moves)
+                if decision.candidate:
+                    moves.append((here, decision.candidate))
+                    _check_for_loop(trip, moves)
                 for number, there in enumerate(decision.path):
                     trip.update(state="driving", path=tuple(decision.path[number:]))
                     # Facing along the edge, however the planner got there, as the members did in training.
@@ -39,6 +51,22 @@ def follow(trip: Trip, client: Client, instruction: str) -> None:
                     return trip.update(state="arrived", message=f"Stopped at {trip.site.label(here)}.")
     except VlnseError as error:
         raise NeedsHelp("refused" if isinstance(error, InvalidInput) else "server", str(error)) from None
+
+
+def _not_understood(trip: Trip, fault: str, word: str) -> NeedsHelp:
+    names = sorted(trip.site.all_names())
+    for close in get_close_matches(word, [name for name in names if word not in name.split()], 1, 0.75):
+        fault += f" Did you mean {close}?"
+    more = f" and {len(names) - _LISTED_NAMES} more" * (len(names) > _LISTED_NAMES)
+    places = f" The places are {', '.join(names[:_LISTED_NAMES])}{more}." * bool(names)
+    return NeedsHelp("not_understood", fault + places)
+
+
+def _check_for_loop(trip: Trip, moves: list[tuple[str, str]]) -> None:
+    """Members can be sure of every move of a circle, so their confidence does not show one."""
+    if len(moves) - len(set(moves)) >= _REPEATS:
+        here, there = map(trip.site.label, moves[-1])
+        raise NeedsHelp("loop", f"It is going round in circles, and would go from {here} to {there} again.")
 
 
 def _check_bundle(trip: Trip, client: Client) -> None:

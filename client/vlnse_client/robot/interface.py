@@ -23,7 +23,10 @@ class Photo(NamedTuple):
 
 
 class Robot(Protocol):
-    """The loop calls these from a thread of its own. Only `stop` may take long."""
+    """The loop calls these from a thread of its own. Only `stop` may take long.
+
+    Any of them may raise, and the robot is then stopped. `NeedsHelp` gives a person the reason in your words.
+    """
 
     def now(self) -> float:
         """Seconds, on the clock that stamps poses and photos."""
@@ -41,7 +44,7 @@ class Robot(Protocol):
         """None while it drives, and then whether the planner reached its goal."""
 
     def stop(self) -> None:
-        """Give up the goal, and stand still."""
+        """Give up the goal, if there is one. Return once the robot stands still, or else raise."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,8 @@ class Settings:
 class Status:
     # At work: looking, driving or surveying. At rest: idle, arrived, surveyed, cancelled or needs_help.
     state: str = "idle"
-    # Why it needs help: low_confidence, move_limit, no_candidates, server, refused, stale_pose,
-    # stale_picture, unreachable, off_graph or error.
+    # Why it needs help: not_understood, low_confidence, loop, move_limit, no_candidates, server, refused,
+    # stale_pose, stale_picture, unreachable, off_graph or error; or not_stopped, when it may still be moving.
     reason: str | None = None
     message: str = ""  # for a person
     instruction: str | None = None

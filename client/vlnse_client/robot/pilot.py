@@ -1,19 +1,43 @@
-"""Gives the robot one job at a time, in the background."""
+"""Gives the robot one job at a time, in the background, and stops it when the program is told to end.
+
+A signal may interrupt the caller's thread anywhere, and its handler may call `cancel`. So that thread takes
+no lock: it only appends to a queue, and looks at how long the queue is.
+"""
 
 from __future__ import annotations
 
+import atexit
 import logging
+import math
 import os
+import signal
+import sys
 import threading
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakSet
 
 from vlnse_client.client import Client
 from vlnse_client.robot.following import follow
 from vlnse_client.robot.interface import Cancelled, NeedsHelp, Robot, Settings, Status
 from vlnse_client.robot.site import Site
 from vlnse_client.robot.survey import survey
-from vlnse_client.robot.trip import Trip
+from vlnse_client.robot.trip import POLL, Trip, describe_error
+from vlnse_client.robot.words import asks_to_stop
+
+_log = logging.getLogger(__name__)
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_pilots: WeakSet[Pilot] = WeakSet()
+
+
+class _Job(NamedTuple):
+    work: Callable[[Trip], None] | None  # None for a cancel
+    instruction: str | None = None
 
 
 class Pilot:
@@ -26,49 +50,112 @@ class Pilot:
         settings: Settings | None = None,
         report: Callable[[Status], None] = lambda _: None,
     ) -> None:
-        self._parts = robot, site, settings or Settings(), report
-        self._trip = Trip(*self._parts)
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self._jobs: deque[_Job] = deque()  # the first is running, and is cancelled by any behind it
+        self._running: _Job | None = None
+        self._turn = threading.Lock()
+        self._trip = Trip(robot, site, settings or Settings(), report, lambda: len(self._jobs) > 1)
+        _pilots.add(self)
 
     def follow(self, client: Client, instruction: str) -> None:
-        self._start(lambda trip: follow(trip, client, instruction))
+        def work(trip: Trip) -> None:
+            if asks_to_stop(instruction):
+                trip.stop()
+                return trip.update(state="cancelled", message="Stopped, as asked.")
+            follow(trip, client, instruction)
+
+        self._add(_Job(work, instruction))
 
     def survey(self, photos: str | os.PathLike[str]) -> None:
-        self._start(lambda trip: survey(trip, Path(photos).expanduser()))
+        self._add(_Job(lambda trip: survey(trip, Path(photos).expanduser())))
 
     def cancel(self) -> None:
-        self._trip.cancelled.set()
+        """End the job. If the robot could not be stopped before, this tries again."""
+        self._add(_Job(None))
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        return bool(self._jobs)
 
     def wait(self, timeout: float | None = None) -> Status:
-        """The latest job's status, once it has ended or the time is up."""
-        if self._thread:
-            self._thread.join(timeout)
-        return self._trip.status
+        """The latest job's status, once it has ended or the time is up.
 
-    def _start(self, job: Callable[[Trip], None]) -> None:
-        with self._lock:
-            self.cancel()
-            self._trip = Trip(*self._parts)
-            thread = threading.Thread(target=_run, args=(job, self._trip, self._thread), name="vlnse-pilot")
-            thread.start()
-            self._thread = thread
+        If Ctrl-C or another signal ends the wait, the robot is stopped before the exception leaves.
+        """
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with _signals_as_exits():
+            try:
+                self._wait_while(lambda: time.monotonic() < deadline)
+            except BaseException:
+                self.cancel()
+                self._wait_while(lambda: self._trip.may_be_moving)
+                raise
+        latest = next((job for job in reversed(self._jobs.copy()) if job.work), None)
+        if latest is None or latest is self._running or self._trip.may_be_moving:
+            return self._trip.status
+        return Status(instruction=latest.instruction)  # the status is still that of the job before
+
+    def _add(self, job: _Job) -> None:
+        self._jobs.append(job)
+        self._wake()
+
+    def _wake(self) -> None:
+        threading.Thread(target=self._work, name="vlnse-pilot", daemon=True).start()
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
+        while self._jobs and condition():
+            time.sleep(POLL)
+            if self._jobs and not self._turn.locked():  # `_add` was interrupted
+                self._wake()
+
+    def _work(self) -> None:
+        with self._turn:
+            while self._jobs:
+                try:
+                    self._run(self._jobs[0])
+                finally:
+                    self._jobs.popleft()
+
+    def _run(self, job: _Job) -> None:
+        trip = self._trip
+        if not (job.work or trip.may_be_moving):
+            return
+        if job.work:  # until a stop has worked, the state goes on saying that it has not
+            fresh = replace(trip.status, visited=(), episode=None) if trip.may_be_moving else Status()
+            trip.status, self._running = replace(fresh, instruction=job.instruction), job
+        try:
+            if trip.may_be_moving:
+                trip.stop()
+                trip.status = replace(trip.status, state="idle", reason=None, message="")
+            if not job.work:
+                raise Cancelled
+            trip.check_cancelled()
+            job.work(trip)
+        except Cancelled as cancelled:
+            trip.update(state="cancelled", path=(), message=str(cancelled))
+        except NeedsHelp as error:
+            trip.update(state="needs_help", path=(), reason=error.reason, message=str(error))
+        except BaseException as error:  # such as a full disk. Somebody must hear why the robot stands still
+            _log.exception("The job failed")
+            trip.update(state="needs_help", path=(), reason="error", message=describe_error(error))
 
 
-def _run(job: Callable[[Trip], None], trip: Trip, earlier: threading.Thread | None) -> None:
-    if earlier:
-        earlier.join()  # it has stopped the robot by then
+@contextmanager
+def _signals_as_exits() -> Iterator[None]:
+    """Signals that the program does not handle would end it on the spot, with the robot still driving."""
+    is_main = threading.current_thread() is threading.main_thread()
+    unhandled = [each for each in _ENDING_SIGNALS if is_main and signal.getsignal(each) == signal.SIG_DFL]
     try:
-        trip.check_cancelled()
-        job(trip)
-    except Cancelled:
-        trip.update(state="cancelled", path=(), message="")
-    except NeedsHelp as error:
-        trip.update(state="needs_help", path=(), reason=error.reason, message=str(error))
-    except Exception as error:  # such as a full disk. Somebody must hear why the robot stands still
-        logging.getLogger(__name__).exception("The job failed")
-        trip.update(state="needs_help", path=(), reason="error", message=f"{type(error).__name__}: {error}")
+        for each in unhandled:
+            signal.signal(each, lambda number, _: sys.exit(128 + number))
+        yield
+    finally:
+        for each in unhandled:
+            signal.signal(each, signal.SIG_DFL)
+
+
+@atexit.register
+def _stop_robots() -> None:
+    for pilot in list(_pilots):
+        pilot._jobs.append(_Job(None))
+        if pilot._trip.may_be_moving:
+            pilot._work()  # on this thread, since Python may start no other by now

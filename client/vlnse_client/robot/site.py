@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vlnse_client.errors import UsageError
@@ -20,6 +20,7 @@ class Site:
     positions: dict[str, tuple[float, float]]  # by waypoint id
     neighbours: dict[str, list[str]]
     names: dict[str, str]  # of those that have one
+    other_names: dict[str, list[str]] = field(default_factory=dict)  # of those that have several
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Site:
@@ -44,7 +45,11 @@ class Site:
         if not kept:
             raise UsageError(f"{files[0]} has no waypoints.")
         names = {id: str(entry["name"]) for id, entry in kept.items() if entry.get("name")}
-        return cls(folder, files[0].name.removesuffix(_SUFFIX), positions, neighbours, names)
+        others = {id: entry["other_names"] for id, entry in kept.items() if entry.get("other_names")}
+        return cls(folder, files[0].name.removesuffix(_SUFFIX), positions, neighbours, names, others)
+
+    def all_names(self) -> set[str]:
+        return set(self.names.values()).union(*self.other_names.values())
 
     def nearest(self, x: float, y: float) -> str:
         """The nearer end of the nearest edge. The nearest waypoint is more often behind a wall."""
@@ -63,4 +68,5 @@ class Site:
         return math.atan2(to_y - y, to_x - x)
 
     def label(self, id: str) -> str:
-        return f"{self.names[id]} ({id})" if self.names.get(id, id) != id else id
+        names = " / ".join([self.names.get(id, id), *self.other_names.get(id, ())])
+        return id if names == id else f"{names} ({id})"

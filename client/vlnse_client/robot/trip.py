@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 import math
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,34 +15,44 @@ from vlnse_client.robot.site import Site
 
 VIEW_ANGLE = math.pi / 6  # between the views that members are trained on
 _YAW_TOLERANCE = 0.45  # radians. Nav2's usual 0.25, and some noise
-_POLL = 0.01  # seconds
+POLL = 0.01  # seconds
+_STOP_TRIES, _STOP_PAUSE = 3, 0.05  # seconds between them
 
 Stamped = TypeVar("Stamped", Pose, Photo)
 
 
 class Trip:
-    """One job's hold on the robot, with its status."""
+    """The hold on the robot that each job has in its turn, with the status."""
 
     def __init__(
-        self, robot: Robot, site: Site, settings: Settings, report: Callable[[Status], None]
+        self,
+        robot: Robot,
+        site: Site,
+        settings: Settings,
+        report: Callable[[Status], None],
+        is_cancelled: Callable[[], bool],
     ) -> None:
-        self.robot, self.site, self.settings, self._report = robot, site, settings, report
+        self.robot, self.site, self.settings = robot, site, settings
+        self._report, self._is_cancelled = report, is_cancelled
         self.status = Status()
-        self.cancelled = threading.Event()
+        self.may_be_moving = False  # from before a goal is handed over until it is known to have ended
 
     def update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
-        self._report(self.status)
+        try:
+            self._report(self.status)
+        except Exception:  # a listener must not come between the robot and a stop
+            logging.getLogger(__name__).exception("The report of a status failed")
 
-    def check_cancelled(self, seconds: float = 0.0) -> None:
-        if self.cancelled.wait(seconds):
+    def check_cancelled(self, after_seconds: float = 0.0) -> None:
+        if after_seconds and not self._is_cancelled():
+            time.sleep(after_seconds)
+        if self._is_cancelled():
             raise Cancelled
 
     def pose(self) -> Pose:
-        pose = self._next(self.robot.pose, "pose")
-        if not all(map(math.isfinite, pose)):
-            raise NeedsHelp("stale_pose", "The pose is not a number. Check the robot's localisation.")
-        return pose
+        """One that was measured after this call."""
+        return _finite(self._next(self.robot.pose, "pose"))
 
     def look(self) -> tuple[Pose, bytes]:
         """The pose, and a picture that was taken after the robot came to a stand."""
@@ -63,21 +73,30 @@ class Trip:
         return pose, picture
 
     def drive(self, waypoint: str, yaw: float) -> None:
+        """The only place where the robot moves. However it ends, the robot stands, or `stop` has raised."""
         goal, label = self.site.positions[waypoint], self.site.label(waypoint)
         self._watch()
-        self.robot.start_driving(*goal, math.remainder(yaw, math.tau))
+        state = self.status.state
+        if state != "surveying":
+            self.update(state="driving")
         try:
+            self.may_be_moving = True
+            self.check_cancelled()  # after that, so that whoever has cancelled is seen here or sees the flag
+            self.robot.start_driving(*goal, math.remainder(yaw, math.tau))
             deadline = time.monotonic() + self.settings.goal_timeout
             while (arrived := self.robot.arrived()) is None:
-                self.check_cancelled(_POLL)
+                self.check_cancelled(POLL)
                 self._watch()
                 if time.monotonic() > deadline:
                     raise NeedsHelp(
                         "unreachable", f"{label} was not reached in {self.settings.goal_timeout:g} s."
                     )
         except BaseException:
-            self.robot.stop()
+            self.stop()
             raise
+        self.may_be_moving = False
+        if state == "looking":
+            self.update(state=state)
         if not arrived:
             raise NeedsHelp("unreachable", f"The planner found no way to {label}. Is the way blocked?")
         # A planner may settle for the nearest free spot, which can be on the wrong side of a door.
@@ -86,10 +105,24 @@ class Trip:
                 "unreachable", f"The planner stopped {gap:.1f} m from {label}. Is the way blocked?"
             )
 
+    def stop(self) -> None:
+        for tries in range(1, _STOP_TRIES + 1):
+            try:
+                self.robot.stop()
+            except BaseException as error:
+                self.may_be_moving = True
+                failure = f"The robot could not be stopped, and may be moving. {describe_error(error)}"
+                if tries == _STOP_TRIES:
+                    raise NeedsHelp("not_stopped", failure) from error
+                time.sleep(_STOP_PAUSE)
+            else:
+                self.may_be_moving = False
+                return
+
     def _watch(self) -> None:
         self.check_cancelled()
         pose = self.robot.pose()
-        if pose is None or abs(self.robot.now() - pose.stamp) > self.settings.max_age:
+        if pose is None or not abs(self.robot.now() - _finite(pose).stamp) <= self.settings.max_age:
             raise self._stale("pose", pose)
 
     def _next(self, read: Callable[[], Stamped | None], what: str) -> Stamped:
@@ -99,7 +132,7 @@ class Trip:
         ) is None or not since <= latest.stamp <= self.robot.now() + self.settings.max_age:
             if time.monotonic() > deadline:
                 raise self._stale(what, latest)
-            self.check_cancelled(_POLL)
+            self.check_cancelled(POLL)
         return latest
 
     def _stale(self, what: str, latest: Pose | Photo | None) -> NeedsHelp:
@@ -109,3 +142,13 @@ class Trip:
         return NeedsHelp(
             f"stale_{what}", f"The last {what} is {age:.1f} s old. Check its source, and its clock."
         )
+
+
+def _finite(pose: Pose) -> Pose:
+    if not all(map(math.isfinite, pose)):
+        raise NeedsHelp("stale_pose", "The pose is not a number. Check the robot's localisation.")
+    return pose
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, NeedsHelp) else f"{type(error).__name__}: {error}"

@@ -1,6 +1,8 @@
 <launch>
   <arg name="site" description="The folder that vlnse site map wrote"/>
   <arg name="server" default="localhost:50051" description="The vlnse server, or several with commas between them"/>
+  <arg name="namespace" default="" description="The robot's, in a fleet. Give the one that its Nav2 has"/>
+  <arg name="tf_topic" default="tf" description="In the namespace, as Nav2 has it. Give /tf if the robots share one"/>
   <arg name="camera" default="panorama" description="panorama, for a 360 camera, or forward"/>
   <arg name="camera_yaw" default="0.0" description="Radians that the picture's middle is to the left of the robot's front"/>
   <arg name="image_topic" default="camera/image_raw/compressed" description="A CompressedImage if the name ends in compressed, or else an Image"/>
@@ -15,15 +17,18 @@
   <arg name="server_timeout" default="10.0" description="Seconds for one decision"/>
   <arg name="use_sim_time" default="false" description="Follow the clock of a simulator"/>
 
-  <node pkg="vlnse_ros" exec="navigator" name="vlnse" output="screen">
-    <param name="site" value="$(var site)"/>
-    <param name="server" value="$(var server)"/>
-    <param name="camera" value="$(var camera)"/>
+  <node pkg="vlnse_ros" exec="navigator" name="vlnse" namespace="$(var namespace)" output="screen">
+    <remap from="/tf" to="$(var tf_topic)"/>
+    <remap from="/tf_static" to="$(var tf_topic)_static"/>
+    <!-- Without a type, a value is read as YAML, in which [::1]:50051 is a broken list. -->
+    <param name="site" value="$(var site)" type="str"/>
+    <param name="server" value="$(var server)" type="str"/>
+    <param name="camera" value="$(var camera)" type="str"/>
     <param name="camera_yaw" value="$(var camera_yaw)"/>
-    <param name="image_topic" value="$(var image_topic)"/>
-    <param name="pose_topic" value="$(var pose_topic)"/>
-    <param name="map_frame" value="$(var map_frame)"/>
-    <param name="base_frame" value="$(var base_frame)"/>
+    <param name="image_topic" value="$(var image_topic)" type="str"/>
+    <param name="pose_topic" value="$(var pose_topic)" type="str"/>
+    <param name="map_frame" value="$(var map_frame)" type="str"/>
+    <param name="base_frame" value="$(var base_frame)" type="str"/>
     <param name="min_confidence" value="$(var min_confidence)"/>
     <param name="min_agreement" value="$(var min_agreement)"/>
     <param name="max_age" value="$(var max_age)"/>

@@ -49,11 +49,17 @@ class Navigator:
         self._state = node.create_publisher(String, "~/state", _LATCHED)
         self._confidence = node.create_publisher(Float32, "~/confidence", _LATCHED)
         self._markers = node.create_publisher(MarkerArray, "~/markers", _LATCHED)
-        node.create_subscription(String, "~/instruction", self._follow, 10)
+        self._instructions = node.create_subscription(String, "~/instruction", self._follow, 10)
         node.create_service(Trigger, "~/cancel", self._cancel)
-        node.create_service(Trigger, "~/survey", self._survey)
+        self._surveys = node.create_service(Trigger, "~/survey", self._survey)
         self._last = Status()
         self._publish(Status(message=f"{self._site.scan} has {len(self._site.positions)} waypoints."))
+
+    def end(self) -> None:
+        """Stop the robot, and take no more jobs."""
+        self._node.destroy_subscription(self._instructions)
+        self._node.destroy_service(self._surveys)
+        self.pilot.cancel()
 
     def _parameter(self, name: str, default: Any) -> Any:
         """Of any type, so that 1 does for 1.0."""
@@ -94,7 +100,7 @@ def main() -> None:
     # rclpy's own handlers would shut ROS down at once, and leave Nav2 driving to its goal.
     rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
     ending = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: ending.set())
     node, executor = Node("vlnse"), SingleThreadedExecutor()
     executor.add_node(node)
@@ -106,8 +112,8 @@ def main() -> None:
         while not ending.is_set():
             executor.spin_once(0.1)
     finally:
+        navigator.end()
         while navigator.pilot.busy:
-            navigator.pilot.cancel()
             executor.spin_once(0.1)
         navigator.client.close()
         rclpy.shutdown()

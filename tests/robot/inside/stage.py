@@ -7,6 +7,7 @@ import io
 import json
 import math
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from xml.etree import ElementTree
 import numpy as np
 import PIL.Image
 import rclpy
+import yaml
 from geometry_msgs.msg import PoseStamped
 from nav2_msgs.action import NavigateToPose
 from rclpy.action import ActionServer, CancelResponse, GoalResponse
@@ -49,24 +51,29 @@ def node_command(**arguments):
     launch = ElementTree.parse(LAUNCH)
     values = {arg.get("name"): arg.get("default") for arg in launch.iter("arg")}
     assert arguments.keys() <= values.keys()
-    values = {f"$(var {name})": value for name, value in (values | arguments).items()}
-    flags = [f"{param.get('name')}:={values[param.get('value')]}" for param in launch.iter("param")]
-    return [
-        sys.executable,
-        "-m",
-        "vlnse_ros.node",
-        "--ros-args",
-        *(x for flag in flags for x in ("-p", flag)),
-    ]
+    values |= arguments
+
+    def filled(text):
+        return re.sub(r"\$\(var (\w+)\)", lambda match: str(values[match[1]]), text)
+
+    flags = ["-r", "__ns:=/" + filled(launch.find("node").get("namespace"))]
+    for remap in launch.iter("remap"):
+        flags += ["-r", f"{remap.get('from')}:={filled(remap.get('to'))}"]
+    for param in launch.iter("param"):
+        text = filled(param.get("value"))
+        value = text if param.get("type") == "str" else yaml.safe_load(text)
+        flags += ["-p", f"{param.get('name')}:={json.dumps(value)}"]
+    return [sys.executable, "-m", "vlnse_ros.node", "--ros-args", *flags]
 
 
 class Stage:
     def __init__(self, node, robot):
         self.node, self.robot = node, robot
         self.states, self.latest = [], {}
-        self.accepting, self.seconds_to_accept = True, 0
+        self.accepting, self.seconds_to_accept, self.cancel_response = True, 0, CancelResponse.ACCEPT
         self._driving = None
-        self._pose = node.create_publisher(PoseStamped, "pose", 1)
+        self.failure = {}  # the fields of an aborted goal's result
+        self._poses = [node.create_publisher(PoseStamped, topic, 1) for topic in ("pose", "tf")]
         self._jpeg = node.create_publisher(
             CompressedImage, "camera/image_raw/compressed", qos_profile_sensor_data
         )
@@ -81,17 +88,30 @@ class Stage:
             node.create_subscription(
                 kind, f"vlnse/{name}", self._keeper(name), latched, raw=name == "markers"
             )
+        self._start_nav2()
+        node.create_timer(0.02, self._tick)
+
+    def _start_nav2(self):
         self._nav2 = ActionServer(
-            node,
+            self.node,
             NavigateToPose,
             "navigate_to_pose",
             self._navigate,
             callback_group=ReentrantCallbackGroup(),
             goal_callback=self._accept,
-            cancel_callback=lambda _: CancelResponse.ACCEPT,
+            cancel_callback=lambda _: self.cancel_response,
             result_timeout=2,
         )
-        node.create_timer(0.02, self._tick)
+
+    def restart_nav2(self):
+        """It forgets its goal, and sends no result."""
+
+        def restart():
+            self._driving = self.robot.goal = None
+            self._nav2.destroy()
+            self._start_nav2()
+
+        wait_until(self.node.executor.create_task(restart).done)
 
     def _keeper(self, name):
         return lambda message: self.latest.update({name: message})
@@ -128,7 +148,7 @@ class Stage:
         self._driving = handle, (ended := Future(executor=self.node.executor))
         await ended
         ended.result()()
-        return NavigateToPose.Result()
+        return NavigateToPose.Result(**self.failure)
 
     def _tick(self):
         if self._driving:
@@ -145,7 +165,8 @@ class Stage:
         pose.pose.position.x, pose.pose.position.y = x, y
         pose.pose.orientation.z, pose.pose.orientation.w = math.sin(yaw / 2), math.cos(yaw / 2)
         if "pose" not in self.robot.frozen:
-            self._pose.publish(pose)
+            for publisher in self._poses:
+                publisher.publish(pose)
         if "photo" not in self.robot.frozen:
             jpeg = self.robot.photo().picture
             self._jpeg.publish(CompressedImage(header=pose.header, format="jpeg", data=jpeg))
@@ -159,7 +180,11 @@ class Stage:
 @contextmanager
 def staged(robot, **arguments):
     rclpy.init()
-    executor, node, ending = SingleThreadedExecutor(), rclpy.create_node("stage"), threading.Event()
+    executor, node, ending = (
+        SingleThreadedExecutor(),
+        rclpy.create_node("stage", namespace=arguments.get("namespace")),
+        threading.Event(),
+    )
     executor.add_node(node)
     stage = Stage(node, robot)
 

@@ -1,4 +1,4 @@
-"""Stands in for tf2, which has no wheels. It knows the one transform that the topic `pose` gives."""
+"""Stands in for tf2, which has no wheels. It knows the one transform that comes on `/tf`, as a pose."""
 
 from geometry_msgs.msg import PoseStamped, TransformStamped
 
@@ -22,4 +22,4 @@ class Buffer:
 class TransformListener:
     def __init__(self, buffer, node):
         self.buffer = buffer
-        node.create_subscription(PoseStamped, "pose", lambda pose: setattr(buffer, "latest", pose), 1)
+        node.create_subscription(PoseStamped, "/tf", lambda pose: setattr(buffer, "latest", pose), 1)
