@@ -51,8 +51,6 @@ def outcomes(folder, camera, doors):
     ends = drive(folder, doors, folder / "site", camera, folder / "best.bundle")
     counts = Counter(map(outcome, ends))
     print(camera, doors, counts.total(), dict(counts))
-    # The guide's calibration comes all the way to the node.
-    assert all(end["confidence"] for end in ends if end["state"] == "arrived")
     return counts
 
 

@@ -217,8 +217,7 @@ def test_a_word_that_the_members_do_not_know_is_named_and_the_robot_stays(site):
         ("Go to the bathroom.", "bathroom"),
         ("please take me to the SERVER ROOM", "server room"),
         ("Drive to the back door and stop.", "back door"),
-        ("Go to the Kitchen!", None),
-        ("Find the store room", None),
+        ("Go to the Office!", None),
         ("Go to the sofa, then turn left and wait by the window.", None),
     ],
 )
@@ -228,6 +227,12 @@ def test_an_errand_to_a_place_that_the_site_lacks_is_refused_though_its_words_ar
     status = followed(robot_at(site, "office"), site, Script(), instruction)
     assert status.reason == (missing and "not_understood")
     assert not missing or (repr(missing) in status.message and "kitchen, library" in status.message)
+
+
+def test_a_stop_in_another_room_than_the_one_asked_for_is_no_arrival(site):
+    near = site.neighbours["store-room"][0]
+    ends = [followed(robot_at(site, id), site, Script(), "Find the store room") for id in (near, "kitchen")]
+    assert [(end.state, end.reason) for end in ends] == [("arrived", None), ("needs_help", "wrong_place")]
 
 
 @pytest.mark.parametrize("circle", [(1, 0), (1, 2, 1, 0)])

@@ -13,9 +13,10 @@ from vlnse_client.frames import observation_from_pose
 from vlnse_client.observation import Observation
 from vlnse_client.robot.interface import NeedsHelp
 from vlnse_client.robot.trip import VIEW_ANGLE, Trip
-from vlnse_client.robot.words import missing_place
+from vlnse_client.robot.words import Errand, bare_errand
 
 _OFF_GRAPH = 3.0  # metres from a waypoint
+_AT_PLACE = 3.0  # metres from a named place, as success is counted
 _REPEATS = 3  # moves that it has made before. One or two can be a wrong turn that it puts right
 _LISTED_NAMES = 12
 
@@ -23,8 +24,9 @@ _LISTED_NAMES = 12
 def follow(trip: Trip, client: Client, instruction: str) -> None:
     trip.update(state="looking")
     timeout = trip.settings.server_timeout
-    if place := missing_place(instruction, trip.site.all_names()):
-        raise _not_understood(trip, f"The site has no place called {place!r}.", place)
+    errand = bare_errand(instruction, trip.site)
+    if errand and not errand.waypoints:  # members that know the word from elsewhere would go somewhere
+        raise _not_understood(trip, f"The site has no place called {errand.place!r}.", errand.place)
     try:
         _check_bundle(trip, client)
         with client.episode(instruction, timeout=timeout) as episode:
@@ -48,6 +50,7 @@ def follow(trip: Trip, client: Client, instruction: str) -> None:
                     trip.update(visited=(*trip.status.visited, there), path=())
                     here = there
                 if decision.stop:
+                    _check_arrival(trip, here, errand)
                     return trip.update(state="arrived", message=f"Stopped at {trip.site.label(here)}.")
     except VlnseError as error:
         raise NeedsHelp("refused" if isinstance(error, InvalidInput) else "server", str(error)) from None
@@ -60,6 +63,14 @@ def _not_understood(trip: Trip, fault: str, word: str) -> NeedsHelp:
     more = f" and {len(names) - _LISTED_NAMES} more" * (len(names) > _LISTED_NAMES)
     places = f" The places are {', '.join(names[:_LISTED_NAMES])}{more}." * bool(names)
     return NeedsHelp("not_understood", fault + places)
+
+
+def _check_arrival(trip: Trip, here: str, errand: Errand | None) -> None:
+    positions = trip.site.positions
+    gap = min(math.dist(positions[here], positions[id]) for id in errand.waypoints) if errand else 0
+    if errand and gap > _AT_PLACE:
+        label = trip.site.label(here)
+        raise NeedsHelp("wrong_place", f"It has stopped at {label}, {gap:.0f} m from {errand.place!r}.")
 
 
 def _check_for_loop(trip: Trip, moves: list[tuple[str, str]]) -> None:

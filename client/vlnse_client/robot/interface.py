@@ -75,8 +75,9 @@ class Settings:
 class Status:
     # At work: looking, driving or surveying. At rest: idle, arrived, surveyed, cancelled or needs_help.
     state: str = "idle"
-    # Why it needs help: not_understood, low_confidence, loop, move_limit, no_candidates, server, refused,
-    # stale_pose, stale_picture, unreachable, off_graph or error; or not_stopped, when it may still be moving.
+    # Why it needs help: not_understood, low_confidence, loop, wrong_place, move_limit, no_candidates,
+    # server, refused, stale_pose, stale_picture, unreachable, off_graph or error. With not_stopped, it may
+    # still be moving.
     reason: str | None = None
     message: str = ""  # for a person
     instruction: str | None = None

@@ -48,8 +48,11 @@ class Site:
         others = {id: entry["other_names"] for id, entry in kept.items() if entry.get("other_names")}
         return cls(folder, files[0].name.removesuffix(_SUFFIX), positions, neighbours, names, others)
 
+    def names_of(self, id: str) -> list[str]:
+        return [self.names[id], *self.other_names.get(id, ())] if id in self.names else []
+
     def all_names(self) -> set[str]:
-        return set(self.names.values()).union(*self.other_names.values())
+        return {name for id in self.names for name in self.names_of(id)}
 
     def nearest(self, x: float, y: float) -> str:
         """The nearer end of the nearest edge. The nearest waypoint is more often behind a wall."""
@@ -68,5 +71,5 @@ class Site:
         return math.atan2(to_y - y, to_x - x)
 
     def label(self, id: str) -> str:
-        names = " / ".join([self.names.get(id, id), *self.other_names.get(id, ())])
+        names = " / ".join(self.names_of(id)) or id
         return id if names == id else f"{names} ({id})"

@@ -1,10 +1,12 @@
-"""What the robot makes of an instruction with no server: a call to stop, or a place that it lacks."""
+"""What the robot makes of an instruction with no server: a call to stop, or an errand to one place."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from typing import NamedTuple
+
+from vlnse_client.robot.site import Site
 
 _STOP = re.compile(
     r"\b(s+t+o+p+|halt|wait|stay|freeze|pause|cancel|abort|brake|whoa|enough|quit|hold|remain|never ?mind"
@@ -40,12 +42,18 @@ def asks_to_stop(instruction: str) -> bool:
     return False
 
 
-def missing_place(instruction: str, names: Iterable[str]) -> str | None:
-    """The goal of a bare errand, such as "Go to the bathroom.", if no place has that name.
+class Errand(NamedTuple):
+    place: str
+    waypoints: list[str]  # that have that name
 
-    Members that have learnt from other buildings know the word, and would end somewhere all the same.
-    """
-    errand, known = _ERRAND.fullmatch(text := plain(instruction)), list(map(plain, names))
-    if not (errand and known) or any(f" {name.removeprefix('the ')} " in f" {text} " for name in known):
+
+def bare_errand(instruction: str, site: Site) -> Errand | None:
+    """For an instruction that only names its goal, such as "Go to the kitchen.", in a site that has names."""
+    if not (site.names and (errand := _ERRAND.fullmatch(text := plain(instruction)))):
         return None
-    return errand["place"]
+    waypoints = [
+        id
+        for id in site.names
+        if any(f" {plain(name).removeprefix('the ')} " in f" {text} " for name in site.names_of(id))
+    ]
+    return Errand(errand["place"], waypoints)

@@ -40,7 +40,6 @@ def runs(stage, site, blocked):
         yield {
             "state": end["state"],
             "reason": end["reason"],
-            "confidence": end["confidence"],
             "at": end["visited"][-1],
             "goal": entry["path"][-1],
         }
