@@ -100,17 +100,22 @@ def key_of(*content: Any) -> str:
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path at which to build a file or folder. It becomes `target` only if the block succeeds."""
+    """Yield a path at which to build a file or folder. It becomes `target` only if the block succeeds.
+
+    Whatever it replaces passes on its owner and permissions.
+    """
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise InputError(
             f"{target} is a device or a pipe, which writing would replace. Name an ordinary file."
         )
     with _drafts(target) as folder:
         draft = folder / "new" / target.name
-        draft.parent.mkdir()
+        draft.parent.mkdir(mode=0o700)  # as `target` may be private
         yield draft
         for path in [*draft.rglob("*"), draft]:
             _flush(path)
+            if (replaced := target / path.relative_to(draft)).exists():
+                _copy_access(replaced, path)
         if draft.is_dir() and target.is_dir():
             target.rename(folder / "old")  # a rename cannot replace a full folder
         draft.replace(target)
@@ -179,6 +184,17 @@ def holds_keys(*keys: str) -> Callable[[Path], bool]:
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps(value, indent=indent, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    was, now = old.stat(), new.stat()
+    if was.st_gid != now.st_gid or was.st_uid != now.st_uid:
+        with suppress(OSError):  # only a member of a group can give a file to it, and only root to a user
+            os.chown(new, -1, was.st_gid)
+            os.chown(new, was.st_uid, -1)
+    if was.st_mode != now.st_mode and old.is_dir() == new.is_dir():
+        shutil.copystat(old, new)  # the mode, and any access control list
+        os.utime(new, ns=(now.st_atime_ns, now.st_mtime_ns))
 
 
 def _flush(path: Path) -> None:

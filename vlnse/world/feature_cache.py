@@ -52,9 +52,9 @@ def cached_features(source: Path, width: int) -> tuple[Index, Floats]:
         with locked(home, source, wait=True):
             with suppress(*_UNUSABLE):
                 return _open(entry, width)
-            # What is left of an older file, or of a conversion that was killed, has no further use.
+            # What is left of an older file, or of a conversion that was killed or damaged, has no use.
             for old in home.iterdir():
-                if old.is_dir() and not old.name.startswith(f"{stamp}-"):
+                if old == entry or (old.is_dir() and not old.name.startswith(f"{stamp}-")):
                     shutil.rmtree(old, ignore_errors=True)
             with atomic(entry) as draft:
                 _convert(source, width, draft)
