@@ -114,6 +114,34 @@ def test_routes_are_the_shortest_through_visited_places(seed):
         here = int(random.choice(space.options))
 
 
+@pytest.mark.parametrize("on_a_grid", [False, True])
+def test_routes_stay_the_shortest_when_places_see_each_other_from_one_side(on_a_grid):
+    """The robot also goes back to visited places, and sees others from there than it did before."""
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        cells = np.column_stack([*np.divmod(random.permutation(16)[:12], 4), np.zeros(12)])
+        points = 0.7 * cells if on_a_grid else random.uniform(0, 10, (12, 3))
+        places = {str(number): point for number, point in enumerate(points)}
+        space, here, visited, joined = MapActionSpace(), 0, np.zeros(12, bool), np.zeros((12, 12), bool)
+        for _ in range(12):
+            seen = [each for each in np.flatnonzero(random.random(12) < 0.25) if each != here]
+            space = space.after(at(str(here), *map(str, seen), places=places))
+            visited[here] = joined[here, seen] = joined[seen, here] = True
+            lengths = np.linalg.norm(points - points[:, None], axis=2) * joined * visited[:, None]
+            shortest, names, start = (
+                dijkstra(lengths, indices=here),
+                list(space.map.numbers),
+                space.map.trail[-1],
+            )
+            for node, name in enumerate(names):
+                path = [here, *(int(names[each]) for each in space.map.route(start, node))]
+                assert len(set(path)) == len(path) == space.map.hops[start, node] + 1
+                assert all(lengths[hop] for hop in pairwise(path))
+                assert sum(lengths[hop] for hop in pairwise(path)) == pytest.approx(shortest[int(name)])
+                assert space.map.distances[start, node] == pytest.approx(shortest[int(name)])
+            here = int(random.choice(names))
+
+
 def test_hamts_history_follows_the_robot_and_not_the_advice():
     ensemble = torch_ensemble([sharp_member("hamt")])
     first, second = random_walk(np.random.default_rng(0), 32, [3, 1], True)

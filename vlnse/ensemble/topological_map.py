@@ -99,6 +99,13 @@ class TopologicalMap:
         shorter = lengths < distances[node, ends]
         for pair in ((node, ends[shorter]), (ends[shorter], node)):
             distances[pair], self.hops[pair], self.via[pair] = lengths[shorter], 1, _DIRECT
+        # A visited place that did not see `node` had its round without this edge, so it needs one for `node`.
+        for end in ends[shorter & (self.last_steps[ends] > 0)].tolist():
+            onward = distances[node, end] + distances[end]
+            nearer = np.flatnonzero(onward < distances[node])
+            hops = self.hops[node, end] + self.hops[end, nearer]
+            for pair in ((node, nearer), (nearer, node)):
+                distances[pair], self.hops[pair], self.via[pair] = onward[nearer], hops, end
         through = distances[node, :, None] + distances[node]
         shorter = through < distances
         np.copyto(self.hops, self.hops[node, :, None] + self.hops[node], where=shorter)
