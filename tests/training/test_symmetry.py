@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from tests.training.small_world import brief_trainer
 from vlnse.training.rollout import roll_out
-from vlnse.training.symmetry import Symmetry, draw_symmetry, mirrored_words
+from vlnse.training.symmetry import Symmetry, can_be_mirrored, draw_symmetry, mirrored_words
 from vlnse.world.episodes import Episode
 from vlnse.world.features import open_features
 from vlnse.world.observation import direction, nearest_view
@@ -39,8 +40,9 @@ def episode(text):
 
 
 def test_only_the_sides_are_exchanged():
-    text = "Right at the bright leftovers, then the left-hand door, the rightmost one."
-    expected = "left at the bright leftovers, then the right-hand door, the leftmost one."
+    text = "Turn Right at the bright lamp, then two lefts to the left-hand door, the rightmost one."
+    expected = "Turn left at the bright lamp, then two rights to the right-hand door, the leftmost one."
+    assert can_be_mirrored(text)
     assert mirrored_words(episode(text)).instruction == expected
 
 
@@ -48,6 +50,20 @@ def test_only_the_sides_are_exchanged():
     ("text", "allowed"),
     [
         ("Turn left at the clock.", ALL),
+        ("Make a right in front of the sink, go right, and wait just left of the upright piano.", ALL),
+        ("Turn left and stop right in front of the sink.", ALL[:4]),
+        ("Right after the stairs, turn left.", ALL[:4]),
+        ("Turn right right at the mirror.", ALL[:4]),
+        ("Make a left turn right before the door.", ALL[:4]),
+        ("Turn left and walk right past the bed.", ALL[:4]),
+        ("Turn right where the halls meet at a right angle.", ALL[:4]),
+        ("All right, turn left.", ALL[:4]),
+        ("Turn left. If you see a piano, you are in the right place.", ALL[:4]),
+        ("Once you've left the room, turn right.", ALL[:4]),
+        ("Turn right through the door that is left open.", ALL[:4]),
+        ("Turn left, then turn rigth.", ALL[:4]),
+        ("Turn left and goright.", ALL[:4]),
+        ("Turn left, and go counter clock wise.", ALL[:4]),
         ("Biegen Sie links ab.", ALL[:4]),
         ("Turn left, and go clockwise round the table.", ALL[:4]),
         ("Turn right to the door at 2 o'clock.", ALL[:4]),
@@ -57,6 +73,15 @@ def test_only_the_sides_are_exchanged():
 def test_no_symmetry_makes_an_instruction_false(text, allowed):
     random = np.random.default_rng(0)
     assert {draw_symmetry(text, random) for _ in range(200)} == set(allowed)
+
+
+def test_real_instructions_are_mirrored_unless_right_means_exactly(reference):
+    texts = [each.instruction for each in load_split(reference / "r2r", "train").episodes]
+    with_sides = [text for text in texts if re.search(r"\b(left|right)\b", text, re.IGNORECASE)]
+    exactly = r"\b(stop|stopping|wait|stand|is|are|left) right (in|before|after|next|there|at|by|outside)\b"
+    misleading = [text for text in texts if re.search(exactly, text, re.IGNORECASE)]
+    assert len(misleading) > 100 and not any(map(can_be_mirrored, misleading))
+    assert np.mean([*map(can_be_mirrored, with_sides)]) > 0.9
 
 
 @pytest.mark.parametrize("arch", ["past-action", "duet"])

@@ -9,8 +9,28 @@ import numpy as np
 from vlnse.world.episodes import Episode
 from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, nearest_view
 
-_SIDE = re.compile(r"\b(left|right)(?=\b|most|hand|ward)", re.IGNORECASE)
-_CLOCK = re.compile(r"clockwise|o.?clock", re.IGNORECASE)
+_SIDE = re.compile(r"\b(left|right)(?=s?\b|most|hand|side|ward)", re.IGNORECASE)
+# "Right" also means "exactly", so it is surely a side only after one of these words, or before one of those.
+_BEFORE_A_SIDE = (
+    "turn|turns|turned|turning|veer|veering|bear|curve|curves|make|take|the|a|your|its|another|to|on|"
+    "first|second|third|next|last|immediate|far|farthest|slight|slightly|hard|sharp|quick|degrees"
+)
+_AFTER_A_SIDE = "and|then|again|of|side|hand|turn|corner|wall|until"
+_SURE_SIDE = re.compile(
+    rf"\b(?:{_BEFORE_A_SIDE})\s+right\b|\bright(?=\s*(?:[.,;:!)]|$)|[\s-]+(?:{_AFTER_A_SIDE})\b)"
+    r"|\b(?:left(?:s|most|hand|side|wards?)?|right(?:s|most|hand|side|wards?))\b",
+    re.IGNORECASE,
+)
+_LIKE_A_SIDE = re.compile(r"\b(?:lef|rig)|(?<!\bb)(?<!\bup)(?:left|right)", re.IGNORECASE)  # typos too
+_FALSE_IN_A_MIRROR = re.compile(
+    r"clock.?wise|o.?clock"
+    r"|\bright[\s-]+angle|\b(?:all|just|is|that.s)\s+right\b(?!\s+of\b)"
+    r"|\bthe\s+right\s+(?:way|direction|place|spot|track)\b"  # the correct one
+    r"|\b(?:left|right|a|u)[\s-]+turn\s+right\b"  # "make a left turn right before the door"
+    r"|\b(?:you|ve|have|has|had|having|just|already|was|were|been)\s+left\b(?!\s+of\b)"  # of "to leave"
+    r"|\bleft\s+(?:open|ajar)\b",
+    re.IGNORECASE,
+)
 _COMPASS = re.compile(r"\b(north|south|east|west)", re.IGNORECASE)
 
 
@@ -53,12 +73,19 @@ _AXES = {
 
 
 def draw_symmetry(instruction: str, random: np.random.Generator) -> Symmetry:
-    """One that `mirrored_words` can follow. Text with no "left" or "right" may be in another language."""
+    """One that `mirrored_words` can follow."""
     mirrored, quarter_turns = divmod(int(random.integers(8)), 4)
     if _COMPASS.search(instruction):
         return AS_IT_IS
-    return Symmetry(
-        bool(mirrored and _SIDE.search(instruction) and not _CLOCK.search(instruction)), quarter_turns
+    return Symmetry(bool(mirrored) and can_be_mirrored(instruction), quarter_turns)
+
+
+def can_be_mirrored(instruction: str) -> bool:
+    """Whether each "left" and "right" is surely a side. Text with neither may be in another language."""
+    return bool(
+        _SIDE.search(instruction)
+        and not _FALSE_IN_A_MIRROR.search(instruction)
+        and not _LIKE_A_SIDE.search(_SURE_SIDE.sub(" ", instruction))
     )
 
 
