@@ -1,11 +1,16 @@
 import gzip
 import json
+import math
 import tracemalloc
+from unittest.mock import patch
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.world.building import entries, entry, save
 from vlnse.base.errors import InputError
+from vlnse.world import json_stream
 from vlnse.world.annotations import read_episodes
 from vlnse.world.episodes import Episode
 from vlnse.world.splits import load_split
@@ -36,6 +41,9 @@ FORMS = {
     "separate accents": [entry(1, "abf", ["Pass the cafe\u0301.", "Go east."]), entries()[1]],
     "enc": [{**e, "instr_encodings": [[101, 7, 102]] * len(e["instructions"])} for e in entries()],
     "r4r": [{**e, "first_path_id": 5, "second_path_id": 6, "shortest_path": ["a"]} for e in entries()],
+    "gaps from pandas": [
+        {**e, "distance": math.nan, "language": math.nan, "x": -math.inf} for e in entries()
+    ],
     "instr_id": each_instruction(instr_id=lambda e: e.id, path_id=lambda e: int(e.path_id)),
     "instr_id alone": each_instruction(instr_id=lambda e: e.id),
     "rxr": each_instruction(
@@ -93,6 +101,34 @@ def test_a_large_file_is_never_held_whole(tmp_path):
     assert peak < file.stat().st_size / 5
 
 
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text('a]},"\\é🙂 ', max_size=6),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a}", max_size=2), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.lists(_VALUES, min_size=1, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]), st.data())
+def test_a_list_is_read_alike_wherever_its_chunks_end(tmp_path_factory, values, chunk, indent, data):
+    path, text = tmp_path_factory.getbasetemp() / "chunks.json", json.dumps(values, indent=indent)
+    with patch.object(json_stream, "_CHUNK", chunk):
+        path.write_text(text)
+        assert list(json_stream.json_entries(path)) == values
+        path.write_text(text[: data.draw(st.integers(1, len(text) - 1))])
+        with pytest.raises(InputError, match="is cut off"):
+            list(json_stream.json_entries(path))
+
+
+@pytest.mark.parametrize(
+    "text", ["[1,]", "[1 2]", "[1][2]", "[{'a': 1}]", "12", "[" * 100_000], ids=lambda text: text[:12]
+)
+def test_what_is_not_one_list_is_refused(tmp_path, text):
+    (tmp_path / "f.json").write_text(text)
+    with pytest.raises(InputError, match="is not a JSON list"):
+        list(json_stream.json_entries(tmp_path / "f.json"))
+
+
 def test_rxr_is_chosen_by_language(tmp_path):
     tags = ["en-IN", "en-US", "hi-IN"]
     file = tmp_path / "rxr.jsonl"
@@ -128,6 +164,8 @@ def test_another_encoding_is_refused(tmp_path, encoding):
     ("value", "message"),
     [
         (entry(1, "ab", heading=90), "entry 2: heading: 90.0 is probably in degrees"),
+        (entry(1, "ab", heading=math.nan), "entry 2: heading"),
+        (entry(1, "ab", ["go", math.nan]), "entry 2: instructions.1"),
         (entry(1, ""), "entry 2: path"),
         (entry(None, "ab"), "needs a path_id or an instr_id"),
         ({**entry(1, "ab"), "instructions": None}, "needs `instructions`"),

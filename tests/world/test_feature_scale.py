@@ -83,3 +83,13 @@ def test_float32_that_was_computed_in_half_precision_is_read(tmp_path, kind):
         bfloat16 = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
         for rounded in (values.astype(np.float16), bfloat16):
             assert np.array_equal(opened(tmp_path, "lab", rounded).panorama("lab", "0"), rounded[0])
+
+
+@pytest.mark.parametrize("nonzero", [0, 20])
+def test_float32_with_negative_zeros_is_read(tmp_path, nonzero):
+    """A mask leaves them, in a blank first panorama or among a few values of very different sizes."""
+    values = np.abs(panoramas(0)).astype(np.float32)
+    values[0] = -0.0
+    values[0, :nonzero, 1] = np.logspace(-6, 0, nonzero)
+    write_tsv(tmp_path / "views.tsv", [("lab", str(place), views) for place, views in enumerate(values)])
+    np.testing.assert_array_equal(open_features(tmp_path / "views.tsv").panorama("lab", "0"), values[0])

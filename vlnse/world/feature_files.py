@@ -121,8 +121,9 @@ def _tsv_rows(path: Path) -> Generator[Row, None, None]:
                     f"last being base64 of {VIEWS} rows of float32. The line is {state}, or the file is "
                     "not view features in TSV or HDF5."
                 ) from None
-            if not checked and views.view("<u4").any():
-                _check_float32(views, path)
+            if not checked and (views != 0).any():
+                # Negative zeros, as `x * (x > 0)` leaves, would read as tiny values of another type.
+                _check_float32(np.where(views == 0, 0, views), path)
                 checked = True
             yield Row(key, views, file.tell() / size)
 

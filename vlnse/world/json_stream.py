@@ -3,19 +3,23 @@
 import codecs
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Iterator
-from io import BufferedReader
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import ends_early, refuse_placeholder
 
+_CHUNK = 1 << 16  # characters
+_NOT_SPACE = re.compile(r"\S")
+# JSON has no NaN or Infinity. Python and pandas write them all the same, where a value is missing.
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+
 
 def json_entries(path: Path) -> Iterator[Any]:
-    import ijson
-
     refuse_placeholder(path)
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is empty.")
@@ -25,7 +29,7 @@ def json_entries(path: Path) -> Iterator[Any]:
             for entry in _entries(file):
                 count += 1
                 yield entry
-        except (ijson.JSONError, ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        except (ValueError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             if _ends_early(error):
                 raise InputError(f"{path} is cut off after {count} entries. Download it again.") from None
             raise InputError(
@@ -35,14 +39,42 @@ def json_entries(path: Path) -> Iterator[Any]:
 
 
 def _entries(file: gzip.GzipFile | BufferedReader) -> Iterator[Any]:
-    import ijson
-
     if file.peek(3).startswith(codecs.BOM_UTF8):
         file.read(3)
     if file.peek(1).lstrip().startswith(b"{"):
         return _objects(file)
-    entries: Iterator[Any] = ijson.items(file, "item", use_float=True)
-    return entries
+    return _items(TextIOWrapper(file, "utf-8"))
+
+
+def _items(file: TextIOWrapper) -> Iterator[Any]:
+    """Of one list. An item that runs past the text in hand is decoded again with more."""
+    text, place = file.read(_CHUNK).lstrip(), 1
+    if not text.startswith("["):
+        raise ValueError("it does not begin with [ or {")
+    closed = text[1:].strip() == "]"
+    if closed:
+        place = len(text)
+    while not closed:
+        try:
+            item, end = _DECODER.raw_decode(text, _after_space(text, place))
+            end = _after_space(text, end)
+            if not text.startswith((",", "]"), end):
+                raise json.JSONDecodeError("Expecting ',' delimiter", text, end)
+        except json.JSONDecodeError as error:
+            if not ends_early(error):
+                raise
+            if not (more := file.read(max(_CHUNK, len(text) - place))):
+                raise EOFError from None
+            text, place = text[place:] + more, 0
+        else:
+            yield item
+            place, closed = end + 1, text[end] == "]"
+    if (text[place:] + file.read(_CHUNK)).strip():
+        raise ValueError("more follows the end of the list")
+
+
+def _after_space(text: str, place: int) -> int:
+    return found.start() if (found := _NOT_SPACE.search(text, place)) else len(text)
 
 
 def _objects(file: gzip.GzipFile | BufferedReader) -> Iterator[Any]:
@@ -50,22 +82,22 @@ def _objects(file: gzip.GzipFile | BufferedReader) -> Iterator[Any]:
     lines = (line for line in file if line.strip())
     first = next(lines)
     try:
-        value = json.loads(first.decode())
+        value = _DECODER.decode(first.decode())
     except json.JSONDecodeError:
-        value = json.loads((first + file.read()).decode())
+        value = _DECODER.decode((first + file.read()).decode())
     yield value
-    yield from (json.loads(line.decode()) for line in lines)
+    yield from (_DECODER.decode(line.decode()) for line in lines)
 
 
 def _ends_early(error: Exception) -> bool:
     if isinstance(error, json.JSONDecodeError):  # a line that has its line end is whole
         return ends_early(error) and not error.doc.endswith("\n")
-    return isinstance(error, EOFError) or "premature EOF" in str(error)
+    return isinstance(error, EOFError)
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return error.msg  # without its position, which counts within one line
-    if error.args and isinstance(error.args[0], bytes):  # ijson's message, where it cannot quote the text
+    if isinstance(error, UnicodeDecodeError):
         return "the text is not UTF-8"
     return str(error).partition("\n")[0].rstrip(".")
