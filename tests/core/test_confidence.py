@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,12 +10,16 @@ import pytest
 import vlnse
 from tests.commands import refusal, run, run_json
 from tests.core.authors import write_ensemble
+from tests.members import make_member
 from tests.servers import serving
 from vlnse.base.errors import InputError
 from vlnse.ensemble.confidence import INPUTS, logistic
-from vlnse.evaluation.calibration import Case, calibrate, judge
+from vlnse.evaluation.calibration import UNDECIDED, Case, calibrate, judge, walk_cases
+from vlnse.evaluation.local import evaluate
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.snapshot import snapshots_of
+from vlnse.runtimes.choice import torch_ensemble
+from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
 from vlnse_client import Observation
 
@@ -64,15 +69,50 @@ def test_calibrate_takes_several_splits_but_no_building_twice(world, trained_run
 
 def test_noise_is_not_reported_as_skill():
     """Judged on the episodes that it was fitted to, it would have an AUROC near 0.8."""
-    assert calibrate(cases(100, slope=0)[0])[1].auroc < 0.62
+    with pytest.raises(InputError, match=r"no better than chance.* AUROC is 0\.[345]"):
+        calibrate(cases(100, slope=0)[0])
     with pytest.raises(InputError, match="at least 20 episodes"):
         calibrate(cases(19, slope=0)[0])
 
 
-def test_episodes_that_all_succeed_give_a_high_confidence_and_no_auroc():
-    fitted, quality = calibrate([case._replace(success=True) for case in cases(60, slope=0)[0]])
-    assert quality.auroc is None
-    assert 0.95 < fitted.confidence(np.full(INPUTS, 5.0), True) < 0.995
+def test_noise_seldom_passes_for_skill_though_half_of_it_is_above_one_half():
+    random, passed = np.random.default_rng(0), 0
+    for _ in range(400):
+        with suppress(InputError):
+            judge(random.random((60, 1)), np.arange(60) < 45).require_skill()
+            passed += 1
+    assert 8 < passed < 32
+
+
+@pytest.mark.parametrize(("success", "ending"), [(True, "succeeded"), (False, "failed")])
+def test_episodes_that_all_end_alike_give_no_calibration(success, ending):
+    with pytest.raises(InputError, match=f"All 60 episodes {ending}"):
+        calibrate([case._replace(success=success) for case in cases(60, slope=0)[0]])
+
+
+def test_a_stop_that_the_limit_forced_is_neither_fitted_nor_judged_as_a_move():
+    made, lost = cases(300, slope=2)[0], cases(60, slope=0, seed=1)[0]
+
+    def with_forced_stops(inputs):
+        forced = [case._replace(evidence=[case.evidence[0], (inputs, False)], success=False) for case in lost]
+        return calibrate([case.under_limit(max_moves=1) for case in made + forced])
+
+    (fitted, quality), (other, _) = (with_forced_stops(np.full(INPUTS, size)) for size in (5.0, 50.0))
+    assert fitted == other
+    lowest = quality.thresholds[0].at_end
+    assert lowest.handed_over >= 100 * 60 / 360 and lowest.success_of_rest > 45
+
+
+@pytest.mark.parametrize("arch", ["prevalent", "duet"])
+def test_walks_that_run_out_of_moves_are_judged_by_the_confidence_that_eval_gives(world, arch):
+    split, features = load_split(world.data, "val_unseen:a"), open_features(world.features)
+    member = make_member(arch, width=features.width, max_moves=2)
+    ensemble = torch_ensemble([member], calibration=UNDECIDED)
+    found = walk_cases(ensemble, split, features, (), lambda count: None)
+    assert any(case.is_cut_short for case in found)
+    assert all(len(case.evidence) == 2 for case in found if case.is_cut_short)
+    ends = [case.confidences(UNDECIDED)[-1] for case in found]
+    assert ends == evaluate(ensemble, split, features).confidences
 
 
 def test_the_figures_on_paper():
@@ -100,7 +140,9 @@ def test_the_confidence_reaches_every_route(world, trained_run, tmp_path):
 
     assert set(per_episode("--bundle", trained_run.parent / "best.bundle")[0]) == {None}
     uncalibrated = vlnse.load(ensemble)
+    ensemble.chmod(0o600)
     quality = run_json("vlnse", "calibrate", "--ensemble", ensemble, *inputs, "--split", "val_seen")
+    assert ensemble.stat().st_mode & 0o777 == 0o600
     assert quality["auroc"] > 0.6
     assert json.loads(ensemble.read_text())["members"] == names
     run("vlnse-export", "--ensemble", ensemble)

@@ -8,7 +8,7 @@ import numpy as np
 from vlnse.base.arrays import Bools, Doubles
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
-from vlnse.ensemble.confidence import INPUTS, Calibration, logistic
+from vlnse.ensemble.confidence import INPUTS, Calibration, cut_short, logistic
 from vlnse.ensemble.engine import Ensemble
 from vlnse.evaluation.local import evaluate
 from vlnse.world.features import ViewFeatures
@@ -19,6 +19,7 @@ UNDECIDED = Calibration(walking=[0.0] * (INPUTS + 1), stopping=[0.0] * (INPUTS +
 FEWEST_EPISODES = 20
 FOLDS, BINS = 5, 10
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_BEYOND_CHANCE = 1.645  # standard errors, which guessing passes one time in twenty
 _RIDGE = 30  # on standardised inputs, for each step of an average episode, since its steps share one outcome
 
 
@@ -29,6 +30,19 @@ class Case(NamedTuple):
     success: bool
     group: str  # episodes that tend to fail together, and so must not be split between fitting and judging
     familiar: bool = False  # in a building where a member was trained
+    is_cut_short: bool = False  # the move limit ended it, while its vote was to go on
+
+    def under_limit(self, max_moves: int) -> "Case":
+        """A step that the limit turned into STOP is not one of a walk that goes on, so no fit may read it."""
+        steps, (_, stops) = len(self.evidence), self.evidence[-1]
+        if stops or steps < max_moves:
+            return self
+        return self._replace(evidence=self.evidence[: max(max_moves, steps - 1)], is_cut_short=True)
+
+    def confidences(self, calibration: Calibration) -> Doubles:
+        """At each step, as a robot would be told."""
+        each = calibration.confidence(*map(np.array, zip(*self.evidence, strict=True)))
+        return np.array([*each, cut_short(each[-1])] if self.is_cut_short else each)
 
 
 class Cost(Record):
@@ -53,6 +67,23 @@ class Quality(Record):
     calibration_error: float
     thresholds: list[Threshold]
 
+    def require_skill(self) -> None:
+        """A confidence that cannot tell failure from success would only make a robot seem careful."""
+        successes = round(self.episodes * self.sr / 100)
+        if self.auroc is None:
+            raise InputError(
+                f"All {self.episodes:,} episodes {'succeeded' if successes else 'failed'}, so nothing tells "
+                "failure from success, and no calibration was stored. Use episodes with both outcomes."
+            )
+        # The spread of a guesser's AUROC, as in the Mann-Whitney test.
+        spread = np.sqrt((self.episodes + 1) / (12 * successes * (self.episodes - successes)))
+        if self.auroc <= (lucky := 0.5 + _BEYOND_CHANCE * spread):
+            raise InputError(
+                f"The confidence is no better than chance, so it was not stored. Its AUROC is "
+                f"{self.auroc:.3f}, and with {successes:,} successes in {self.episodes:,} episodes, guessing "
+                f"can reach {min(lucky, 1):.3f}. Calibrate on more episodes of both outcomes."
+            )
+
 
 def walk_cases(
     ensemble: Ensemble,
@@ -73,13 +104,16 @@ def walk_cases(
     by_building = len(split.scans) >= FOLDS
     groups = [each.scan if by_building else f"{each.scan}/{each.path_id}" for each in split.episodes]
     return [
-        Case(own, bool(scores.sr), group, episode.scan in trained_on)
+        Case(own, bool(scores.sr), group, episode.scan in trained_on).under_limit(ensemble.spec.max_moves)
         for own, scores, group, episode in zip(evidence, walked.scores(), groups, split.episodes, strict=True)
     ]
 
 
 def calibrate(cases: Sequence[Case]) -> tuple[Calibration, Quality]:
-    """Beside episodes in new buildings, familiar ones help to weigh the signs, and are not judged."""
+    """Refuses a fit that is no better than chance.
+
+    Beside episodes in new buildings, familiar ones help to weigh the signs, and are not judged.
+    """
     new = [case for case in cases if not case.familiar]
     cases, helpers = (new, [case for case in cases if case.familiar]) if new else (cases, [])
     names, groups = np.unique([case.group for case in cases], return_inverse=True)
@@ -93,8 +127,10 @@ def calibrate(cases: Sequence[Case]) -> tuple[Calibration, Quality]:
     for fold in range(FOLDS):
         fitted = fit([case for case, own in zip(cases, folds, strict=True) if own != fold], helpers)
         for place in np.flatnonzero(folds == fold).tolist():
-            traces[place] = fitted.confidence(*map(np.array, zip(*cases[place].evidence, strict=True)))
-    return fit(cases, helpers), judge(traces, np.array([case.success for case in cases]))
+            traces[place] = cases[place].confidences(fitted)
+    quality = judge(traces, np.array([case.success for case in cases]))
+    quality.require_skill()
+    return fit(cases, helpers), quality
 
 
 def fit(cases: Sequence[Case], helpers: Sequence[Case]) -> Calibration:
@@ -159,11 +195,11 @@ def as_text(quality: Quality) -> str:
         rest = "-" if cost.success_of_rest is None else f"{cost.success_of_rest:.1f}"
         return f"{cost.handed_over:16.1f}{rest:>16}"
 
-    ranking = "unknown, as all ended alike" if quality.auroc is None else f"{quality.auroc:.3f}"
     return "\n".join(
         [
             f"{quality.episodes:,} episodes, of which {quality.sr:.1f}% succeeded. At an episode's end, the "
-            f"confidence's AUROC is {ranking}, and its calibration error is {quality.calibration_error:.3f}.",
+            f"confidence's AUROC is {quality.auroc:.3f}, and its calibration error is "
+            f"{quality.calibration_error:.3f}.",
             "Each was judged by a fit that had not seen it. Asking a person when the confidence is low:",
             "",
             f"{'':5}{'at the end':>32}{'at any step':>32}",
