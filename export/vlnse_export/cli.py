@@ -1,5 +1,6 @@
 """The `vlnse-export` command."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -59,7 +60,9 @@ def export(
     silence_log()
     trial: Trial | None = RecordedTrial(Recordings(recordings)) if recordings else None
     if data and features and split:
-        views = open_features(features, name=features_name, drop_logits=drop_logits)
+        views = cache(
+            lambda width: open_features(features, name=features_name, width=width, drop_logits=drop_logits)
+        )
         trial = SplitTrial(load_split(data, split, language), views)
     out = out or ensemble.with_suffix(".bundle")
     manifest = export_ensemble(

@@ -1,6 +1,7 @@
 """The agreement of an export with torch, on the user's own episodes."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
@@ -21,11 +22,11 @@ from vlnse.world.splits import Split
 @dataclass(frozen=True)
 class SplitTrial:
     split: Split
-    features: ViewFeatures
+    open_features: Callable[[int], ViewFeatures]  # at the members' width, as the file may end in logits
 
     def check(self, exact: Ensemble) -> None:
         """Refuse, before the export's work, episodes that the members cannot take."""
-        check_features(exact.spec.features, self.features, self.split)
+        check_features(exact.spec.features, self.open_features(exact.spec.features.width), self.split)
 
     def agreement(self, ours: Ensemble, exact: Ensemble) -> Agreement:
         """Each walks by itself. Decisions count until the walks part, since only those saw the same."""
@@ -54,7 +55,7 @@ class SplitTrial:
             walked = evaluate(
                 ensemble,
                 self.split,
-                self.features,
+                self.open_features(ensemble.spec.features.width),
                 advance=advance,
                 on_step=lambda row, outcome: votes[row].append(outcome.scores),
             )

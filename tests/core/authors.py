@@ -1,10 +1,16 @@
 """Small checkpoints in the authors' file formats."""
 
 import json
+import re
 
+import numpy as np
 import torch
 
 from tests.members import make_member
+from vlnse.evaluation.calibration import UNDECIDED
+from vlnse.members.ensemble_file import StoredCalibration, read_ensemble_file, store_calibration
+from vlnse.world.features import LOGITS, open_features, write_tsv
+from vlnse.world.splits import load_split
 
 
 def authors_checkpoint(member):
@@ -17,6 +23,25 @@ def authors_checkpoint(member):
         moments = {"step": 7, "exp_avg": torch.ones(3)}
         part |= {"epoch": 8, "optimizer": {"state": {0: moments}, "param_groups": [{"betas": (0.9, 0.999)}]}}
     return saved
+
+
+def pretraining_file(member):
+    """What DUET's and HAMT's pre-training saves: a bare state dict, with heads for its other tasks."""
+    weights = authors_checkpoint(member)["vln_bert"]["state_dict"]
+    saved = {
+        key.replace("vln_bert.", "" if re.search("sap_|next_action", key) else "bert."): weight
+        for key, weight in weights.items()
+    }
+    unused = {
+        "duet": ["bert.local_encoder.encoder.x_layers.0.lang_inter.dense.bias"],
+        "hamt": [
+            *(f"{head}.net.0.bias" for head in ("itm_head", "regress_action", "sprel_head")),
+            "bert.vision_backbone.cls_token",
+        ],
+    }[member.policy.arch]
+    return saved | dict.fromkeys(
+        ["mlm_head.predictions.bias", "image_classifier.net.0.bias", *unused], torch.ones(2)
+    )
 
 
 def write_vocabulary(path, member):
@@ -35,3 +60,18 @@ def write_member(folder, arch="prevalent", name=None, **sizes):
 def write_ensemble(folder, *entries, **fields):
     (folder / "best.json").write_text(json.dumps({"members": entries, **fields}))
     return folder / "best.json"
+
+
+def give_calibration(ensemble):
+    key = read_ensemble_file(ensemble).key()
+    store_calibration(
+        ensemble, StoredCalibration(members=key, weights=UNDECIDED, fitted_on="val", quality={})
+    )
+
+
+def write_with_logits(world, path):
+    """The features of val_unseen:a, with class scores after each view's. Returns them without."""
+    views, graphs = open_features(world.features), load_split(world.data, "val_unseen:a").graphs
+    rows = ((scan, place) for scan, graph in graphs.items() for place in graph.viewpoints)
+    write_tsv(path, ((*row, np.pad(views.panorama(*row), [(0, 0), (0, LOGITS)])) for row in rows))
+    return views

@@ -11,8 +11,8 @@ import onnx
 import pytest
 import torch
 
-from tests.commands import refusal
-from tests.core.authors import write_ensemble, write_member
+from tests.commands import refusal, run
+from tests.core.authors import write_ensemble, write_member, write_with_logits
 from tests.members import make_bundle, make_member, sharp_member
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
@@ -141,3 +141,10 @@ def test_large_layers_run_as_convolutions_and_keep_no_file_mapped(arch, tmp_path
     assert kinds.count("Conv") >= 10 > kinds.count("Gemm")
     loaded = load_bundle(bundle)
     assert str(loaded.path) not in Path("/proc/self/maps").read_text()
+
+
+def test_features_that_end_in_logits_are_read_as_eval_reads_them(world, tmp_path):
+    views = write_with_logits(world, tmp_path / "views.tsv")
+    ensemble = write_ensemble(tmp_path, write_member(tmp_path, width=views.width)[1] | {"max_moves": 2})
+    inputs = "--data", world.data, "--features", tmp_path / "views.tsv", "--split", "val_unseen:a"
+    assert run("vlnse-export", "--ensemble", ensemble, *inputs).stderr.count("without the 1,000 logits") == 1

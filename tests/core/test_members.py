@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import zipfile
 from copy import deepcopy
 
@@ -9,16 +10,26 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.core.authors import authors_checkpoint, write_ensemble, write_member
+from tests.core.authors import authors_checkpoint, pretraining_file, write_ensemble, write_member
 from tests.members import make_member
 from vlnse.base.errors import InputError
 from vlnse.base.files import sha256
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import play
-from vlnse.members.ensemble_file import read_ensemble_file, write_ensemble_file
+from vlnse.evaluation.calibration import UNDECIDED
+from vlnse.members.ensemble_file import (
+    EnsembleFile,
+    MemberEntry,
+    StoredCalibration,
+    read_ensemble_file,
+    write_chosen,
+    write_ensemble_file,
+)
 from vlnse.members.loading import ensemble_spec, load_members
 from vlnse.members.snapshot import read_header, save_snapshot, write_tensor_file
 from vlnse.runtimes.choice import torch_ensemble
+from vlnse.world.features import check_features, open_features
+from vlnse.world.splits import load_split
 
 
 def load(folder, *entries, **fields):
@@ -215,19 +226,69 @@ def test_a_snapshot_holds_the_whole_member(tmp_path):
         load(tmp_path, "newer")
 
 
-@pytest.mark.parametrize("without", ["", "sprel_linear", "sap_fuse_linear"])
-def test_a_duets_bare_pretraining_file_runs_as_any_duet(tmp_path, without):
-    settings = {"distances": without != "sprel_linear", "gate": without != "sap_fuse_linear"}
-    member, entry = write_member(tmp_path, "duet", width=48, **settings)
-    weights = authors_checkpoint(member)["vln_bert"]["state_dict"]
-    bare = {key.replace("vln_bert.", "" if "sap_" in key else "bert."): each for key, each in weights.items()}
-    for key in ("mlm_head.predictions.bias", "image_classifier.net.0.bias"):
-        bare[key] = torch.ones(2)
-    bare["bert.local_encoder.encoder.x_layers.0.lang_inter.dense.bias"] = torch.ones(2)
-    torch.save(bare, tmp_path / entry["path"])
-    [found] = load(tmp_path, entry)
+@pytest.mark.parametrize(
+    ("arch", "settings"),
+    [("duet", {}), ("duet", {"distances": False}), ("duet", {"gate": False}), ("hamt", {"step_rows": 50})],
+)
+def test_a_pretraining_file_runs_only_when_that_is_meant(tmp_path, arch, settings):
+    member, entry = write_member(tmp_path, arch, width=48, **settings)
+    torch.save(pretraining_file(member), tmp_path / entry["path"])
+    with pytest.raises(InputError, match=f"a {arch} model's pre-training file"):
+        load(tmp_path, entry)
+    [found] = load(tmp_path, entry | {"pretraining": True})
     assert found.policy.config == member.policy.config
     assert_same_weights(found, member)
+
+
+@pytest.mark.parametrize("arch", ["duet", "hamt"])
+def test_a_fine_tuned_models_bare_weights_are_no_pretraining_file(tmp_path, arch):
+    member, entry = write_member(tmp_path, arch)
+    torch.save(authors_checkpoint(member)["vln_bert"]["state_dict"], tmp_path / entry["path"])
+    assert_same_weights(load(tmp_path, entry)[0], member)
+
+
+def test_a_hamt_runs_only_on_the_published_features_that_it_read(world, tmp_path):
+    split, views = load_split(world.data, "val_unseen:a"), open_features(world.features)
+    files = {"vit-b16-imagenet": "pth_vit_base_patch16_224_imagenet.hdf5"}
+    files["vit-b16-e2e"] = "pth_vit_base_patch16_224_imagenet_r2r.e2e.ft.22k.hdf5"
+    for file in files.values():
+        shutil.copy(world.features, tmp_path / file)
+    _, moved = write_member(tmp_path, "hamt", width=views.width)
+
+    def check(name, *entries):
+        wanted = ensemble_spec(load(tmp_path, *entries), "sum").features
+        check_features(wanted, open_features(tmp_path / files[name]), split)
+
+    for folder, (right, wrong) in {"vitbase-finetune": files, "vitbase-finetune-e2e": [*files][::-1]}.items():
+        (tmp_path / folder / "ckpts").mkdir(parents=True)
+        published = moved | {"path": shutil.copy(tmp_path / "hamt", tmp_path / folder / "ckpts")}
+        (link := tmp_path / f"link to {folder}").symlink_to(published["path"])
+        for entry in (published, moved | {"path": link.name}, moved | {"features": right}):
+            check(right, entry)
+            with pytest.raises(InputError, match=f"they are '{right}' and '{wrong}'"):
+                check(wrong, entry)
+        check(wrong, published | {"features": wrong})
+        for entries in ([moved], [published, moved]):
+            with pytest.raises(InputError, match="Nothing says whether"):
+                check(right, *entries)
+
+
+def test_a_result_keeps_the_calibration_of_the_same_members_alone(tmp_path, capsys):
+    one, two = (MemberEntry(path=str(tmp_path / name), sha256=name) for name in "ab")
+    aware = one.model_copy(update={"arch": "past-action"})
+    path, first = tmp_path / "best.json", EnsembleFile(members=[one, two, aware])
+    stored = StoredCalibration(members=first.key(), weights=UNDECIDED, fitted_on="val", quality={})
+    for again, kept in [
+        (first, True),
+        (EnsembleFile(members=[two, aware, one]), True),
+        (EnsembleFile(members=[one]), False),
+        (EnsembleFile(members=first.members, vote="mean-probability"), False),
+        (EnsembleFile(members=[one, two.model_copy(update={"max_moves": 3}), aware]), False),
+    ]:
+        write_ensemble_file(path, first.model_copy(update={"calibration": stored}))
+        write_chosen(path, again)
+        assert ("Run `vlnse calibrate` again" not in capsys.readouterr().err) == kept
+        assert read_ensemble_file(path).valid_calibration() == (UNDECIDED if kept else None)
 
 
 @pytest.mark.parametrize("arch", ["duet", "hamt"])

@@ -299,7 +299,7 @@ def test_export_measures_agreement_on_the_users_episodes(world, trained_run, tmp
 
     for module in ("quantisation", "int8"):  # three bits in place of eight
         monkeypatch.setattr(f"vlnse_export.{module}.LEVELS", 3)
-    trial = SplitTrial(load_split(world.data, "val_unseen"), open_features(world.features))
+    trial = SplitTrial(load_split(world.data, "val_unseen"), lambda _: open_features(world.features))
     with pytest.raises(InputError, match=r"--min-agreement is 0\.99"):
         export_ensemble(ensemble, bundle, Options("int8", trial=trial))
     assert (bundle / MANIFEST).read_text() == stored

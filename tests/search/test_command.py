@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.commands import command_line, run, run_json
+from tests.core.authors import give_calibration
 from tests.members import make_member
 from tests.search.support import plain_evaluation, save_members
 from vlnse.base.distributed import Group
@@ -43,6 +44,14 @@ def test_eval_repeats_the_figure_from_a_moved_folder_until_a_member_changes(hous
     save_members(tmp_path / "after" / "my [run]", [make_member(seed=99)] * 4)
     with pytest.raises(InputError, match="has changed since"):
         load_members(file.members)
+
+
+def test_searching_again_keeps_the_calibration(houses, seeded, tmp_path):
+    split, best = load_split(houses.data, "val_unseen:a"), tmp_path / "best.json"
+    search([seeded], split, houses.features, best, Settings(size=1), Group())
+    give_calibration(best)
+    search([seeded], split, houses.features, best, Settings(size=1), Group())
+    assert read_ensemble_file(best).valid_calibration()
 
 
 def test_r4r_is_searched_with_longer_limits(houses, features, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.commands import run
-from tests.core.authors import write_ensemble
+from tests.core.authors import give_calibration, write_ensemble
 from tests.training.small_world import brief_run, brief_setup, train_arguments
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
@@ -123,3 +123,11 @@ def test_training_from_an_ensemble_keeps_the_buildings_that_chose_it(world, trai
     )
     run("vlnse", *train_arguments(world, tmp_path / "run"), "--init", chosen)
     assert "far" in read_header(snapshots_of(tmp_path / "run")[-1]).history.selected_on
+
+
+def test_distilling_again_keeps_the_students_calibration(world, trained_run, tmp_path):
+    teacher, features = teacher_of(tmp_path, snapshots_of(trained_run)[0]), open_features(world.features)
+    settings = {"iterations": 1, "train_split": "val_seen", "val_split": "val_unseen:a"}
+    arguments = teacher, settings, world.data, features, tmp_path / "student", torch.device("cpu"), Group()
+    give_calibration(distill(*arguments))
+    assert read_ensemble_file(distill(*arguments)).valid_calibration()

@@ -1,12 +1,20 @@
 import pytest
 import torch
 
-from tests.core.authors import authors_checkpoint, write_member, write_vocabulary
+from tests.commands import run
+from tests.core.authors import (
+    authors_checkpoint,
+    pretraining_file,
+    write_member,
+    write_vocabulary,
+    write_with_logits,
+)
 from tests.members import make_member
-from tests.training.small_world import brief_run, brief_setup
+from tests.training.small_world import brief_run, brief_setup, brief_trainer
 from vlnse.base.errors import InputError
-from vlnse.members.snapshot import read_header
+from vlnse.members.snapshot import load_snapshot, read_header, snapshots_of
 from vlnse.models.policy import as_tensors
+from vlnse.world.features import open_features
 from vlnse.world.observation import pack_text
 
 
@@ -60,3 +68,57 @@ def test_a_member_brings_its_weights_and_its_buildings(world, tmp_path):
         world, "arch=envdrop", f"init={tmp_path / 'envdrop'}", f"vocab={tmp_path / entry['vocab']}"
     )
     assert theirs.history().trained_on is None
+
+
+@pytest.fixture
+def hamt(world, tmp_path):
+    """A pre-trained HAMT, with the released file's 50 step rows, and the settings that start from it."""
+    member, entry = write_member(tmp_path, "hamt", width=open_features(world.features).width, step_rows=50)
+    torch.save(pretraining_file(member), tmp_path / "hamt")
+    return member, (f"init={tmp_path / 'hamt'}", f"vocab={tmp_path / entry['vocab']}", "preset=paper")
+
+
+def test_hamts_pretraining_file_is_fine_tuned_whole_on_features_that_end_in_logits(world, tmp_path, hamt):
+    member, settings = hamt
+    write_with_logits(world, tmp_path / "views.tsv")
+    settings += "train_split=val_unseen:a", "val_split=val_unseen:a", "iterations=1", "periods=1"
+    inputs = "--data", world.data, "--features", tmp_path / "views.tsv", "--out", tmp_path / "run"
+    said = run("vlnse", "train", *inputs, *(f"--set={each}" for each in settings)).stderr
+    before = member.policy.state_dict()
+    assert f"Loaded {len(before)} tensors" in said and "Left fresh" not in said
+    after = load_snapshot(snapshots_of(tmp_path / "run")[0], "tuned").policy.state_dict()
+    torch.testing.assert_close(after, before, rtol=0, atol=1e-4)
+    assert not torch.equal(after["head.hidden.weight"], before["head.hidden.weight"])
+
+
+def test_a_longer_table_of_steps_keeps_its_pretrained_rows(world, hamt):
+    member, settings = hamt
+    policy, _ = brief_setup(world, "arch=hamt", *settings, "model.step_rows=100").fresh_policy(0)
+    assert torch.equal(policy.history.moves.weight[:50], member.policy.history.moves.weight)
+
+
+def test_a_preset_never_freezes_random_weights(world, tmp_path, hamt):
+    out, narrow = tmp_path / "run", ("model.hidden=48", "model.feed_forward=16", "model.text_layers=1")
+    for settings, complaint in {
+        ("preset=paper", *narrow): "stay random: history",
+        (*hamt[1], "model.panorama_layers=3"): "stay random: history.layers",
+        ("frozen=tokens",): "frozen matches no weight",
+    }.items():
+        with pytest.raises(InputError, match=complaint):
+            brief_run(world, out, "arch=hamt", *settings)
+    assert not out.exists()
+
+
+def test_other_features_than_those_of_init_are_named(world, tmp_path):
+    _, entry = write_member(tmp_path, width=20)
+    setup = brief_setup(world, f"init={tmp_path / 'prevalent'}", f"vocab={tmp_path / entry['vocab']}")
+    assert "trained on other view features" in setup.fresh_policy(0)[1][-1]
+
+
+@pytest.mark.parametrize("arch", ["hamt", "duet", "prevalent"])
+def test_freezing_the_token_embeddings_leaves_the_text_encoder_learning(world, arch):
+    trainer = brief_trainer(world, f"arch={arch}", r"frozen=text\.tokens")
+    trainer.learner.find_gradients(trainer.draw_batch(1), trainer.setup.features)
+    text = trainer.learner.policy.text
+    assert text.tokens.weight.grad is None
+    assert text.positions.weight.grad.any() and text.layers[0].attention.value.weight.grad.any()

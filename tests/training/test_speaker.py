@@ -1,6 +1,7 @@
 """The speaker, and back-translation."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from vlnse.base.errors import InputError
 from vlnse.speaker.augment import new_paths
 from vlnse.speaker.bleu import bleu
 from vlnse.speaker.model import look_along
-from vlnse.speaker.speaker import KEYS, load_speaker
-from vlnse.training import speaker_run
+from vlnse.speaker.speaker import KEYS, SPEAKER, load_speaker
+from vlnse.training import run_folder, speaker_run
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
 
@@ -131,7 +132,27 @@ def test_an_interrupted_speaker_resumes_to_the_same_weights(world, tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(speaker_run, "_learn", interrupted)
         train("broken")
+    run, inputs = tmp_path / "broken", ("--data", world.data, "--features", world.features)
+    assert not (run / SPEAKER).exists()
+    assert "has had 2 of its 4 iterations" in refusal(
+        "vlnse", "augment", *inputs, "--speaker", run, "--out", tmp_path / "new.json"
+    )
     assert train("broken") == train("whole")
+    assert (run / SPEAKER).read_bytes() == (tmp_path / "whole" / SPEAKER).read_bytes()
+
+
+def test_a_speaker_that_an_unfinished_run_left_is_refused(spoken, world, tmp_path):
+    """Older releases wrote the best weights so far into the run's folder."""
+    run = shutil.copytree(spoken / "run", tmp_path / "run")
+    progress, tensors = run_folder.load_state(run)
+    unbeaten = progress.best.model_copy(update={"metrics": {"bleu": 101}})
+    run_folder.save_state(run, run_folder.Progress(iteration=899, best=unbeaten), tensors)
+    for path in (run, run / SPEAKER):
+        with pytest.raises(InputError, match="has had 899 of its 900"):
+            brief_trainer(world, "augmented=val_seen", f"speaker={path}")
+    speaker_run.train_speaker("tiny", {}, world.data, open_features(world.features), run, "cpu")
+    assert speaker_run.finished_speaker(run)
+    assert (run / SPEAKER).read_bytes() == (spoken / "run" / SPEAKER).read_bytes()
 
 
 def test_bleu_on_paper():

@@ -16,3 +16,17 @@ def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
 def some_of(names: Collection[str], shown: int = 5) -> str:
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(sorted(names)[:shown]) + more
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, as one sentence of ours."""
+    return (str(error).strip() or type(error).__name__).partition("\n")[0].rstrip(".") + "."
+
+
+def with_cause(error: BaseException) -> str:
+    """transformers says only that it cannot load a model, even where a proxy or a download failed."""
+    root = error
+    while earlier := root.__cause__ or root.__context__:
+        root = earlier
+    said = first_line(error)
+    return said if first_line(root) in said else f"{said.partition('. ')[0].rstrip('.')}: {first_line(root)}"

@@ -13,8 +13,8 @@ from torch import Tensor
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import parse, refuse_placeholder
 from vlnse.members.member import Member, empty_policy, fill
-from vlnse.members.vocabulary import BERT, load_tokenizer
-from vlnse.models.checkpoint_keys import Shapes
+from vlnse.members.vocabulary import load_tokenizer, usual_vocabulary
+from vlnse.models.checkpoint_keys import CheckpointKeys, Shapes
 from vlnse.models.policy import ANGLE_WIDTH, Policy
 from vlnse.models.registry import architecture, architectures
 from vlnse.world.feature_identity import FeatureIdentity
@@ -59,7 +59,12 @@ def architecture_of(weights: dict[str, Tensor]) -> type[Policy] | None:
 
 
 def load_checkpoint(
-    path: Path, name: str, vocab: Path | str | None = None, arch: str | None = None, **settings: Any
+    path: Path,
+    name: str,
+    vocab: Path | str | None = None,
+    allow_pretraining: bool = False,
+    arch: str | None = None,
+    **settings: Any,
 ) -> Member:
     theirs = authors_weights(read_pickle(path))
     if not (matching := architecture_of(theirs)) or not (keys := matching.checkpoint):
@@ -71,6 +76,13 @@ def load_checkpoint(
     found, kind = matching.arch, architecture(arch or matching.arch)
     if kind.checkpoint is not keys:
         raise InputError(f"{path} has the weights of a {found} model, but its entry says arch {arch!r}.")
+    is_pretraining = keys.pretraining and any(re.search(keys.pretraining, key) for key in theirs)
+    if is_pretraining and not allow_pretraining:
+        raise InputError(
+            f"{path} is a {found} model's pre-training file, which navigates far worse than the fine-tuned "
+            "model of the published figures. Fine-tune it with `vlnse train --init`. To run it as it is, "
+            'list it in an ensemble file as {"path": ..., "pretraining": true}.'
+        )
     try:
         theirs = keys.prepare(theirs)
         sizes = keys.sizes(Shapes(keys, theirs))
@@ -108,7 +120,7 @@ def load_checkpoint(
                 f"{path} does not carry its vocabulary. In an ensemble file, give it as "
                 '{"path": ..., "vocab": "train_vocab.txt"}.'
             )
-        vocab = BERT
+        vocab = usual_vocabulary(config.vocab_size)
         assumed.append(f"vocab {vocab}")
     tokenizer = load_tokenizer(kind.text_kind, vocab)
     if tokenizer.size != config.vocab_size:
@@ -116,8 +128,16 @@ def load_checkpoint(
             f"{path} was trained with {config.vocab_size} tokens, and the vocabulary {vocab} gives "
             f'{tokenizer.size}. Give the one that it was trained with as its "vocab" in the ensemble file.'
         )
-    features = FeatureIdentity(width=config.feature_width, name=keys.features.get(config.feature_width))
+    features = FeatureIdentity(
+        width=config.feature_width, name=_published_features(keys, path, config.feature_width)
+    )
     return Member(name, policy, tokenizer, features, assumptions=(*assumed,))
+
+
+def _published_features(keys: CheckpointKeys, path: Path, width: int) -> str | None:
+    """A model lies in its published folder, or in that folder's ckpts/. `path` may be a link to it."""
+    folders = [folder.name for each in (path.resolve(), path.absolute()) for folder in each.parents[:2]]
+    return keys.features.get(width) or next(filter(None, map(keys.features_by_folder.get, folders)), None)
 
 
 def _own_copy(weight: Tensor, wanted: Tensor, lacking: int) -> Tensor:

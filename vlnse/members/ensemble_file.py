@@ -1,6 +1,8 @@
 """The ensemble file: which members, and what their own files do not say."""
 
 import os
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,7 +14,7 @@ from vlnse.base.terminal import note
 from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.vote import Vote
 
-VERSION = 2  # 2 added the calibration, and a member's no_lang_ca
+VERSION = 3  # 2 added the calibration and a member's no_lang_ca, and 3 a member's pretraining
 SETTINGS = {"arch", "subout", "no_lang_ca", "max_tokens", "max_moves"}  # of an entry, that set up its model
 
 
@@ -26,6 +28,7 @@ class MemberEntry(Record):
     max_tokens: PositiveInt | None = None
     max_moves: PositiveInt | None = None
     features: str | None = None
+    pretraining: bool | None = None  # true lets it be a file that was never fine-tuned
 
     def digest(self) -> str:
         """The recorded checksum, or else that of the file as it is now."""
@@ -35,7 +38,7 @@ class MemberEntry(Record):
         """With paths relative to `folder` made absolute. A `vocab` that is no path is a hub name."""
         update = {"path": str((folder / Path(self.path).expanduser()).absolute())}
         if self.vocab and (
-            (vocab := folder / Path(self.vocab).expanduser()).exists() or vocab.suffix == ".txt"
+            (vocab := folder / Path(self.vocab).expanduser()).exists() or vocab.suffix in (".txt", ".json")
         ):
             update["vocab"] = str(vocab.absolute())
         return self.model_copy(update=update)
@@ -140,6 +143,27 @@ def read_ensemble_file(path: Path) -> EnsembleFile:
 def write_ensemble_file(path: Path, file: EnsembleFile) -> None:
     stored = file.model_copy(update={"members": [entry.relative_to(path.parent) for entry in file.members]})
     write_json(path, stored.model_dump(exclude_none=True))
+
+
+def write_chosen(path: Path, file: EnsembleFile) -> None:
+    """Write the result of a choice. If the file there has the same members, it passes on its calibration."""
+    earlier = None
+    with suppress(InputError, OSError):
+        earlier = read_ensemble_file(path)
+    if earlier and (calibration := earlier.calibration):
+        # Their order changes no walk, but it is part of the key.
+        identity = partial(MemberEntry.model_dump_json, include={"sha256", *SETTINGS})
+        places = {identity(entry): place for place, entry in enumerate(earlier.members)}
+        in_order = sorted(file.members, key=lambda entry: places.get(identity(entry), 0))
+        if file.model_copy(update={"members": in_order}).key() == calibration.members:
+            file = file.model_copy(
+                update={"calibration": calibration.model_copy(update={"members": file.key()})}
+            )
+        else:
+            note(
+                f"The calibration in {path} was of other members, so it is gone. Run `vlnse calibrate` again."
+            )
+    write_ensemble_file(path, file)
 
 
 def store_calibration(path: Path, calibration: StoredCalibration) -> None:

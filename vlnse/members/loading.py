@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
 
 from vlnse.base.errors import InputError
@@ -17,6 +17,7 @@ from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry
 from vlnse.members.member import History, Member, shared_history, union
 from vlnse.members.snapshot import SUFFIX, is_safetensors, load_snapshot
 from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.features import check_told_apart
 
 
 def member_names(entries: Sequence[MemberEntry]) -> list[str]:
@@ -49,9 +50,10 @@ def load_member(entry: MemberEntry, name: str | None = None) -> Member:
         member = load_snapshot(path, name, **settings)
     else:
         vocab = Path(entry.vocab) if entry.vocab and Path(entry.vocab).is_absolute() else entry.vocab
-        member = load_checkpoint(path, name, vocab, **settings)
-        if member.features.name and not entry.features:
-            member = replace(member, assumptions=(*member.assumptions, f"features {member.features.name}"))
+        member = load_checkpoint(path, name, vocab, bool(entry.pretraining), **settings)
+        if not entry.features:
+            features = member.features.name or f"of any kind that is {member.features.width} wide"
+            member = replace(member, assumptions=(*member.assumptions, f"features {features}"))
     if entry.features:
         member = replace(member, features=member.features.model_copy(update={"name": entry.features}))
     return member
@@ -80,6 +82,8 @@ def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> Featur
                 f"{first} and {second} disagree on their view features: {reason}. All members must have been "
                 'trained on the same ones. If these were, name them with "features" in the ensemble file.'
             )
+    for (name, ours), (_, theirs) in permutations(identities, 2):
+        check_told_apart(name, ours, theirs)
     each = [identity for _, identity in identities]
     return FeatureIdentity(
         width=each[0].width,

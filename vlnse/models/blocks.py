@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from vlnse.models.policy import PolicyConfig, bias_of
 from vlnse.world.observation import Packing, TextBatch
+from vlnse.world.text import XLM_ROBERTA_TOKENS
 
 
 class BertConfig(PolicyConfig):
@@ -18,6 +19,11 @@ class BertConfig(PolicyConfig):
     positions: PositiveInt = 512
     dropout: float = Field(0.1, ge=0, lt=1)
     attention_dropout: float = Field(0.1, ge=0, lt=1)
+
+    @property
+    def block_eps(self) -> float:
+        """Of the LayerNorms in BERT's own blocks. The authors take it from the tokenizer's model."""
+        return 1e-5 if self.vocab_size == XLM_ROBERTA_TOKENS else 1e-12
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -83,7 +89,7 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.output = (
             nn.Linear(self.hidden, self.hidden) for _ in range(4)
         )
-        self.norm = layer_norm(config)
+        self.norm = nn.LayerNorm(config.hidden, config.block_eps)
         self.dropout, self.attention_dropout = (
             nn.Dropout(config.dropout),
             nn.Dropout(config.attention_dropout),
@@ -124,7 +130,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.expand = nn.Linear(config.hidden, config.feed_forward)
         self.output = nn.Linear(config.feed_forward, config.hidden)
-        self.norm = layer_norm(config)
+        self.norm = nn.LayerNorm(config.hidden, config.block_eps)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -169,7 +175,7 @@ class TextEncoder(nn.Module):
         self.tokens = nn.Embedding(config.vocab_size, config.hidden)
         self.positions = nn.Embedding(config.positions, config.hidden)
         self.types = nn.Embedding(2, config.hidden)
-        self.norm = layer_norm(config)
+        self.norm = nn.LayerNorm(config.hidden, config.block_eps)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(Layer(config) for _ in range(layers))
 

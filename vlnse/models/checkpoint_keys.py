@@ -24,6 +24,9 @@ class CheckpointKeys:
     sizes: Callable[["Shapes"], dict[str, Any]]  # the fields of its config that the weights decide
     unused: str = NEVER_RUN  # a pattern for their keys that never run
     features: Mapping[int, str] = field(default_factory=dict)  # of their published models, by width
+    # Where a width does not tell: by the name of the folder in which a model was published.
+    features_by_folder: Mapping[str, str] = field(default_factory=dict)
+    pretraining: str | None = None  # a pattern for keys that only a file from before fine-tuning has
     # Puts a file's weights in the form that `names` describes, or refuses them with an InputError.
     prepare: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
     angle_width: Callable[["Shapes"], int] | None = None  # where their --angleFeatSize repeats the angles

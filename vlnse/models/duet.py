@@ -1,6 +1,5 @@
 """DUET (Chen et al. 2022), which ScaleVLN and SRDF share: one branch reads the map, and one the panorama."""
 
-import re
 from typing import Any
 
 import torch
@@ -35,10 +34,9 @@ class DuetConfig(PanoramicConfig):
 
 
 def _prepare(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A pre-training file, such as SRDF's, is a bare state dict. torch's attention stacks three matrices."""
+    """torch's attention stacks three matrices."""
     ready: Tensors = {}
-    for key, weight in panoramic.refuse_object_grounding(weights).items():
-        key = re.sub(r"^/(vln_bert\.|bert\.)?", BERT_ROOT, key)
+    for key, weight in panoramic.as_fine_tuned(weights).items():
         if "in_proj_" in key and weight.ndim:
             parts = zip(("query.", "key.", "value."), weight.chunk(3), strict=False)
             ready |= {key.replace("in_proj_", name): part for name, part in parts}
@@ -82,8 +80,9 @@ _KEYS = keys.CheckpointKeys(
         **panoramic.head_names("gate", "sap_fuse_linear"),
     },
     sizes=_sizes,
-    unused=rf"{keys.NEVER_RUN}|\.(mlm_head|image_classifier)\.|x_layers\.\d+\.lang_|sprel_linear\.bias",
+    unused=rf"{keys.NEVER_RUN}|{panoramic.PRETRAINING_ONLY}|x_layers\.\d+\.lang_|sprel_linear\.bias",
     features={768: "vit-b16-imagenet", 512: "clip-b16", 1024: "clip-h14", 3200: "internvit-6b"},
+    pretraining=panoramic.PRETRAINING,
     prepare=_prepare,
 )
 

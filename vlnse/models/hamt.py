@@ -17,8 +17,10 @@ from vlnse.models.checkpoint_keys import BERT_ROOT
 from vlnse.models.panoramic import Head, PanoramicConfig, PanoramicPolicy, ViewEmbedding
 from vlnse.models.policy import Step, Tensors, bias_of
 from vlnse.world.observation import VIEWS, Packing, TextBatch
+from vlnse.world.text import XLM_ROBERTA_TOKENS
 
 _RECIPE = {"reward": "ndtw-metres", "best_by": "sr+spl"}
+_RXR = {"no_lang_ca": True, "max_tokens": 250, "max_moves": 20}  # the one recipe with XLM-RoBERTa's tokens
 
 
 class HamtConfig(PanoramicConfig):
@@ -31,12 +33,13 @@ class HamtConfig(PanoramicConfig):
 
 
 def _sizes(shapes: keys.Shapes) -> dict[str, Any]:
-    return panoramic.panoramic_sizes(shapes, "history.layers", "readers", "history.moves")
+    sizes = panoramic.panoramic_sizes(shapes, "history.layers", "readers", "history.moves")
+    return sizes | _RXR if sizes["vocab_size"] == XLM_ROBERTA_TOKENS else sizes
 
 
 _HISTORY, _CROSS = f"{BERT_ROOT}hist_embeddings.", f"{BERT_ROOT}encoder.x_layers.#."
 _KEYS = keys.CheckpointKeys(
-    marker=r"/vln_bert\.hist_embeddings\.",
+    marker=r"\bhist_embeddings\.",
     names={
         **keys.text_names(BERT_ROOT, f"{BERT_ROOT}encoder.layer.#."),
         **panoramic.view_row_names("ang"),
@@ -54,7 +57,16 @@ _KEYS = keys.CheckpointKeys(
         **panoramic.head_names("head", "next_action", output=4),
     },
     sizes=_sizes,
-    prepare=panoramic.refuse_object_grounding,
+    unused=f"{keys.NEVER_RUN}|{panoramic.PRETRAINING_ONLY}",
+    features={512: "clip-b32"},
+    features_by_folder={
+        "vitbase-finetune": "vit-b16-imagenet",
+        "vitbase-6tasks-pretrain": "vit-b16-imagenet",
+        "vitbase-finetune-e2e": "vit-b16-e2e",
+        "vitbase-6tasks-pretrain-e2e": "vit-b16-e2e",
+    },
+    pretraining=panoramic.PRETRAINING,
+    prepare=panoramic.as_fine_tuned,
 )
 
 
@@ -122,7 +134,9 @@ class Hamt(PanoramicPolicy):
         return super().ragged | dict.fromkeys(["past", "is_past"], Ragged(axis=1, length="steps"))
 
     def encode(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.text.tokens.weight.requires_grad):
+        # The views use the token types too, so those may learn while the text encoder is frozen.
+        own = (weight for weight in self.text.parameters() if weight is not self.text.types.weight)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and any(each.requires_grad for each in own)):
             memory = self.words_of(text)
         return memory, {"past": memory["words"][:, :0].float(), "is_past": text.mask[:, :0]}
 

@@ -17,6 +17,9 @@ from vlnse.world.observation import TextBatch
 FEW_LAYERS = {"panorama_layers": 1, "step_layers": 1}
 # With a row for every view, an iteration costs several of VLN-BERT's.
 SMALL = {"model": FEW_LAYERS, "iterations": 1600, "validate_every": 200}
+# Pre-training's heads for its other tasks, and the picture encoder that HAMT may train with them.
+PRETRAINING_ONLY = r"\b(mlm_head|image_classifier|itm_head|regress_action|sprel_head|vision_backbone)\."
+PRETRAINING = rf"^/bert\.|{PRETRAINING_ONLY}"
 
 
 class PanoramicConfig(BertConfig):
@@ -109,10 +112,11 @@ def panoramic_sizes(shapes: Shapes, panorama: str, readers: str, steps: str) -> 
     }
 
 
-def refuse_object_grounding(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def as_fine_tuned(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A pre-training file is a bare state dict, with "bert." before all but its heads."""
     if any(re.search(r"\b(og_head|ref_object|obj_embeddings)\.", key) for key in weights):
         raise InputError(
             "it is a REVERIE or SOON model, which also reads objects and picks one. Only models for "
             "navigation alone, as on R2R, R4R and RxR, can be run."
         )
-    return weights
+    return {re.sub(r"^/(vln_bert\.|bert\.)?", BERT_ROOT, key): weight for key, weight in weights.items()}

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from vlnse.base.arrays import Floats
-from vlnse.base.errors import InputError, some_of
+from vlnse.base.errors import InputError, first_line, some_of, with_cause
 from vlnse.pictures.spec import EncoderSpec, Pixels, Pooling, Preprocessing, sample_views
 
 _TRY_ANOTHER = "Choose a vision model such as microsoft/resnet-50 or facebook/dinov2-small."
@@ -78,8 +78,9 @@ def load_encoder(source: str) -> TorchEncoder:
         )
     except Exception as error:  # the hub, safetensors and transformers each have their own
         raise InputError(
-            f"Cannot load the encoder {source!r}: {_first_line(error)} Give a vision model's name on the "
-            "Hugging Face hub, or a folder with its config.json, preprocessor_config.json and weights."
+            f"Cannot load the encoder {source!r}: {with_cause(error)} Give a vision model's name on the "
+            "Hugging Face hub, and check the connection and any proxy. Or give a folder with its "
+            "config.json, preprocessor_config.json and weights."
         ) from None
     model = getattr(model, "vision_model", model)  # CLIP and SigLIP also have a text tower
 
@@ -105,7 +106,7 @@ def load_encoder(source: str) -> TorchEncoder:
         if not torch.allclose(found, expected, atol=1e-4):
             raise ValueError("its preprocessing is more than resizing, cropping and normalising.")
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{source} cannot encode views: {_first_line(error)} {_TRY_ANOTHER}") from None
+        raise InputError(f"{source} cannot encode views: {first_line(error)} {_TRY_ANOTHER}") from None
     return encoder
 
 
@@ -137,7 +138,3 @@ def _checksum(model: nn.Module) -> str:
     tensors = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
     digests = sorted(hashlib.sha256(tensor.contiguous().numpy().data).digest() for tensor in tensors)
     return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") + "."

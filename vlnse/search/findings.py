@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vlnse import __version__
 from vlnse.base.files import write_json
-from vlnse.members.ensemble_file import EnsembleFile, write_ensemble_file
+from vlnse.members.ensemble_file import EnsembleFile, write_chosen
 from vlnse.members.member import union
 from vlnse.search.comparison import ONLY_ROUTES, Interval, paired_gain, routes_are_held_out, why_not_held_out
 from vlnse.search.contenders import Contenders
@@ -38,7 +38,7 @@ class Findings:
 
     def write(self, out: Path) -> None:
         write_json(table_path(out), self.table.model_dump(), indent=None)
-        write_ensemble_file(out, self.file)
+        write_chosen(out, self.file)
 
 
 def gather_findings(

@@ -90,11 +90,11 @@ class Speaker:
         written = self.network.eval().write(seen, first, last, self.tokenizer.unknown, temperature)
         return list(map(self.tokenizer.spell, written))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, weights: dict[str, Tensor]) -> None:
         header = SpeakerHeader(
             config=self.network.config, tokenizer=self.tokenizer.definition, features=self.features
         )
-        write_tensor_file(path, header, self.network.state_dict())
+        write_tensor_file(path, header, weights)
 
 
 def load_speaker(path: Path, vocab: Path | None = None) -> Speaker:

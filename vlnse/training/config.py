@@ -82,6 +82,9 @@ class TrainConfig(Record):
             raise ValueError(f"frozen is not a regular expression: {error}") from None
         return self
 
+    def freezes(self, weight: str) -> bool:
+        return bool(self.frozen and re.match(self.frozen, weight))
+
     @property
     def samples(self) -> bool:
         return bool(self.a2c_weight or self.correction_weight or self.distillation_weight)
@@ -172,6 +175,10 @@ def preset_sizes(config: TrainConfig) -> dict[str, Any]:
     """The preset's model settings, which give way to those of `init`, and those to the user's."""
     sizes, known = _preset(config.arch, config.preset).get("model", {}), architecture(config.arch).Config
     return {name: size for name, size in sizes.items() if name in known.model_fields}
+
+
+def is_presets_frozen(config: TrainConfig) -> bool:
+    return bool(config.frozen and config.frozen == _preset(config.arch, config.preset).get("frozen"))
 
 
 def _preset(arch: str, name: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from vlnse.base.distributed import Group
 from vlnse.base.files import sha256
 from vlnse.members.averaging import why_not_averageable
-from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry, write_ensemble_file
+from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry, write_chosen
 from vlnse.members.member import Member
 from vlnse.training.config import TrainConfig, merged, resolve_config
 from vlnse.training.setup import set_up
@@ -47,7 +47,7 @@ def distill(
         return None
     student = MemberEntry(path=str(snapshots[-1].absolute()), sha256=sha256(snapshots[-1]))
     # No choice made this list. The student's own history holds the teacher's buildings.
-    write_ensemble_file(run / STUDENT, EnsembleFile(members=[student]).recording_choice([]))
+    write_chosen(run / STUDENT, EnsembleFile(members=[student]).recording_choice([]))
     return run / STUDENT
 
 

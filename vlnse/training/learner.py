@@ -1,7 +1,6 @@
 """A policy, its critic and their optimiser: one iteration at a time."""
 
 import math
-import re
 from contextlib import nullcontext
 
 import torch
@@ -31,7 +30,7 @@ class Learner:
         self.config, self.device, self.group, self.teacher = config, device, group, teacher
         self.policy, self.critic = policy.to(device), make_critic(policy.config.hidden).to(device)
         for name, weight in policy.named_parameters():
-            if config.frozen and re.match(config.frozen, name):
+            if config.freezes(name):
                 weight.requires_grad_(False)
         self.weights = [
             each for each in (*policy.parameters(), *self.critic.parameters()) if each.requires_grad

@@ -1,4 +1,4 @@
-"""Weights to start from: a member, an ensemble's average, PREVALENT's or OSCAR's pretraining, or a BERT."""
+"""Weights to start from: a member, an ensemble's average, the authors' pre-training, or a BERT."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from vlnse.base.errors import InputError, some_of
+from vlnse.base.errors import InputError, some_of, with_cause
 from vlnse.members.averaging import average_of
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
 from vlnse.members.ensemble_file import MemberEntry, is_ensemble_file, read_ensemble_file
 from vlnse.members.loading import load_member
 from vlnse.members.member import History, Member
 from vlnse.members.snapshot import is_safetensors
-from vlnse.members.vocabulary import BERT, load_tokenizer
+from vlnse.members.vocabulary import BERT, load_tokenizer, vocabulary_in
 from vlnse.models.checkpoint_keys import BERT_ROOT, CheckpointKeys, Shapes, text_names, text_sizes
 from vlnse.models.policy import Policy
 from vlnse.models.prevalent import Prevalent
+from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.text import TextKind, Tokenizer
 
 _PLAIN_BERT = CheckpointKeys(marker="", names=text_names("", "encoder.layer.#."), sizes=text_sizes)
@@ -31,24 +32,30 @@ class Origin:
     tokenizer: Tokenizer
     text_kind: TextKind = "word-pieces"
     history: History = field(default_factory=History)
+    features: FeatureIdentity | None = None  # None for weights that are not a member's
+
+    def name_of(self, key: str) -> str:
+        return self.keys.theirs(key) if self.keys else key
+
+    def fitting(self, policy: Policy) -> dict[str, Tensor]:
+        """By the policy's names."""
+        return {
+            key: self.weights[name]
+            for key, wanted in policy.state_dict().items()
+            if (name := self.name_of(key)) in self.weights and self.weights[name].shape == wanted.shape
+        }
 
     def load_into(self, policy: Policy) -> list[str]:
         """Copy every weight that fits, and say what was and was not loaded."""
-        wanted = policy.state_dict()
-        source = {key: self.keys.theirs(key) if self.keys else key for key in wanted}
-        fitting = {
-            key: self.weights[name]
-            for key, name in source.items()
-            if name in self.weights and self.weights[name].shape == wanted[key].shape
-        }
+        wanted, fitting = policy.state_dict(), self.fitting(policy)
         if not fitting:
             raise InputError(
                 f"None of the weights of --init fit this {policy.arch} model. Check --arch and the sizes."
             )
         policy.load_state_dict(fitting, strict=False)
-        unused = self.weights.keys() - {source[key] for key in fitting}
+        unused = self.weights.keys() - set(map(self.name_of, fitting))
         return [
-            f"{label} {len(names)} tensors: {some_of({_part(key) for key in names}, 30)}"
+            f"{label} {len(names)} tensors: {some_of({part_name(key) for key in names}, 30)}"
             for label, names in [
                 ("Loaded", fitting),
                 ("Left fresh", wanted.keys() - fitting),
@@ -63,14 +70,16 @@ def read_origin(init: str, vocab: str | None) -> Origin:
     if path.is_dir() and (path / "pytorch_model.bin").exists():
         # PREVALENT's and OSCAR's folders hold layers that transformers would drop.
         saved = read_pickle(path / "pytorch_model.bin")
-        return _pretrained(saved, init, vocab or (str(path) if (path / "vocab.txt").exists() else BERT))
+        return _pretrained(saved, init, vocab or (str(path) if vocabulary_in(path) else BERT))
     if not path.is_file():
         return _from_transformers(str(path), vocab)
     if is_ensemble_file(path):
-        return _from_member(average_of(read_ensemble_file(path)))
+        file = read_ensemble_file(path)
+        entries = [entry.model_copy(update={"pretraining": True}) for entry in file.members]
+        return _from_member(average_of(file.model_copy(update={"members": entries})))
     if not is_safetensors(path) and not architecture_of(authors_weights(saved := read_pickle(path))):
         return _pretrained(saved, init, vocab or BERT)
-    entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab)
+    entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab, pretraining=True)
     return _from_member(load_member(entry.resolved(Path.cwd())))
 
 
@@ -78,9 +87,8 @@ def _from_member(member: Member) -> Origin:
     sizes = member.policy.config.model_dump(
         exclude={"feature_width", "vocab_size", "dropout", "attention_dropout"}
     )
-    return Origin(
-        member.policy.state_dict(), None, sizes, member.tokenizer, member.policy.text_kind, member.history
-    )
+    weights, text_kind = member.policy.state_dict(), member.policy.text_kind
+    return Origin(weights, None, sizes, member.tokenizer, text_kind, member.history, member.features)
 
 
 def _from_transformers(name: str, vocab: str | None) -> Origin:
@@ -91,13 +99,14 @@ def _from_transformers(name: str, vocab: str | None) -> Origin:
     try:
         with quiet_transformers():
             kind = BertConfig.get_config_dict(name)[0].get("model_type", "bert")
-            if kind != "bert":
-                raise InputError(f"--init {name} is a {kind} model. Only BERT's layers match ours.")
-            model = BertModel.from_pretrained(name)
-    except (OSError, ValueError) as error:
+            model = BertModel.from_pretrained(name) if kind == "bert" else None
+    except Exception as error:  # the hub, safetensors and transformers each have their own
         raise InputError(
-            f"--init {name} is no file here, and transformers could not load it: {str(error).splitlines()[0]}"
+            f"--init {name} is no file here, and transformers could not load it: {with_cause(error)} "
+            "Check the path, or else the model's name, the connection and any proxy."
         ) from None
+    if model is None:
+        raise InputError(f"--init {name} is a {kind} model. Only BERT's layers match ours.")
     origin = _pretrained(model.state_dict(), name, vocab or name)
     return Origin(
         origin.weights,
@@ -129,10 +138,10 @@ def _pretrained(saved: Any, source: str, vocab: str) -> Origin:
 
 def vocabulary_named(kind: TextKind, name: str) -> Tokenizer:
     path = Path(name).expanduser()
-    return load_tokenizer(kind, path if path.exists() or path.suffix == ".txt" else name)
+    return load_tokenizer(kind, path if path.exists() or path.suffix in (".txt", ".json") else name)
 
 
-def _part(key: str) -> str:
+def part_name(key: str) -> str:
     """A weight's layer or module, for a short report."""
     key = key.removeprefix(BERT_ROOT)
     in_layer = re.match(r".*?\.\d+\.[^.]+", key)

@@ -50,10 +50,10 @@ class Progress(Record):
     checksum: str | None = None  # of all else in the state
 
 
-def read_record(run: Path, like: RunRecord | None = None) -> RunRecord:
+def read_record(run: Path, kind: type[RunRecord] = RunRecord) -> RunRecord:
     value = read_json(run / RECORD)
     check_version(value, VERSION, run / RECORD)
-    return parse(type(like) if like else RunRecord, value, run / RECORD)
+    return parse(kind, value, run / RECORD)
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def claim(run: Path, record: RunRecord) -> Iterator[None]:
         if not (run / RECORD).exists() and any(not path.name.startswith(".") for path in run.iterdir()):
             raise InputError(f"{run} is not empty, and is not a run. Choose another --out.")
         if (run / RECORD).exists():
-            theirs, ours = read_record(run, record).identity(), record.identity()
+            theirs, ours = read_record(run, type(record)).identity(), record.identity()
             if changed := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
                 name = changed[0]
                 raise InputError(
@@ -81,6 +81,11 @@ def save_state(run: Path, progress: Progress, tensors: dict[str, Tensor]) -> Non
     write_tensor_file(
         run / STATE, progress.model_copy(update={"checksum": _checksum(progress, tensors)}), tensors
     )
+
+
+def iterations_done(run: Path) -> int:
+    """As of the last save."""
+    return read_tensor_header(run / STATE, Progress, STATE_VERSION).iteration if (run / STATE).exists() else 0
 
 
 def load_state(run: Path) -> tuple[Progress, dict[str, Tensor]]:

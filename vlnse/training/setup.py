@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlnse.base.errors import InputError, unknown_name
+from vlnse.base.errors import InputError, some_of, unknown_name
 from vlnse.base.files import parse
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
 from vlnse.members.ensemble_file import is_ensemble_file, read_ensemble_file
@@ -19,14 +19,14 @@ from vlnse.members.snapshot import is_safetensors, read_header
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
-from vlnse.training.config import TrainConfig, preset_sizes
+from vlnse.training.config import TrainConfig, is_presets_frozen, preset_sizes
 from vlnse.training.guidance import with_clauses
-from vlnse.training.origins import Origin, read_origin, vocabulary_named
+from vlnse.training.origins import Origin, part_name, read_origin, vocabulary_named
 from vlnse.training.run_folder import RunRecord
 from vlnse.training.site_words import with_new_rows, with_words
 from vlnse.training.teacher import Teacher
 from vlnse.world.feature_identity import FeatureIdentity
-from vlnse.world.features import ViewFeatures, check_features, check_scale
+from vlnse.world.features import LOGITS, ViewFeatures, check_features, check_scale, open_features
 from vlnse.world.routes import routes_of
 from vlnse.world.splits import Split, load_split
 from vlnse.world.text import Tokenizer, tokenizer_from_texts
@@ -53,7 +53,27 @@ class Setup:
         policy.initialise()
         if not self.origin:
             return policy, ["Starting from random weights."]
-        return policy, with_new_rows(self.origin, policy, self.tokenizer.size).load_into(policy)
+        report = with_new_rows(self.origin, policy, self.tokenizer.size).load_into(policy)
+        if self.origin.features and (reason := self.origin.features.conflict(self.features.identity)):
+            report.append(f"--init was trained on other view features than --features: {reason}.")
+        return policy, report
+
+    def check_frozen(self, policy: Policy) -> None:
+        """A preset freezes weights because it expects them to be pre-trained."""
+        config, names = self.config, [name for name, _ in policy.named_parameters()]
+        frozen = set(filter(config.freezes, names))
+        if config.frozen and not frozen:
+            parts = some_of({name.partition(".")[0] for name in names}, 30)
+            raise InputError(f"frozen matches no weight, so all would learn. Their names begin with {parts}.")
+        loaded = (
+            with_new_rows(self.origin, policy, self.tokenizer.size).fitting(policy) if self.origin else {}
+        )
+        if is_presets_frozen(config) and (random := frozen - loaded.keys()):
+            raise InputError(
+                f"The preset {config.preset} freezes {len(random)} tensors that no --init supplies, so "
+                f"they would stay random: {some_of(set(map(part_name, random)))}. Give --init a pre-trained "
+                f"{config.arch} model of these sizes and features, or let all learn with --set frozen=null."
+            )
 
     def history(self) -> History:
         """Members that training starts or learns from bring their buildings, or our ignorance of them."""
@@ -118,6 +138,12 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
                 f"--init {config.init} reads {origin.text_kind}, and {config.arch} reads {kind.text_kind}."
             )
         tokenizer = origin.tokenizer
+        # The file ends in logits that --init never read. A run that has read them says so in its settings.
+        if origin.features and origin.features.width == features.width - LOGITS:
+            width = parse(
+                int, config.model.get("feature_width", origin.features.width), "model.feature_width"
+            )
+            features = open_features(features.path, name=features.identity.name, width=width)
         _check_scale(_first_member(config.init or ""), features)
     elif config.vocab:
         tokenizer = vocabulary_named(kind.text_kind, config.vocab)
@@ -134,9 +160,10 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
         if name in kind.Config.model_fields
     }
     given = {"feature_width": features.width, "vocab_size": tokenizer.size}
-    base = parse(kind.Config, preset_sizes(config) | inherited | given, "Model settings").model_dump()
+    sized = parse(kind.Config, preset_sizes(config) | inherited | given, "Model settings")
+    base = sized.model_dump()
     for split in (real, *sites):
-        base |= _limits(split, tokenizer, base)
+        base |= _limits(split, tokenizer, base, sized.move_cap)
     model = parse(kind.Config, base | config.model | given, "Model settings")
     config = config.model_copy(update={"model": model.model_dump()})
     return Setup(config, splits, validation, features, tokenizer, origin, guidance, teacher)
@@ -170,7 +197,9 @@ def _check_scale(init: Path, features: ViewFeatures) -> None:
         check_scale(FeatureIdentity(width=features.width), features)
 
 
-def _limits(split: Split, tokenizer: Tokenizer, model: dict[str, Any]) -> dict[str, int]:
+def _limits(
+    split: Split, tokenizer: Tokenizer, model: dict[str, Any], move_cap: int | None
+) -> dict[str, int]:
     """Raise the limits where episodes are longer than R2R's, as R4R's and RxR's are."""
     sample = split.episodes[:: max(1, len(split.episodes) // 5000)]
     lengths = [
@@ -183,7 +212,7 @@ def _limits(split: Split, tokenizer: Tokenizer, model: dict[str, Any]) -> dict[s
     moves = 2 * max(len(episode.path) - 1 for episode in split.episodes)
     return {
         "max_tokens": min(max(model["max_tokens"], tokens), model.get("positions", sys.maxsize)),
-        "max_moves": max(model["max_moves"], moves),
+        "max_moves": min(max(model["max_moves"], moves), move_cap or sys.maxsize),
     }
 
 

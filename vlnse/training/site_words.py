@@ -13,6 +13,8 @@ from vlnse.world.text import TextKind, Tokenizer, tokenizer_from_texts
 
 def with_words(tokenizer: Tokenizer, kind: TextKind, texts: Iterable[str]) -> Tokenizer:
     """New words come last, so the old keep their ids. Words that BERT can spell stay spelt."""
+    if tokenizer.is_sentencepiece:  # which spells any word
+        return tokenizer
     definition = json.loads(tokenizer.definition)
     vocabulary = definition["model"]["vocab"]
     unknown = vocabulary[definition["model"]["unk_token"]]
@@ -25,14 +27,14 @@ def with_words(tokenizer: Tokenizer, kind: TextKind, texts: Iterable[str]) -> To
 
 
 def with_new_rows(origin: Origin, policy: Policy, size: int) -> Origin:
-    """Its word embeddings grow to a vocabulary of `size`, with the policy's fresh rows for the new words."""
-    weights, known = dict(origin.weights), origin.tokenizer.size
+    """Its tables of words and of steps grow to the policy's, which gives fresh rows for the new entries."""
+    weights, layers = dict(origin.weights), dict(policy.named_modules())
     for key, fresh in policy.state_dict().items():
-        name = origin.keys.theirs(key) if origin.keys else key
-        if (
-            name in weights
-            and fresh.shape[:1] == (size,)
-            and weights[name].shape == (known, *fresh.shape[1:])
-        ):
+        name = origin.name_of(key)
+        if name not in weights or not fresh.ndim or weights[name].shape[1:] != fresh.shape[1:]:
+            continue
+        known = len(weights[name])
+        is_table = isinstance(layers[key.rpartition(".")[0]], torch.nn.Embedding)
+        if is_table or (known, len(fresh)) == (origin.tokenizer.size, size):
             weights[name] = torch.cat([weights[name], fresh[known:]])
     return replace(origin, weights=weights)

@@ -16,7 +16,7 @@ from vlnse.base.files import Record, parse
 from vlnse.base.terminal import note, progress
 from vlnse.speaker.bleu import bleu
 from vlnse.speaker.model import MOST_WORDS, Paths, SpeakerConfig, SpeakerNetwork, look_along
-from vlnse.speaker.speaker import SPEAKER, Speaker
+from vlnse.speaker.speaker import SPEAKER, Speaker, load_speaker
 from vlnse.training import run_folder, schedule
 from vlnse.training.config import merged
 from vlnse.training.deck import Deck
@@ -133,7 +133,7 @@ def train_speaker(
 
     with run_folder.claim(run, SpeakerRecord(config=config, contents=contents, notes={"kind": "speaker"})):
         saved, tensors = run_folder.load_state(run)
-        best = saved.best
+        best, best_weights = saved.best, part_of(tensors, "best/")
         if saved.iteration:
             network.load_state_dict(part_of(tensors, "network/"))
             optimizer.restore(tensors)
@@ -153,11 +153,32 @@ def train_speaker(
                     )
                     if best is None or _merit(config, metrics) > _merit(config, best.metrics):
                         best = Validation(iteration=iteration, metrics=metrics)
-                        speaker.save(run / SPEAKER)
+                        best_weights = {name: each.clone() for name, each in network.state_dict().items()}
                     tensors = network.state_dict(prefix="network/") | optimizer.tensors()
+                    if iteration < config.iterations:
+                        tensors |= {f"best/{name}": each for name, each in best_weights.items()}
+                    elif best_weights:  # else an earlier release found the best, and has written it
+                        speaker.save(run / SPEAKER, best_weights)
                     run_folder.save_state(run, Progress(iteration=iteration, best=best), tensors)
                 advance(1)
     return run / SPEAKER
+
+
+def finished_speaker(path: Path, vocab: Path | None = None) -> Speaker:
+    """As `load_speaker`, but never from a run that has not ended, where older releases left one."""
+    run = path.parent if path.name == SPEAKER else path
+    if (run / run_folder.RECORD).is_file():
+        try:
+            record = run_folder.read_record(run, SpeakerRecord)
+        except InputError as error:
+            raise InputError(f"{run} is not a run of `vlnse speaker`. {error}") from None
+        done = run_folder.iterations_done(run)
+        if not (run / SPEAKER).exists() or 0 < done < record.config.iterations:
+            raise InputError(
+                f"The speaker in {run} has had {done:,} of its {record.config.iterations:,} iterations of "
+                "training. Let `vlnse speaker` finish; the same command resumes it."
+            )
+    return load_speaker(path, vocab)
 
 
 def _with_graphs(split: Split, episodes: Iterable[Episode]) -> list[tuple[Graph, Episode]]:

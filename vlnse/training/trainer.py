@@ -17,7 +17,6 @@ from vlnse.evaluation.local import evaluate
 from vlnse.members.member import Member
 from vlnse.members.snapshot import save_snapshot, snapshot_path, snapshots_of
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.speaker.speaker import load_speaker
 from vlnse.training import run_folder, schedule
 from vlnse.training.board import Board
 from vlnse.training.exportable import why_not_exportable
@@ -26,6 +25,7 @@ from vlnse.training.optimizer import part_of
 from vlnse.training.rollout import RolloutBatch, most_steps
 from vlnse.training.run_folder import Progress, Validation
 from vlnse.training.setup import Setup
+from vlnse.training.speaker_run import finished_speaker
 from vlnse.training.tasks import TaskStream
 from vlnse.world.features import check_features
 from vlnse.world.metrics import summarise
@@ -38,6 +38,8 @@ def train(setup: Setup, run: Path, device: torch.device, group: Group) -> list[P
     if setup.config.batch % group.size:
         raise InputError(f"batch ({setup.config.batch}) must be a multiple of the {group.size} processes.")
     trainer = Trainer(setup, run, device, group)  # whatever is wrong with the settings shows before any write
+    if not (run / run_folder.RECORD).exists():  # a run that has begun must be able to end
+        setup.check_frozen(trainer.learner.policy)
     with ExitStack() as stack:
         if group.is_main:
             stack.enter_context(run_folder.claim(run, setup.record()))
@@ -67,7 +69,7 @@ class Trainer:
         self.speaker = None
         if self.config.speaker:
             vocab = Path(self.config.vocab) if self.config.vocab else None
-            self.speaker = load_speaker(Path(self.config.speaker), vocab)
+            self.speaker = finished_speaker(Path(self.config.speaker), vocab)
             self.speaker.network.to(device)
             check_features(self.speaker.features, setup.features, setup.splits[-1])
         self.done = 0  # iterations

@@ -11,7 +11,7 @@ from vlnse.world.feature_files import read_header, write_tsv
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.splits import Split
 
-__all__ = ["ViewFeatures", "check_features", "check_scale", "open_features", "write_tsv"]
+__all__ = ["ViewFeatures", "check_features", "check_scale", "check_told_apart", "open_features", "write_tsv"]
 
 LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
 _VIT_WIDTH = 768
@@ -20,10 +20,12 @@ _PUBLISHED_NAMES = {  # by the file's stem
     "resnet-152-imagenet": "imagenet",
     "pth_vit_base_patch16_224_imagenet": "vit-b16-imagenet",
     "pth_vit_base_patch16_224_imagenet_r2r.e2e.ft.22k": "vit-b16-e2e",
+    "pth_vit_base_patch32_224_clip": "clip-b32",
     "clip_vit-b16_mp3d_original": "clip-b16",
     "clip_vit-h14_mp3d_original": "clip-h14",
     "internvit_6b_fov60_mp3d": "internvit-6b",
 }
+_TWINS = ("vit-b16-imagenet", "vit-b16-e2e")  # of one width and scale, and each has a published HAMT
 
 _note_once = cache(note)
 
@@ -90,12 +92,23 @@ def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split
             f"The members' view features are not those of --features: {reason}. Give the features that the "
             'members were trained on, or correct "features" in the ensemble file.'
         )
+    check_told_apart("the members", wanted, features.identity)
     check_scale(wanted, features)
     if wanted.name and not (wanted.probes or wanted.encoder or features.identity.name):
         _note_once(
             f"Assumed that {features.path.name} holds the members' {wanted.name} features. It does not say."
         )
     features.require(split)
+
+
+def check_told_apart(who: str, wanted: FeatureIdentity, offered: FeatureIdentity) -> None:
+    """Refuse one of two published files that are alike, for members that might have read the other."""
+    if (offered.name or "").casefold() in _TWINS and not (wanted.name or wanted.probes or wanted.encoder):
+        raise InputError(
+            f"Nothing says whether {who} read {' or '.join(_TWINS)} features, and the wrong ones give "
+            'confident nonsense. Name them with "features" in the ensemble file, and export any bundle '
+            f"again. HAMT's vitbase-finetune reads {_TWINS[0]}, and vitbase-finetune-e2e reads {_TWINS[1]}."
+        )
 
 
 def check_scale(wanted: FeatureIdentity, features: ViewFeatures) -> None:

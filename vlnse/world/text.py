@@ -1,8 +1,9 @@
-"""Instructions to token ids. Both kinds of tokenizer are stored in the `tokenizers` library's JSON."""
+"""Instructions to token ids. Every tokenizer is stored in the `tokenizers` library's JSON."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -17,12 +18,14 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 from vlnse.base.arrays import Ints
 from vlnse.base.errors import InputError
 
-TextKind = Literal["word-pieces", "words"]  # BERT's, and EnvDrop's
+TextKind = Literal["word-pieces", "words"]  # BERT's or XLM-RoBERTa's, and EnvDrop's
 T = TypeVar("T")
 
+XLM_ROBERTA_TOKENS = 250_002
 LEAST_KNOWN = 1 / 3  # of an instruction's words
 _LETTERS_AND_EMOJI = {"Ll", "Lu", "Lo", "So"}  # Unicode's categories
 _SPECIAL = {"word-pieces": ["[PAD]", "[UNK]", "[CLS]", "[SEP]"], "words": ["<PAD>", "<UNK>", "<EOS>"]}
+_UNKNOWN_PIECE = " <unk>"  # SentencePiece's, as `tokenizer_from_file` stores it
 _WORD = r"\p{L}\p{N}_"
 _MARK = r"[!-/:-@\[-`{-~]"
 
@@ -63,9 +66,11 @@ class Tokenizer:
         self.definition = definition
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._remembered = lru_cache(8192)(self._judge)  # instructions use few words, again and again
-        self.unknown = int(self._tokenizer.token_to_id(self._tokenizer.model.unk_token) or 0)
+        self.is_sentencepiece = isinstance(model := self._tokenizer.model, models.Unigram)
+        unknown = _UNKNOWN_PIECE if self.is_sentencepiece else model.unk_token
+        self.unknown = int(self._tokenizer.token_to_id(unknown) or 0)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return int(max(self._tokenizer.get_vocab().values())) + 1
 
@@ -88,22 +93,34 @@ class Tokenizer:
         return Familiarity(sum([part.words for part in parts]), unknown, doubtful)
 
     def _judge(self, text: str) -> Familiarity:
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
         words, unknown, doubtful = 0, [], []
-        rows = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
-        for _, group in groupby(rows, itemgetter(0)):
-            _, ids, spans = zip(*group, strict=True)
-            word = text[spans[0][0] : spans[-1][1]]
+        for word, ids, pieces in self._words(text):
             if not (word.isalpha() or any(category(letter) in _LETTERS_AND_EMOJI for letter in word)):
                 continue
             words += 1
-            pieces = [end - start for start, end in spans]
+            if self.is_sentencepiece and self.unknown not in ids and _may_have_short_pieces(word, pieces):
+                continue
             if self.unknown in ids or _is_spelt_out(word, pieces):
                 unknown.append(word)
                 doubtful.append(word)
             elif len(pieces) > 1 and pieces[0] < max(3, min(4, len(word) / 2)):  # it has no known stem
                 doubtful.append(word)
         return Familiarity(words, unknown, doubtful)
+
+    def _words(self, text: str) -> Iterator[tuple[str, Sequence[int], list[int]]]:
+        """Each word or mark, with its tokens' ids and their lengths in characters."""
+        parts = None
+        if self.is_sentencepiece:  # it leaves the comma on "sofa,", and knows few long words in capitals
+            parts = [part for part, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text)]
+            plain = [part.lower() if part.isupper() and len(part) > 3 else part for part in parts]
+            encoding = self._tokenizer.encode(plain, is_pretokenized=True, add_special_tokens=False)
+        else:
+            encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        rows = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
+        for place, group in groupby(rows, itemgetter(0)):
+            _, ids, spans = zip(*group, strict=True)
+            word = parts[place] if parts else text[spans[0][0] : spans[-1][1]]
+            yield word, ids, [end - start for start, end in spans]
 
 
 def cut(tokens: Sequence[T], max_tokens: int, closed: bool) -> Sequence[T]:
@@ -117,6 +134,35 @@ def _is_spelt_out(word: str, pieces: Sequence[int]) -> bool:
     if len(pieces) == 1:
         return len(word) == 1 and not normalize("NFD", word)[0].isascii()
     return pieces.count(1) > len(pieces) / 2 and max(pieces) < 3
+
+
+def _may_have_short_pieces(word: str, pieces: Sequence[int]) -> bool:
+    """A word of one letter may. So may any in a script without capitals, where a letter can be a syllable."""
+    return category(word[0]) == "Lo" or (word.isalpha() and len(pieces) == 1)
+
+
+def tokenizer_from_file(kind: TextKind, text: str) -> Tokenizer:
+    """`text` is that of the tokenizer.json that transformers writes for a BERT or an XLM-RoBERTa."""
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"It is not a tokenizer: {error}.") from None
+    if isinstance(tokenizer.model, models.WordPiece):
+        ids = tokenizer.get_vocab(with_added_tokens=False)
+        return tokenizer_from_vocabulary(kind, sorted(ids, key=ids.__getitem__))
+    if kind != "word-pieces" or not isinstance(tokenizer.model, models.Unigram):
+        raise InputError(f"It is a {type(tokenizer.model).__name__} tokenizer, so not this architecture's.")
+    # No piece is ever matched across a space, so "</s>" in an instruction stays text.
+    saved = json.loads(text)
+    marks = {token["content"] for token in saved["added_tokens"] if token["special"]}
+    pieces = [[f" {piece}" if piece in marks else piece, score] for piece, score in saved["model"]["vocab"]]
+    plain = {
+        "added_tokens": [],
+        "truncation": None,
+        "padding": None,
+        "model": saved["model"] | {"vocab": pieces},
+    }
+    return Tokenizer(json.dumps(saved | plain, ensure_ascii=False))
 
 
 def tokenizer_from_vocabulary(kind: TextKind, vocabulary: Sequence[str]) -> Tokenizer:

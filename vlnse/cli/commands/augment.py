@@ -25,11 +25,11 @@ def command(
     """Sample new paths, and have a speaker write their instructions."""
     from vlnse.base.devices import choose_device
     from vlnse.speaker.augment import augment
-    from vlnse.speaker.speaker import load_speaker
+    from vlnse.training.speaker_run import finished_speaker
     from vlnse.world.features import open_features
     from vlnse.world.splits import load_split
 
-    loaded = load_speaker(speaker, vocab)
+    loaded = finished_speaker(speaker, vocab)
     loaded.network.to(choose_device(device))
     features = open_features(features_file, name=features_name, width=loaded.features.width)
     count = augment(loaded, load_split(data, split, language), features, out, paths, seed, temperature)
