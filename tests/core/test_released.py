@@ -19,9 +19,11 @@ from vlnse.training.config import read_config_file
 from vlnse_export.bundling import Options, export_ensemble
 
 
-@pytest.fixture(params=sorted(Path(__file__).parents[1].glob("released/*")), ids=lambda path: path.name)
+@pytest.fixture(
+    params=sorted(Path(__file__).parents[1].glob("released/*/run")), ids=lambda run: run.parent.name
+)
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+    return shutil.copytree(request.param.parent, tmp_path / "stored")
 
 
 @pytest.fixture

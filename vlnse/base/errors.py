@@ -25,8 +25,8 @@ def first_line(error: BaseException) -> str:
 
 def with_cause(error: BaseException) -> str:
     """transformers says only that it cannot load a model, even where a proxy or a download failed."""
-    root = error
-    while earlier := root.__cause__ or root.__context__:
-        root = earlier
-    said = first_line(error)
-    return said if first_line(root) in said else f"{said.partition('. ')[0].rstrip('.')}: {first_line(root)}"
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    said, cause = first_line(error), first_line(chain[-1])
+    return said if cause in said else f"{said.partition('. ')[0].rstrip('.')}: {cause}"

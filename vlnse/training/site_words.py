@@ -35,6 +35,8 @@ def with_new_rows(origin: Origin, policy: Policy, size: int) -> Origin:
             continue
         known = len(weights[name])
         is_table = isinstance(layers[key.rpartition(".")[0]], torch.nn.Embedding)
-        if is_table or (known, len(fresh)) == (origin.tokenizer.size, size):
+        # Rows of words fit only if they are of the origin's own vocabulary.
+        can_grow = known == origin.tokenizer.size if len(fresh) == size else is_table
+        if can_grow:
             weights[name] = torch.cat([weights[name], fresh[known:]])
     return replace(origin, weights=weights)

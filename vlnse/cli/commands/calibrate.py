@@ -54,7 +54,6 @@ def command(
     if recordings and outcomes:
         succeeded, recorded = read_outcomes(outcomes), Recordings(recordings)
         cases, fitted_on = recorded_cases(engine, recorded, succeeded), recorded.name
-        cases = [case.under_limit(engine.spec.max_moves) for case in cases]
     else:
         assert data and features_file and split_names
         splits = [load_split(data, name, language) for name in split_names]
