@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.building import Building
 from tests.commands import run
 from tests.core.authors import write_member
 from tests.robot.support import write_site
@@ -19,6 +20,7 @@ from vlnse.members.snapshot import read_header
 from vlnse.search import summary
 from vlnse.search.run import search
 from vlnse.search.strategy import Settings
+from vlnse.site.mapping import map_site
 from vlnse.site.routes import write_routes
 from vlnse.training.setup import architecture_to_continue
 from vlnse.world.features import write_tsv
@@ -102,3 +104,24 @@ def test_a_site_mixes_with_another_data_folder(world, site, tmp_path):
     member = load_member(MemberEntry(path=str(snapshot)))
     assert member.tokenizer.familiarity("pass the sofa, then find the workshop").unknown == []
     assert member.spec.max_moves == 20  # twice the site's longest route
+
+
+@pytest.mark.parametrize("spelt", [False, True])
+def test_names_in_any_script_are_known_once_they_are_trained_on(tmp_path, spelt):
+    """A vocabulary like BERT's can spell them, which otherwise marks a word that it has never met."""
+    places = "add: {厨房: [3, 9], кухня: [9, 9], रसोई: [15, 9]}"
+    (tmp_path / "places.yaml").write_text(places)
+    graph = map_site(Building().write_map(tmp_path / "office.yaml"), tmp_path, 0.25)[0]
+    write_routes(tmp_path, tmp_path)
+    write_tsv(
+        tmp_path / "views.tsv", (("office", each.id, np.ones((36, 8), "f4")) for each in graph.included)
+    )
+    letters = [*"a厨房кухнядом"]
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{each}" for each in letters)]
+    (tmp_path / "vocab.txt").write_text("\n".join(vocabulary))
+    own = [f"vocab={tmp_path / 'vocab.txt'}"] * spelt
+    [snapshot] = brief_run(
+        World(tmp_path, tmp_path / "views.tsv"), tmp_path / "run", *ALONE, *own, "periods=1"
+    )
+    tokenizer = load_member(MemberEntry(path=str(snapshot))).tokenizer
+    assert tokenizer.familiarity("Go to the 厨房, the Кухня, the रसोई, the дом.").unknown == ["дом"]

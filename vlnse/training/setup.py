@@ -152,7 +152,8 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
         tokenizer = tokenizer_from_texts(kind.text_kind, texts, config.min_word_count)
     sites = [split for split in splits if split.of_site]
     for site in sites:
-        tokenizer = with_words(tokenizer, kind.text_kind, (episode.instruction for episode in site.episodes))
+        told = [episode.instruction for episode in site.episodes]
+        tokenizer = with_words(tokenizer, kind.text_kind, told).having_learnt(told)
 
     inherited = {
         name: size

@@ -26,6 +26,7 @@ LEAST_KNOWN = 1 / 3  # of an instruction's words
 _LETTERS_AND_EMOJI = {"Ll", "Lu", "Lo", "So"}  # Unicode's categories
 _SPECIAL = {"word-pieces": ["[PAD]", "[UNK]", "[CLS]", "[SEP]"], "words": ["<PAD>", "<UNK>", "<EOS>"]}
 _UNKNOWN_PIECE = " <unk>"  # SentencePiece's, as `tokenizer_from_file` stores it
+_LEARNT = "learnt words"  # our key in the JSON's model, which the library ignores
 _WORD = r"\p{L}\p{N}_"
 _MARK = r"[!-/:-@\[-`{-~]"
 
@@ -69,6 +70,10 @@ class Tokenizer:
         self.is_sentencepiece = isinstance(model := self._tokenizer.model, models.Unigram)
         unknown = _UNKNOWN_PIECE if self.is_sentencepiece else model.unk_token
         self.unknown = int(self._tokenizer.token_to_id(unknown) or 0)
+        self._spells = self.is_sentencepiece or any(each[:2] == "##" for each in self._tokenizer.get_vocab())
+        self._learnt = set(
+            json.loads(definition)["model"][_LEARNT] if f'"{_LEARNT}": [' in definition else ()
+        )
 
     @cached_property
     def size(self) -> int:
@@ -92,6 +97,15 @@ class Tokenizer:
         doubtful = [word for part in parts for word in part.doubtful]
         return Familiarity(sum([part.words for part in parts]), unknown, doubtful)
 
+    def having_learnt(self, texts: Iterable[str]) -> "Tokenizer":
+        """For a model that trains on these. It then knows their words, even those that it has to spell."""
+        spelt = {word.casefold() for text in texts for word in self.familiarity(text).unknown}
+        if not spelt:
+            return self
+        definition = json.loads(self.definition)
+        definition["model"][_LEARNT] = sorted(self._learnt | spelt)
+        return Tokenizer(json.dumps(definition))
+
     def _judge(self, text: str) -> Familiarity:
         words, unknown, doubtful = 0, [], []
         for word, ids, pieces in self._words(text):
@@ -99,6 +113,8 @@ class Tokenizer:
                 continue
             words += 1
             if self.is_sentencepiece and self.unknown not in ids and _may_have_short_pieces(word, pieces):
+                continue
+            if self.unknown not in ids and (not self._spells or word.casefold() in self._learnt):
                 continue
             if self.unknown in ids or _is_spelt_out(word, pieces):
                 unknown.append(word)
