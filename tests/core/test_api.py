@@ -1,5 +1,6 @@
 """`import vlnse`."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -92,6 +93,75 @@ assert "torch" not in sys.modules and dict(os.environ) == before
 """
     bundle = next(tmp_path_factory.getbasetemp().glob("api*/best.bundle"))
     subprocess.run([sys.executable, "-c", code, bundle], check=True)
+
+
+FORKING = """
+import os, signal, sys
+import numpy as np, vlnse
+from vlnse.base import machine
+from vlnse.runtimes import onnx_backend
+from vlnse_client.load.traffic import synthetic_walk
+
+def in_child(work):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        work()
+        sys.exit()  # in good order, which frees what it inherited
+    assert os.waitpid(child, 0)[1] == 0
+
+machine.visible_cores = lambda: 4
+machine.usable_cores.cache_clear()
+onnx_backend.THREADED_BYTES = int(sys.argv[2])
+navigator, text = vlnse.load(sys.argv[1]), "go left " * 30
+walk = synthetic_walk(navigator.describe(), 4)[:3]
+first, begun = navigator.episode(text), navigator.episode(text)
+expected = [first.step(seen).scores for seen in walk]
+
+def check(episode):
+    np.testing.assert_allclose([episode.step(seen).scores for seen in walk], expected, rtol=0, atol=1e-4)
+
+in_child(int)
+in_child(lambda: check(begun))
+in_child(lambda: check(vlnse.load(sys.argv[1]).episode(text)))
+check(begun)
+"""
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A folder with an ensemble file and its bundle, of two members, and `one.json`."""
+    folder = tmp_path_factory.mktemp("small")
+    entries = [write_member(folder, name=f"m{seed}", hidden=128, seed=seed)[1] for seed in range(2)]
+    write_ensemble(folder, entries[0]).rename(folder / "one.json")
+    export_ensemble(write_ensemble(folder, *entries), folder / "best.bundle")
+    return folder
+
+
+def run_python(code, *arguments):
+    threads = os.environ | {"OMP_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", code, *map(str, arguments)], check=True, env=threads)
+
+
+@pytest.mark.parametrize(
+    ("name", "threaded_bytes"), [("best.bundle", 10**9), ("best.bundle", 0), ("one.json", 0)]
+)
+def test_a_navigator_and_its_open_episodes_work_in_a_forked_child(small, name, threaded_bytes):
+    run_python(FORKING, small / name, threaded_bytes)
+
+
+def test_an_ensemble_file_leaves_the_programs_torch_threads_alone(small):
+    code = """
+import sys, torch, vlnse
+from concurrent.futures import ThreadPoolExecutor
+torch.set_num_threads(7)
+navigator, used = vlnse.load(sys.argv[1]), []
+backend = navigator.loaded.ensemble.runtimes[0].backend
+backend.policy.text.register_forward_hook(lambda *_: used.append(torch.get_num_threads()))
+navigator.episode("stop")
+assert used == [backend.threads] != [7]
+assert torch.get_num_threads() == ThreadPoolExecutor().submit(torch.get_num_threads).result() == 7
+"""
+    run_python(code, small / "best.json")
 
 
 @pytest.mark.parametrize("program", ["vlnse", "vlnse-export", "vlnse-server", "vlnse-client"])

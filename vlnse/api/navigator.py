@@ -18,6 +18,7 @@ from vlnse.protocol.limits import RequestLimits
 from vlnse.protocol.pictures import encode_pictures, has_pictures
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import BundleSource, LoadedEnsemble
+from vlnse.runtimes.onnx_backend import tied_to_process
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import decode_decision, decode_description
 from vlnse_client.episode import encode_start
@@ -33,7 +34,8 @@ def load(path: str | os.PathLike[str], device: str = "auto") -> "Navigator":
         raise InputError(f"{path} does not exist. Give a bundle's folder or an ensemble file.")
     check_device(device)
     if found.is_dir():
-        return Navigator(BundleSource(found, device).load())
+        source = BundleSource(found.resolve(), device)
+        return Navigator(source.load(), source)
     from vlnse.protocol.torch_source import TorchSource
 
     def tell(event: str, member: str, settings: list[str]) -> None:
@@ -45,14 +47,33 @@ def load(path: str | os.PathLike[str], device: str = "auto") -> "Navigator":
 class Navigator:
     """As `vlnse_client.Client`. Safe to share among threads, each with episodes of its own."""
 
-    def __init__(self, loaded: LoadedEnsemble):
+    def __init__(self, loaded: LoadedEnsemble, bundle: BundleSource | None = None):
         self._loaded: LoadedEnsemble | None = loaded
+        self._bundle, self._process, self._reviving = bundle, os.getpid(), Lock()
 
     @property
     def loaded(self) -> LoadedEnsemble:
         if self._loaded is None:
             raise vlnse_client.UsageError("The navigator is closed.")
+        if self._process != os.getpid():
+            with self._reviving:
+                if self._process != os.getpid():
+                    self._loaded, self._process = self._after_fork(self._loaded), os.getpid()
         return self._loaded
+
+    def _after_fork(self, inherited: LoadedEnsemble) -> LoadedEnsemble:
+        if inherited.ensemble.on_device:
+            raise vlnse_client.UsageError(
+                "A GPU does not survive a fork. Start processes with `spawn`, and call vlnse.load in each."
+            )
+        if self._bundle is None or not tied_to_process:
+            return inherited
+        if (loaded := self._bundle.load()).id != inherited.id:
+            raise vlnse_client.UsageError(
+                f"A forked process reads its bundle again, and {self._bundle.path} has been replaced. "
+                "Call vlnse.load in this process."
+            )
+        return loaded
 
     def describe(self, timeout: float | None = None, wait: bool = False) -> vlnse_client.Description:
         return decode_description(replies.description(self.loaded, _LIMITS))

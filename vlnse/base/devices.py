@@ -1,12 +1,38 @@
-"""The device on which torch runs."""
+"""The device on which torch runs, and its threads."""
 
+import ctypes
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from vlnse.base.device_names import demands_gpu, gpu_number
 from vlnse.base.errors import InputError
+from vlnse.base.machine import is_forked
+
+_TORCH = ctypes.CDLL(torch._C.__file__)  # and through it, the OpenMP and MKL that torch really uses
+_set_openmp, _set_mkl = (
+    getattr(_TORCH, name, int) for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+)
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    """For this thread and this block alone. `torch.set_num_threads` also sets later threads' default."""
+    before = torch.get_num_threads()
+    count = 1 if is_forked() else count or before  # OpenMP would wait for ever for the parent's threads
+    if count == before:
+        yield
+        return
+    _set_openmp(count)
+    mkl_before = _set_mkl(count)
+    try:
+        yield
+    finally:
+        _set_openmp(before)
+        _set_mkl(mkl_before)
 
 
 def choose_device(name: str) -> torch.device:

@@ -8,6 +8,12 @@ from functools import cache
 from pathlib import Path
 
 _most_cores: int | None = None
+_first_pid = os.getpid()
+
+
+def is_forked() -> bool:
+    """Whether this process is a copy of the one that imported vlnse, and so lacks that one's threads."""
+    return os.getpid() != _first_pid
 
 
 @cache

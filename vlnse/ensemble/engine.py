@@ -1,5 +1,6 @@
 """Members that navigate together: the engine behind the server, evaluation and the Python API."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -22,6 +23,13 @@ from vlnse.world.observation import Observation
 from vlnse.world.text import Tokenizer
 
 T = TypeVar("T")
+
+USUAL_LENGTH = 64  # places on a map, or steps in a history, that few episodes pass
+
+
+def size_class(length: int) -> int:
+    """0 for a length up to USUAL_LENGTH, and one more for each doubling."""
+    return (max(length - 1, 0) // USUAL_LENGTH).bit_length()
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +123,9 @@ class Ensemble:
         self._groups = groups or [[member] for member in range(len(runtimes))]
         self._order = np.argsort(np.concatenate(self._groups)).tolist()  # from the runtimes' to the members'
         self._first_space = first_action_space(spec.keeps_map)
+        self.keeps_history = any(r.length == "steps" for m in spec.members for r in m.ragged.values())
         self._needs_panorama = any(m.needs_panorama for m in spec.members if m.reads == "candidates")
-        self._pool = ThreadPoolExecutor(min(len(runtimes), usable_cores()), "member")
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork copies no threads
 
     @property
     def provider(self) -> str:
@@ -160,6 +169,23 @@ class Ensemble:
             sum(runtime.states.nbytes(handle.state) for runtime, handle in held),
             state.space.nbytes,
         )
+
+    def size_class(self, space: ActionSpace) -> int:
+        """Only steps of one class should share a batch, which pads every map or history to the longest."""
+        return size_class((space.steps if self.keeps_history else space.nodes) - 1)
+
+    def activation_bytes(self, state: EpisodeState, length: int) -> int:
+        """About what one member needs while it steps one episode with a map or history of this length."""
+        most = 0
+        for runtime, handle in zip(self.runtimes, state.handles, strict=True):
+            # The text's KV cache, (heads, tokens, head width), shows the sizes of the member's attention.
+            ragged, memory = runtime.backend.spec.ragged, handle.memory.arrays
+            cache = [own for name, own in memory.items() if name in ragged and ragged[name].axis == 2]
+            heads = len(cache[0]) if cache else 1
+            row_bytes = runtime.memories.nbytes(handle.memory) // handle.tokens // max(len(cache), 1)
+            # Attention holds four float32 grids a head. The feed-forward's rows are four times as wide.
+            most = max(most, 4 * 4 * heads * length**2 + 16 * row_bytes * length)
+        return most
 
     def member_states(self, state: EpisodeState) -> list[Named]:
         """As numpy arrays, with which `with_member_states` puts any form of these members in this state."""
@@ -208,4 +234,8 @@ class Ensemble:
 
     def run(self, work: Work[T]) -> list[T]:
         """Members run side by side. Handing a lone one to another thread would only cost time."""
-        return work.finish([work.parts[0]()] if len(work.parts) == 1 else [*self._pool.map(call, work.parts)])
+        if len(work.parts) == 1:
+            return work.finish([work.parts[0]()])
+        if (process := os.getpid()) not in self._pools:
+            self._pools[process] = ThreadPoolExecutor(min(len(self.runtimes), usable_cores()), "member")
+        return work.finish([*self._pools[process].map(call, work.parts)])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlnse.base.devices import choose_device
+from vlnse.base.devices import choose_device, torch_threads
 from vlnse.base.errors import InputError
 from vlnse.base.files import key_of
 from vlnse.base.precisions import Precision
@@ -33,6 +33,7 @@ class TorchSource:
         for entry in read_ensemble_file(self.path).members:
             check_unchanged(entry)
 
+    @torch_threads(None)
     def load(self) -> LoadedEnsemble:
         device, half = choose_device(self.device), self.precision == "fp16"
         if self.precision == "int8":

@@ -1,8 +1,11 @@
 """Exported members under ONNX Runtime. Nothing here needs torch."""
 
+import ctypes
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -17,6 +20,17 @@ from vlnse.world.observation import TextBatch, arrays_of
 
 ENCODE_GRAPH, STEP_GRAPH, OVERFLOW_PROBE = "encode.onnx", "step.onnx", "overflow.onnx"
 THREADED_BYTES = 8_000_000  # in a smaller graph, waking a second thread costs more than it saves
+
+# Sessions with threads or a GPU of their own. A forked child can neither run these nor free them.
+tied_to_process = WeakSet[onnxruntime.InferenceSession]()
+
+
+def _abandon_inherited() -> None:
+    for session in tied_to_process:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # so that not even the exit frees it
+
+
+os.register_at_fork(after_in_child=_abandon_inherited)
 
 
 def open_session(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
@@ -38,6 +52,8 @@ def open_session(path: Path, device: str, threads: int) -> onnxruntime.Inference
     else:
         session = open_on_cpu(path, options)
     session.disable_fallback()
+    if options.intra_op_num_threads > 1 or session.get_providers()[0] != CPU:
+        tied_to_process.add(session)
     return session
 
 

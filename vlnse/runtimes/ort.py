@@ -2,15 +2,17 @@
 
 import os
 
-# Its wheels report usage to their maker unless this is set while they are imported.
+# Its wheels report usage to their maker unless this is 1 while they are imported. Only a 0 asks for that.
 _TELEMETRY = "ORT_DISABLE_TELEMETRY"
-_chosen = _TELEMETRY in os.environ
-os.environ.setdefault(_TELEMETRY, "1")
+_chosen = os.environ.get(_TELEMETRY)
+os.environ[_TELEMETRY] = "0" if _chosen == "0" else "1"
 try:
     import onnxruntime  # noqa: TID251
 finally:
-    if not _chosen:
+    if _chosen is None:
         del os.environ[_TELEMETRY]
+    else:
+        os.environ[_TELEMETRY] = _chosen
 
 __all__ = ["CPU", "CUDA", "onnxruntime", "silence_log"]
 

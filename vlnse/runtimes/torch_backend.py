@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vlnse.base.arrays import Floats, Ints
+from vlnse.base.devices import torch_threads
 from vlnse.ensemble.runtime import Backend, Named
 from vlnse.members.member import Member
 from vlnse.models.policy import Tensors, as_tensors
@@ -45,9 +46,7 @@ class TorchBackend(Backend):
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        if self.threads and torch.get_num_threads() != self.threads:
-            torch.set_num_threads(self.threads)  # holds for the calling thread
-        with torch.inference_mode():
+        with torch_threads(self.threads), torch.inference_mode():
             yield
 
     def tensors(self, given: Named) -> Tensors:
