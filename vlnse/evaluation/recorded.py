@@ -57,7 +57,7 @@ def recorded_cases(ensemble: Ensemble, recordings: Recordings, outcomes: Mapping
             # Episodes with one instruction tend to fail together.
             group = " ".join(each.episode.start.instruction.casefold().split())
             evidence = [outcome.evidence() for outcome in each.outcomes]
-            cases.append(Case(evidence, outcomes[each.episode.name], group))
+            cases.append(Case(evidence, outcomes[each.episode.name], group).under_limit(each.max_moves))
     if unused := len(outcomes) - len(cases):
         note(f"Outcomes left out, as their episodes were not recorded or cannot be replayed: {unused:,}.")
     if changed > MOST_CHANGED * (total := sum(len(case.evidence) for case in cases)):
