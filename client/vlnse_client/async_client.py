@@ -14,7 +14,7 @@ from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
 from vlnse_client.errors import UsageError
 from vlnse_client.observation import Observation, has_pictures, with_pictures_read
-from vlnse_client.transport import DESCRIBE, NAVIGATE, Ended, Stream, Transport
+from vlnse_client.transport import DESCRIBE, NAVIGATE, Ended, Metadata, Stream, Transport
 
 
 class AsyncEpisode(EpisodeBase):
@@ -92,8 +92,8 @@ class AsyncClient(Transport):
     def _disconnect(channel: Any) -> None:
         asyncio.ensure_future(channel.close())  # noqa: RUF006 (with no calls, it ends at its first turn)
 
-    def _navigate(self, channel: Any, address: str) -> Stream:
-        call = channel.stream_stream(NAVIGATE)(metadata=self._metadata)
+    def _navigate(self, channel: Any, address: str, metadata: Metadata) -> Stream:
+        call = channel.stream_stream(NAVIGATE)(metadata=metadata)
         return _TaskStream(call, lambda: self._call(address, DESCRIBE, self.stall_timeout))
 
     async def sleep(self, seconds: float) -> None:

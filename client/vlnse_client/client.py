@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 import threading
 import time
 from collections.abc import Coroutine, Iterable
@@ -9,13 +11,14 @@ from contextlib import suppress
 from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import grpc
 
 from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
 from vlnse_client.observation import Observation
-from vlnse_client.transport import NAVIGATE, Ended, Stream, Transport
+from vlnse_client.transport import NAVIGATE, Ended, Metadata, Stream, Transport
 
 T = TypeVar("T")
 
@@ -84,8 +87,9 @@ class Client(Transport):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _navigate(self, channel: Any, address: str) -> Stream:
-        return _ThreadStream(channel, self._metadata)
+    def _navigate(self, channel: Any, address: str, metadata: Metadata) -> Stream:
+        _in_use[self] = os.getpid()
+        return _ThreadStream(channel, metadata)
 
     @staticmethod
     def _disconnect(channel: Any) -> None:
@@ -101,10 +105,21 @@ class Client(Transport):
         return _ended(future) if future.code() != grpc.StatusCode.OK else cast(bytes, future.result())
 
 
+_in_use: WeakKeyDictionary[Client, int] = WeakKeyDictionary()  # with the process whose channels it has
+
+
+@atexit.register
+def _close_clients() -> None:
+    """Later in the exit gRPC's threads are frozen, locks and all, and ending a call would wait for ever."""
+    for client, process in list(_in_use.items()):
+        if process == os.getpid() and not client.closed:
+            client.close()
+
+
 class _ThreadStream(Stream):
     """gRPC's blocking reads have no timeout, so a thread reads into a queue, which has."""
 
-    def __init__(self, channel: Any, metadata: tuple[tuple[str, str], ...]) -> None:
+    def __init__(self, channel: Any, metadata: Metadata) -> None:
         self._requests: SimpleQueue[Iterable[bytes | None]] = SimpleQueue()
         self._replies: SimpleQueue[bytes | Ended] = SimpleQueue()
         messages = chain.from_iterable(iter(self._requests.get, None))

@@ -7,6 +7,7 @@ episodes at once opens more connections, until it has one to each worker, and gi
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from typing import Any, Callable
 
 TRIES_PER_WORKER = 8  # new connections in a burst. After those, it tries one a second
@@ -15,7 +16,7 @@ TRIES_PER_WORKER = 8  # new connections in a burst. After those, it tries one a 
 class Connection:
     def __init__(self, channel: Any) -> None:
         self.channel = channel
-        self.worker: int | None = None  # that answered its last start
+        self.worker: int | None = None  # that answered its last start, or sent it away
         self.streams: set[int] = set()  # the open ones
 
 
@@ -28,7 +29,8 @@ class Connections:
         self.workers = 1
         self._tries, self._tried_at = 0.0, time.monotonic()
 
-    def least_busy(self) -> Connection:
+    def least_busy(self, wanted: Collection[int]) -> Connection:
+        """If some workers are `wanted`, it leads to one of those, or is new and so may."""
         if self.workers <= 1 and len(self.all) == 1:
             return self.all[0]
         by_worker: dict[int | None, Connection] = {}
@@ -38,9 +40,13 @@ class Connections:
                 self.all.remove(each)
                 self._disconnect(each.channel)
         known = [each for each in by_worker.values() if each.worker is not None] or self.all[:1]
-        best = min(known, key=lambda each: len(each.streams))
+        best = min(known, key=lambda each: (each.worker not in wanted, len(each.streams)))
         untold = sum(each.worker is None for each in self.all)
-        if best.streams and len(known) + untold < self.workers and self._may_try():
+        if (
+            best.worker not in wanted
+            if wanted
+            else best.streams and len(known) + untold < self.workers and self._may_try()
+        ):
             best = Connection(self._connect())
             self.all.append(best)
         return best

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import threading
 import time
 
@@ -16,13 +15,14 @@ from vlnse_client.errors import (
     InvalidInput,
     ServerFull,
     Unavailable,
-    Unreachable,
     UsageError,
     VlnseError,
     from_refusal,
 )
 from vlnse_client.observation import Observation, encode_step, has_pictures
+from vlnse_client.security import is_on
 from vlnse_client.transport import Transport
+from vlnse_client.tries import Tries
 
 WAIT_SECONDS = 600.0  # the default deadline of a start that waits its turn
 MAX_START_BYTES = 2**20
@@ -58,10 +58,10 @@ class EpisodeBase:
             instruction, truncate, max_moves, bundle, attention, allow_unfamiliar, episode_id
         )
         self.id, self._start.sends_pieces = self._start.episode_id, True
-        self._max_message_bytes, self._picture_remedy = MAX_START_BYTES, SMALLER
+        self._home = wire.Started()  # of the stream that gave the last decision, or else of the first
         self._transport = transport
-        self._wait = wait
-        self._start_timeout = WAIT_SECONDS if wait and timeout is None else timeout
+        self._wait = is_on("wait", wait)
+        self._start_timeout = WAIT_SECONDS if self._wait and timeout is None else timeout
         self._stream: EpisodeStream | None = None
         self._history: list[tuple[int, bytes]] = []  # tag and request of each step that gave a decision
         self._tag = START
@@ -85,13 +85,16 @@ class EpisodeBase:
             began, deadline = time.monotonic(), self._transport.deadline(timeout)
             self._tag += 1
             request = encode_step(observation, len(self._history) + 1, self._tag)
-            if len(request) > self._max_message_bytes:
-                _check_size(
-                    len(request), self._max_message_bytes, self._picture_remedy * has_pictures(observation)
-                )
+            if len(request) > (limit := self._home.max_message_bytes):
+                remedy = NO_ENCODER if self._home.features_only else SMALLER
+                _check_size(len(request), limit, remedy * has_pictures(observation))
             started, reply = await self._exchange(self._tag, request, deadline)
             if reply.HasField("refusal"):
-                raise from_refusal(reply.refusal.cause, reply.refusal.message)
+                if started.bundle != self._home.bundle:
+                    started, reply = await self._ask_home(request, deadline, (started, reply))
+                if reply.HasField("refusal"):
+                    raise from_refusal(reply.refusal.cause, reply.refusal.message)
+            self._home = started
             decision = decode_decision(reply.decision, started, self.id, time.monotonic() - began)
             if decision.features is not None:  # a replay then costs no upload, decoding or encoding
                 step = wire.Step(
@@ -115,72 +118,46 @@ class EpisodeBase:
         if stream is not None:
             await stream.finish()
 
-    async def _exchange(self, tag: int, request: bytes, deadline: float) -> tuple[wire.Started, wire.Reply]:
+    async def _ask_home(
+        self, request: bytes, deadline: float, refused: tuple[wire.Started, wire.Reply]
+    ) -> tuple[wire.Started, wire.Reply]:
+        """A bundle that has just taken over refuses a step. It may only be stricter than the one before."""
+        self._drop()
+        self._start.bundle = self._home.bundle
+        try:
+            return await self._exchange(self._tag, request, deadline, patient=False)
+        except VlnseError:
+            return refused
+        finally:
+            self._start.bundle = ""  # it was not pinned, or it could not have changed bundles
+
+    async def _exchange(
+        self, tag: int, request: bytes, deadline: float, patient: bool = True
+    ) -> tuple[wire.Started, wire.Reply]:
         """Get one request answered, moving from stream to stream as they fail."""
-        transport = self._transport
-        untried: list[str] = []
-        errors: list[VlnseError] = []
-        rounds = 0
+        tries: Tries | None = None
         while True:
-            transport.check_open()
+            self._transport.check_open()
             if self._closed:
                 raise UsageError("The episode is closed.")
             stream = self._stream
             if stream is None:
-                if not untried:
-                    await self._between_rounds(rounds, errors, deadline)
-                    untried, rounds = transport.rotation(), rounds + 1
-                # Look for room everywhere before joining one server's line.
-                self._start.wait = self._wait and (rounds > 1 or len(transport.addresses) == 1)
+                tries = tries or Tries(self._transport, self._begun, self._wait, patient)
+                stream = self._stream = await tries.next_stream(deadline)
+                self._start.wait = tries.joins_line
                 if self._begun:
                     self._start.replay.steps = len(self._history)
-                stream = self._stream = EpisodeStream(transport, untried.pop(0))
                 stream.send(START, wire.Request(start=self._start).SerializeToString())
             try:
                 return await self._converse(stream, tag, request, deadline)
             except DeadlineExceeded as error:  # the stream may be sound, and a replay on it goes on meanwhile
-                if errors:
-                    raise DeadlineExceeded(f"{error} Before that: {self._causes(errors)}") from errors[-1]
+                if tries:
+                    tries.explain(error)
                 raise
             except VlnseError as error:
                 self._drop()
-                if not isinstance(error, (Unavailable, ServerFull, BundleMismatch)):
-                    raise
-                if isinstance(error, Unavailable):
-                    transport.shun(stream.address)
-                errors.append(error)
-                if transport.retries is not None and len(errors) > transport.retries * len(
-                    transport.addresses
-                ):
-                    latest = errors[-len(transport.addresses) :]  # a server's own word says the most
-                    raise next(
-                        (each for each in latest if not isinstance(each, Unreachable)), error
-                    ) from None
-
-    async def _between_rounds(self, rounds: int, errors: list[VlnseError], deadline: float) -> None:
-        """Once every address has been tried, give up where trying again is pointless, or else back off."""
-        if not rounds:
-            return
-        latest = errors[-len(self._transport.addresses) :]
-        full = [error for error in latest if isinstance(error, ServerFull)]
-        if full and not (self._begun or self._wait):
-            raise full[0]
-        if not (self._transport.reached or self._wait) and all(isinstance(e, Unreachable) for e in latest):
-            raise latest[0]  # probably a wrong address, which waiting will not mend
-        # One address may be a balancer with other bundles behind it, so a few rounds are worth trying.
-        if rounds >= 4 and all(isinstance(error, BundleMismatch) for error in latest):
-            raise latest[0]
-        pause = min(2.0, 0.025 * 2 ** min(rounds, 10)) * random.uniform(0.5, 1.0)
-        left = deadline - time.monotonic()
-        await self._transport.sleep(max(0.0, min(pause, left)))
-        if pause >= left:
-            raise DeadlineExceeded(
-                f"No server answered within the call's deadline. {self._causes(errors)}"
-            ) from errors[-1]
-
-    def _causes(self, errors: list[VlnseError]) -> str:
-        """What went wrong when each address was last tried."""
-        return " ".join(dict.fromkeys(map(str, errors[-len(self._transport.addresses) :])))
+                tries = tries or Tries(self._transport, self._begun, self._wait, patient)
+                tries.failed(stream, error)
 
     async def _converse(
         self, stream: EpisodeStream, tag: int, request: bytes, deadline: float
@@ -211,14 +188,12 @@ class EpisodeBase:
         self._transport.reached = True
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
         self.unknown_words, self.unfamiliar = started.unknown_words[:], started.unfamiliar or None
-        self._max_message_bytes = started.max_message_bytes
-        self._picture_remedy = NO_ENCODER if started.features_only else SMALLER
         if self._begun:
             self.replays += 1
             for tag, request in self._history:
                 stream.send(tag, request)
         else:
-            self._begun = True
+            self._begun, self._home = True, started
             self._start.max_moves = started.max_moves  # a newer bundle may have another default
             self._start.replay.features_identity = started.features_identity
 
@@ -242,11 +217,11 @@ def encode_start(
     try:
         return wire.Start(
             instruction=instruction,
-            truncate=bool(truncate),
+            truncate=is_on("truncate", truncate),
             max_moves=max_moves or 0,
             bundle=bundle or "",
-            attention=bool(attention),
-            allow_unfamiliar=bool(allow_unfamiliar),
+            attention=is_on("attention", attention),
+            allow_unfamiliar=is_on("allow_unfamiliar", allow_unfamiliar),
             episode_id=episode_id_or_new(episode_id),
         )
     except (TypeError, ValueError) as error:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from google.protobuf.message import DecodeError
+from grpc import StatusCode
 
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.errors import DeadlineExceeded, Unavailable, from_status
@@ -15,6 +16,7 @@ from vlnse_client.transport import Ended, Transport
 START = 0  # the tag of the Start; those of steps count up from 1
 LATE_SECONDS = 0.1  # a wait that overruns by this much shows that the caller's own process was held up
 PIECES = 32  # of a large request. If it can arrive within a usual deadline, one arrives every few seconds
+_CODES = {code.value[0]: code for code in StatusCode}
 
 
 def _pieces(request: bytes, first_bytes: int) -> Iterator[bytes]:
@@ -26,11 +28,14 @@ def _pieces(request: bytes, first_bytes: int) -> Iterator[bytes]:
 
 
 class EpisodeStream:
-    def __init__(self, transport: Transport, address: str) -> None:
+    def __init__(self, transport: Transport, address: str, workers: Collection[int], refused: bool) -> None:
         self.address = address
         self.started: wire.Started | None = None
+        self.ending: wire.Ending | None = None
         self.unanswered: deque[int] = deque()  # tags, rising
-        self._call, self._connections, self._connection = transport.open_stream(address, id(self))
+        self._call, self._connections, self._connection = transport.open_stream(
+            address, id(self), workers, refused
+        )
         self._stall_timeout = transport.stall_timeout
         # It outlives a call, so that a caller with short deadlines still leaves a stalled server.
         self._silent_since = time.monotonic()
@@ -68,14 +73,22 @@ class EpisodeStream:
             kind = reply.WhichOneof("kind")
             if kind == "started":
                 self.started, tag = reply.started, START
-                self._connection.worker, self._connections.workers = self.started.worker, self.started.workers
+                self._note_worker(self.started)
             elif kind in ("decision", "refusal"):
                 tag = getattr(reply, kind).tag
+            elif kind == "ending":
+                ending = self.ending = reply.ending
+                if ending.workers_with_room:
+                    self._note_worker(ending)
+                raise from_status(self.address, _CODES.get(ending.code, StatusCode.UNKNOWN), ending.message)
             else:
                 continue
             while self.unanswered and self.unanswered[0] <= tag:
                 self.unanswered.popleft()
             return tag, reply
+
+    def _note_worker(self, told: wire.Started | wire.Ending) -> None:
+        self._connection.worker, self._connections.workers = told.worker, told.workers
 
     async def finish(self) -> None:
         """End in good order, and wait briefly for that: the episode's place is then free for the next."""

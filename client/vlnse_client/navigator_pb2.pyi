@@ -106,6 +106,7 @@ class Reply(google.protobuf.message.Message):
     DECISION_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     WORKING_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
     @property
     def started(self) -> global___Started: ...
     @property
@@ -114,6 +115,8 @@ class Reply(google.protobuf.message.Message):
     def refusal(self) -> global___Refusal: ...
     @property
     def working(self) -> global___Working: ...
+    @property
+    def ending(self) -> global___Ending: ...
     def __init__(
         self,
         *,
@@ -121,10 +124,11 @@ class Reply(google.protobuf.message.Message):
         decision: global___Decision | None = ...,
         refusal: global___Refusal | None = ...,
         working: global___Working | None = ...,
+        ending: global___Ending | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["decision", b"decision", "kind", b"kind", "refusal", b"refusal", "started", b"started", "working", b"working"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["decision", b"decision", "kind", b"kind", "refusal", b"refusal", "started", b"started", "working", b"working"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["started", "decision", "refusal", "working"] | None: ...
+    def HasField(self, field_name: typing.Literal["decision", b"decision", "ending", b"ending", "kind", b"kind", "refusal", b"refusal", "started", b"started", "working", b"working"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["decision", b"decision", "ending", b"ending", "kind", b"kind", "refusal", b"refusal", "started", b"started", "working", b"working"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["started", "decision", "refusal", "working", "ending"] | None: ...
 
 global___Reply = Reply
 
@@ -573,31 +577,43 @@ class Working(google.protobuf.message.Message):
 global___Working = Working
 
 @typing.final
-class OtherWorkers(google.protobuf.message.Message):
-    """In the trailing metadata "vlnse-other-workers-bin" of a stream that one of a server's workers sends away,
-    while others have room for the episode. A connection stays with one worker, so try again on another.
+class Ending(google.protobuf.message.Message):
+    """The status with which the stream is about to end, sent only if the call has the metadata
+    "vlnse-reads-ending: 1". HAProxy turns the status itself into CANCELLED while the client may still send.
+    Cancel the call on reading this.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    CODE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    WORKERS_WITH_ROOM_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
-    WITH_ROOM_FIELD_NUMBER: builtins.int
+    code: builtins.int
+    """A gRPC status code, and its message."""
+    message: builtins.str
     worker: builtins.int
     """As in Started."""
     workers: builtins.int
     @property
-    def with_room(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def workers_with_room(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The server's other workers that have room for this episode. A connection stays with one worker, so to
+        reach those, try again on a new connection.
+        """
+
     def __init__(
         self,
         *,
+        code: builtins.int = ...,
+        message: builtins.str = ...,
+        workers_with_room: collections.abc.Iterable[builtins.int] | None = ...,
         worker: builtins.int = ...,
         workers: builtins.int = ...,
-        with_room: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["with_room", b"with_room", "worker", b"worker", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "worker", b"worker", "workers", b"workers", "workers_with_room", b"workers_with_room"]) -> None: ...
 
-global___OtherWorkers = OtherWorkers
+global___Ending = Ending
 
 @typing.final
 class DescribeRequest(google.protobuf.message.Message):

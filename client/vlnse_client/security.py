@@ -14,6 +14,9 @@ from vlnse_client.errors import UsageError
 
 File = Union[str, "os.PathLike[str]"]
 
+_ON = ("1", "true", "t", "yes", "y", "on", "enable", "enabled")
+_OFF = ("0", "false", "f", "no", "n", "off", "disable", "disabled", "never", "none", "null", "")
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -60,18 +63,33 @@ def channel_credentials(
     tls: bool | None, ca_file: File | None, cert_file: File | None, key_file: File | None
 ) -> grpc.ChannelCredentials | None:
     """None for plain text. Giving any of the files turns TLS on."""
-    if tls is False:
+    if tls is not None and str(tls) and not is_on("tls", tls):
+        if ca_file or cert_file or key_file:
+            raise UsageError("tls=False asks for plain text, and a certificate file for TLS. Give only one.")
         return None
     ca_file = ca_file or os.environ.get("VLNSE_CA_FILE")
     cert_file = cert_file or os.environ.get("VLNSE_CERT_FILE")
     key_file = key_file or os.environ.get("VLNSE_KEY_FILE")
     if bool(cert_file) != bool(key_file):
         raise UsageError("Mutual TLS needs both a certificate file and a key file.")
-    if not (tls or ca_file or cert_file or switched_on("VLNSE_TLS")):
+    if not (switched_on("VLNSE_TLS") or tls or ca_file or cert_file):
         return None
     roots, key, chain = (read_file(path) if path else None for path in (ca_file, key_file, cert_file))
     return grpc.ssl_channel_credentials(roots, key, chain)
 
 
+def switch_position(value: object) -> bool | None:
+    """None for a value that says neither on nor off. Docker's files of variables keep their quotes."""
+    word = str(value).strip(" \t\r\n\"'").lower()
+    return True if word in _ON else False if word in _OFF else None
+
+
+def is_on(name: str, value: object) -> bool:
+    """A setting may come from a file or a shell as text, and to Python the text "false" is true."""
+    if (position := switch_position(value)) is None:
+        raise UsageError(f"{name} is {value!r}, which is neither on nor off. Give 1 or 0.")
+    return position
+
+
 def switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+    return is_on(variable, os.environ.get(variable))

@@ -12,7 +12,7 @@ import random
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,10 +22,12 @@ from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Description, decode_description
 from vlnse_client.connections import Connection, Connections
 from vlnse_client.errors import Unavailable, UsageError, from_status
-from vlnse_client.security import File, channel_credentials, find_tokens, is_local, switched_on
+from vlnse_client.security import File, channel_credentials, find_tokens, is_local, is_on, switched_on
 
 DESCRIBE = "/vlnse.v1.Navigator/Describe"
 NAVIGATE = "/vlnse.v1.Navigator/Navigate"
+READS_ENDING, REFUSED = "vlnse-reads-ending", "vlnse-refused"  # metadata: see navigator.proto
+Metadata = tuple[tuple[str, str], ...]
 
 CHANNEL_OPTIONS = (
     ("grpc.keepalive_time_ms", 10_000),
@@ -101,7 +103,8 @@ class Transport(ABC):
         self._metadata = tuple(
             ("authorization", f"Bearer {each}") for each in find_tokens(token, token_file)[:1]
         )
-        if self._metadata and self._credentials is None and not (insecure or switched_on("VLNSE_INSECURE")):
+        insecure = is_on("insecure", insecure) or switched_on("VLNSE_INSECURE")
+        if self._metadata and self._credentials is None and not insecure:
             for each in self.addresses:
                 if not is_local(each):
                     raise UsageError(
@@ -131,12 +134,18 @@ class Transport(ABC):
     def deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self.timeout if timeout is None else checked_seconds("timeout", timeout))
 
-    def open_stream(self, address: str, owner: int) -> tuple[Stream, Connections, Connection]:
-        """`owner` counts among the connection's streams until the caller takes it out."""
+    def open_stream(
+        self, address: str, owner: int, workers: Collection[int], refused: bool
+    ) -> tuple[Stream, Connections, Connection]:
+        """`owner` counts among the connection's streams until the caller takes it out.
+
+        `workers` are those to aim for, if any. `refused` says that some replica would not take the episode.
+        """
+        metadata = (*self._metadata, (READS_ENDING, "1"), *[(REFUSED, "1")] * refused)
         with self._lock:  # so that close() cannot come between the check and the call
             connections = self._connections_to(address)
-            connection = connections.least_busy()
-            stream = self._navigate(connection.channel, address)
+            connection = connections.least_busy(workers)
+            stream = self._navigate(connection.channel, address, metadata)
             connection.streams.add(owner)
         return stream, connections, connection
 
@@ -178,7 +187,7 @@ class Transport(ABC):
             await self.sleep(DESCRIBE_PAUSE)
 
     @abstractmethod
-    def _navigate(self, channel: Any, address: str) -> Stream: ...
+    def _navigate(self, channel: Any, address: str, metadata: Metadata) -> Stream: ...
 
     @staticmethod
     @abstractmethod

@@ -64,6 +64,17 @@ tests:
             exp_annotations: { summary: "A batch hung on a. Restart it if it is still not ready." }
       - { alertname: VlnseRuntimeHung, eval_time: 12m }
 
+  - interval: 1m
+    input_series:
+      - { series: 'vlnse_sick{job="vlnse", instance="a"}', values: 0x4 1x10 }
+    alert_rule_test:
+      - { alertname: VlnseRuntimeSick, eval_time: 4m }
+      - alertname: VlnseRuntimeSick
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: vlnse, instance: a }
+            exp_annotations: { summary: "a failed its self-check. Restart it, and check its GPU." }
+
   # One error fires; old ones, and a restart that resets their count, do not.
   - interval: 1m
     input_series:

@@ -30,6 +30,12 @@ groups:
         annotations:
           summary: "A batch hung on {{ $labels.instance }}. Restart it if it is still not ready."
 
+      - alert: VlnseRuntimeSick
+        expr: max_over_time(vlnse_sick{job="vlnse"}[5m]) == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} failed its self-check. Restart it, and check its GPU."
+
       - alert: VlnseServerErrors
         expr: sum by (cause) (increase(vlnse_errors_total{job="vlnse"}[5m])) > 0
         labels: { severity: critical }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-from vlnse.protocol.refusals import Refused
+from vlnse.protocol.refusals import Refused, invalid
 from vlnse_server.limits import Limits
 
 # Replays are robots in mid-journey, so they get what new episodes must leave free.
@@ -37,10 +37,21 @@ class Reservation:
     held: bool = False
     starting: bool = False
 
+    @property
+    def headroom(self) -> float:
+        return REPLAY_HEADROOM if self.replay else 1.0
+
 
 class Admission:
-    def __init__(self, limits: Limits, budget: Callable[[], int]) -> None:
-        self._limits, self._budget = limits, budget
+    def __init__(
+        self,
+        limits: Limits,
+        budget: Callable[[], int],
+        lent: Callable[[], int] = int,
+        on_change: Callable[[], object] = object,
+    ) -> None:
+        """`lent` is what the budget lacks while a reload holds two bundles."""
+        self._limits, self._budget, self._lent, self._on_change = limits, budget, lent, on_change
         self.episodes = 0
         self.nbytes = 0  # that open episodes take, in main memory and on the GPU
         self.line: deque[tuple[Reservation, asyncio.Future[None]]] = deque()
@@ -55,17 +66,28 @@ class Admission:
 
     def admit(self, wanted: Reservation, wait: bool) -> asyncio.Future[None] | None:
         """Take the reservation now, or give a future that ends when its turn comes. Always `release` it."""
+        turn = None
+        if (refusal := self.refusal(wanted)) is None:
+            self._take(wanted)
+        elif not self._fits_alone(wanted, self._budget() + self._lent()):
+            raise invalid(
+                "This instruction needs more memory than the server has for new episodes, even when it is "
+                "empty. Shorten it, or raise the server's --memory-mb."
+            )
+        elif not wait or len(self.line) >= self._limits.max_episodes or not self._may_wait(wanted):
+            raise refusal
+        else:
+            turn = asyncio.get_running_loop().create_future()
+            self.line.insert(0 if wanted.replay else len(self.line), (wanted, turn))
+        self._on_change()
+        return turn
+
+    def refusal(self, wanted: Reservation) -> Refused | None:
+        """Why it would not get in now."""
         refusal = self._obstacle(wanted)
         if refusal is None and self.line and not wanted.replay:
-            refusal = Refused("queue", "The server is full: others are waiting their turn.")
-        if refusal is None:
-            self._take(wanted)
-            return None
-        if not wait or len(self.line) >= self._limits.max_episodes:
-            raise refusal
-        turn = asyncio.get_running_loop().create_future()
-        self.line.insert(0 if wanted.replay else len(self.line), (wanted, turn))
-        return turn
+            return Refused("queue", "The server is full: others are waiting their turn.")
+        return refusal
 
     def started(self, reservation: Reservation) -> None:
         if reservation.starting:
@@ -93,17 +115,31 @@ class Admission:
         self.started(reservation)
 
     def call_next(self) -> None:
-        while self.line and self._obstacle(self.line[0][0]) is None:
-            wanted, turn = self.line.popleft()
-            if not turn.done():
-                self._take(wanted)
-                turn.set_result(None)
-
-    def dismiss_line(self, cause: str, message: str) -> None:
         while self.line:
-            _, turn = self.line.popleft()
-            if not turn.done():
-                turn.set_exception(Refused(cause, message))
+            wanted, turn = self.line[0]
+            if (obstacle := self._obstacle(wanted)) is None:
+                self.line.popleft()
+                if not turn.done():
+                    self._take(wanted)
+                    turn.set_result(None)
+            elif self._may_wait(wanted):
+                break
+            else:  # the budget has shrunk since it came
+                self.dismiss_first(obstacle)
+        self._on_change()
+
+    def dismiss_first(self, refusal: Refused) -> None:
+        _, turn = self.line.popleft()
+        if not turn.done():
+            turn.set_exception(refusal)
+
+    def _may_wait(self, wanted: Reservation) -> bool:
+        """Only for what open episodes will give back, or it would hold up all who come after it."""
+        return self.episodes > 0 and self._fits_alone(wanted, self._budget())
+
+    def _fits_alone(self, wanted: Reservation, budget: int) -> bool:
+        share, on_gpu = wanted.headroom * NEW_MEMORY_SHARE, TABLE_GROWTH * wanted.gpu_bytes
+        return wanted.host_bytes + on_gpu <= share * budget and on_gpu <= share * wanted.tables.limit
 
     def _take(self, wanted: Reservation) -> None:
         wanted.held = wanted.starting = True
@@ -129,7 +165,7 @@ class Admission:
         )
 
     def _obstacle(self, wanted: Reservation) -> Refused | None:
-        limits, room = self._limits, REPLAY_HEADROOM if wanted.replay else 1.0
+        limits, room = self._limits, wanted.headroom
         if self.episodes >= math.ceil(room * limits.max_episodes):
             cause, reason = "episodes", f"it has {self.episodes} open episodes"
         elif not self._fits(wanted.tables, wanted.host_bytes, wanted.gpu_bytes, room * NEW_MEMORY_SHARE):

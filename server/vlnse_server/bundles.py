@@ -1,109 +1,28 @@
-"""The bundle that new episodes get, the old ones that open episodes still use, and what they cost."""
+"""The bundle that new episodes get, the old ones that open episodes still use, and the memory left over."""
 
 import asyncio
 import gc
 import logging
-import time
 import weakref
-from dataclasses import replace
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from vlnse.base.device_names import gpu_number
 from vlnse.base.errors import InputError
-from vlnse.base.machine import return_freed_memory, usable_cores
-from vlnse.ensemble.action_space import ActionSpace
-from vlnse.ensemble.engine import EpisodeState, Outcome, Work
-from vlnse.protocol.sources import Contents, LoadedEnsemble, Source
-from vlnse.world.observation import VIEWS
-from vlnse_server.admission import GpuTables
+from vlnse.base.machine import return_freed_memory
+from vlnse.protocol.sources import Contents, Source
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
-from vlnse_server.memory import MB, free_gpu_bytes, memory_limit, resident_bytes
+from vlnse_server.memory import MB, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics
-from vlnse_server.policy import Workload
+from vlnse_server.served import ServedBundle
 from vlnse_server.workers.shares import SUPERVISOR_MB
 
-STEP_BATCH, START_BATCH, ENCODE_BATCH = 32, 320, 4  # the most steps, tokens and views, however quick they are
-WAITING_VIEWS = 96  # between decoding and encoding
-
 LOADING = 1.1  # a bundle's memory while it loads, as a multiple of its files
-WORKING_BYTES = 32 * MB  # for threads, buffers and a batch's activations
-VIEW_BYTES = 16 * MB  # the encoder's activations
-PIXEL_BYTES = 10  # while a picture is decoded, converted and cut
-CUTTING_PIXELS = 1_000_000  # cutting views takes as much memory as decoding this many more
-USUAL_CANDIDATES = 8
+WORKING_BYTES = 32 * MB  # for threads, buffers and a usual batch's activations
 REQUEST_SHARE = 0.2  # of the memory that bundles leave. Episodes get the rest
-GPU_SHARE = 0.8  # of what is free on the GPU, for episodes' tables
 
-
-class ServedBundle:
-    """A loaded bundle, with what admission and the scheduler must know of its costs."""
-
-    def __init__(self, loaded: LoadedEnsemble, limits: Limits, gpu: int = 0) -> None:
-        self.loaded, self.id, self.ensemble, spec = loaded, loaded.id, loaded.ensemble, loaded.spec
-        self.episodes = 0
-        picture_limits = replace(limits, max_message_bytes=limits.max_picture_message_bytes)
-        self.limits = picture_limits if loaded.encoder else limits
-
-        cores, parts = usable_cores(), len(self.ensemble.runtimes)
-        side_by_side = min(cores, parts)
-        self.steps = Workload("step", parts, cores / side_by_side, STEP_BATCH)
-        self.starts = Workload("start", parts, cores / side_by_side, START_BATCH)
-        self.decodes = Workload("decode", 1, 1, limits.max_picture_pixels + CUTTING_PIXELS)
-        self.encodes = Workload("encode", 1, cores, ENCODE_BATCH)
-
-        probe = self.ensemble.tokenize("go on . " * 10, truncate=True)
-        began = time.monotonic()
-        [state] = self.ensemble.start([probe])
-        self._started_at = time.monotonic()
-        self._start_seconds, self._start_tokens = self._started_at - began, float(probe.length)
-        self.starts.measure(probe.length, self._start_seconds * side_by_side / parts)
-        footprint = self.ensemble.footprint(state)
-        self.bytes_per_token, self.state_bytes = footprint.memory // probe.length, footprint.state
-        # An episode's two states hold three observations between them.
-        self.observation_bytes = (
-            3 * 4 * spec.features.width * (USUAL_CANDIDATES + VIEWS * spec.needs_panorama)
-        )
-
-        # A batch pads and copies its episodes' memory of the text.
-        batch_bytes = STEP_BATCH * self.bytes_per_token * max(member.max_tokens for member in spec.members)
-        self.nbytes = loaded.weight_bytes + batch_bytes + self.unused_bytes(0, 0)
-        if loaded.encoder:
-            width, height = loaded.encoder.spec.preprocessing.crop
-            self.nbytes += WAITING_VIEWS * 3 * width * height
-        self.tables = GpuTables()
-        if self.ensemble.on_device and (free := free_gpu_bytes(gpu)) is not None:
-            self.tables.limit = GPU_SHARE * free / limits.gpu_sharers - batch_bytes
-
-    @property
-    def described(self) -> dict[str, Any]:
-        """For the log."""
-        return {
-            "bundle": self.id,
-            "members": len(self.loaded.spec.members),
-            "provider": self.ensemble.provider,
-            "calibrated": self.loaded.spec.calibration is not None,
-        }
-
-    @property
-    def seconds_per_token(self) -> float:
-        """The pace at which the queue of starts has lately moved, with the steps that ran in between."""
-        return self._start_seconds / self._start_tokens
-
-    def note_start(self, tokens: int, queued_at: float) -> None:
-        since, self._started_at = max(queued_at, self._started_at), time.monotonic()
-        seconds = min(self._started_at - since, 3 * self._start_seconds)  # one pause must not shut the door
-        self._start_seconds = 0.97 * self._start_seconds + seconds
-        self._start_tokens = 0.97 * self._start_tokens + tokens
-
-    def step_work(self, steps: list[tuple[EpisodeState, ActionSpace]]) -> Work[Outcome]:
-        return self.ensemble.step_work(*zip(*steps, strict=True))
-
-    def unused_bytes(self, pixels: int, views: int) -> int:
-        """What is kept for pictures beyond those being decoded and encoded now."""
-        if self.loaded.encoder is None:
-            return 0
-        return PIXEL_BYTES * (self.decodes.max_size - pixels) + VIEW_BYTES * (ENCODE_BATCH - views)
+# Hears which bundle this worker found, and whether it could serve it. Says whether all workers can.
+Agree = Callable[[str | None, bool], Awaitable[bool]]
 
 
 class Bundles:
@@ -147,39 +66,52 @@ class Bundles:
         return max(self.current.limits.max_message_bytes, int(REQUEST_SHARE * self._free))
 
     @property
-    def _free(self) -> int:
-        bundles = self.current.nbytes + self._loading_bytes + sum(entry[2] for entry in self._retired)
-        return self.limit - self._base - WORKING_BYTES - self.slack - bundles
+    def passing_bytes(self) -> int:
+        """Of the bundles that are loading or retired."""
+        return self._loading_bytes + sum(entry[2] for entry in self._retired)
 
-    async def reload(self, episode_bytes: int) -> None:
-        """Whatever goes wrong, the present bundle goes on serving."""
-        new: ServedBundle | None
+    @property
+    def _free(self) -> int:
+        return self.limit - self._base - WORKING_BYTES - self.slack - self.current.nbytes - self.passing_bytes
+
+    async def reload(self, episode_bytes: int, agree: Agree | None = None) -> None:
+        """Whatever goes wrong, here or in another worker, the present bundle goes on serving."""
+        found = new = reason = None
         try:
             contents = await asyncio.to_thread(self._source.contents)
-            if contents.id == self.current.id:
+            found = contents.id
+            if found == self.current.id:
                 await asyncio.to_thread(self._source.verify)
-                result = "unchanged"
             else:
                 self._weight_bytes += contents.nbytes
-                free, old = self.episode_budget - episode_bytes, self.current
-                needed = int(LOADING * contents.nbytes) + old.nbytes - old.loaded.weight_bytes
-                self._require(contents, needed, free)
-                self._loading_bytes = needed
-                new = await asyncio.to_thread(self._load)
-                self._require(contents, new.nbytes, free)  # only now is it known whether it takes pictures
-                self.current = new
-                self._retired.append((weakref.ref(old), old.id, old.nbytes, old.loaded.weight_bytes))
-                self._publish()
-                result = "loaded"
-            log("reload", result=result, **self.current.described)
+                new = await self._load_beside(contents, self.episode_budget - episode_bytes)
+                found = new.id
         except Exception as error:
-            result = "failed"
-            log("reload", logging.ERROR, result=result, bundle=self.current.id, reason=str(error))
-        self._loading_bytes, new = 0, None
+            reason = str(error)
+        if agree and not await agree(found, reason is None) and reason is None:
+            new, reason = None, "Another worker could not load it, and all must serve the same bundle."
+        result = "failed" if reason is not None else "loaded" if new else "unchanged"
+        if new:
+            old, self.current = self.current, new
+            self._retired.append((weakref.ref(old), old.id, old.nbytes, old.loaded.weight_bytes))
+            self._publish()
+        self._loading_bytes = 0
         self._weight_bytes = self.current.loaded.weight_bytes + sum(entry[3] for entry in self._retired)
         self._metrics.reloads[result].inc()
-        if result == "failed":
+        if reason is None:
+            log("reload", result=result, **self.current.described)
+        else:
+            log("reload", logging.ERROR, result=result, bundle=self.current.id, reason=reason)
             await asyncio.to_thread(_collect)
+
+    async def _load_beside(self, contents: Contents, free: int) -> ServedBundle:
+        needed = int(LOADING * contents.nbytes) + self.current.nbytes - self.current.loaded.weight_bytes
+        self._require(contents, needed, free)
+        self._loading_bytes = needed
+        new = await asyncio.to_thread(self._load)
+        self._require(contents, new.nbytes, free)  # only now is it known whether it takes pictures
+        self._loading_bytes = new.nbytes
+        return new
 
     async def sweep(self) -> None:
         """Give back old bundles' memory. It counts as free only once the bundle is really gone."""

@@ -52,7 +52,7 @@ def serve(
         bool, Option(help="Workers on a CPU map one copy of the weights, from TMPDIR.")
     ] = True,
     record: Annotated[
-        Path | None, Option(help="Keep every episode in this folder, for vlnse replay.")
+        str | None, Option(metavar="PATH", help="Keep every episode in this folder, for vlnse replay.")
     ] = None,
     record_mb: Annotated[int, Option(min=1, help="That folder's limit. The oldest go first.")] = 1024,
     record_pictures: Annotated[
@@ -106,8 +106,6 @@ def serve(
 
     Each option can come from the environment instead: VLNSE_MEMORY_MB for --memory-mb, and so on.
     """
-    if record_pictures and not record:
-        raise InputError("--record-pictures needs --record, which names the folder.")
     # A worker runs this same command line, with its share of the machine in a variable.
     share = Share(**json.loads(os.environ.pop(VARIABLE))) if VARIABLE in os.environ else None
     if share:
@@ -121,9 +119,10 @@ def serve(
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
+    from vlnse.runtimes.shared_weights import remove_abandoned
     from vlnse_server.launch import launch
     from vlnse_server.logs import configure_logs
-    from vlnse_server.recording import Recording
+    from vlnse_server.recording import recording_into
     from vlnse_server.security import configure_security
     from vlnse_server.workers.supervisor import supervise
 
@@ -147,7 +146,9 @@ def serve(
         drain_seconds=drain_seconds,
     )
     ports = Ports(host=host, port=port, metrics_host=metrics_host.strip("[]"), metrics_port=metrics_port)
-    recording = Recording(record, record_mb, record_pictures) if record else None
+    recording = recording_into(record, record_mb, record_pictures)
+    if not share:
+        remove_abandoned()
     if workers > 1 and not share:
         gpus = gpus_for(device)
         on_cpu = not (gpus or demands_gpu(device))

@@ -1,27 +1,28 @@
 """One stream's episode: its state, and the rule that a step is applied once or not at all."""
 
 import time
-from typing import NamedTuple, NoReturn
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, NoReturn, TypeVar, TypeVarTuple
 
-from vlnse.ensemble.engine import EpisodeState, Footprint
+from vlnse.ensemble.engine import USUAL_LENGTH, EpisodeState, Footprint
 from vlnse.protocol.pictures import Pictures, has_pictures
 from vlnse.protocol.refusals import OversizedStep, Refused, invalid
 from vlnse.protocol.replies import fill_decision, started
 from vlnse.protocol.requests import advance, read_observation, read_start
 from vlnse.world.observation import Observation
 from vlnse_client import navigator_pb2 as wire
-from vlnse_server.admission import Reservation
 from vlnse_server.inbox import Inbox
 from vlnse_server.journal import Journal
-from vlnse_server.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES
+from vlnse_server.limits import SMALL_REQUEST_BYTES
 from vlnse_server.policy import Job
 from vlnse_server.replica import Replica
 from vlnse_server.stream import ClientStream
 
-STREAM_BYTES = WINDOW_BYTES + SMALL_REQUEST_BYTES + 48 * 1024  # with gRPC's and Python's own objects
 PROMPT_SECONDS = 0.05  # a client that steps this soon after an answer is a simulator, not a driving robot
-NODES_PER_STEP = 64  # a map this large about doubles the cost of a step
 STEP_REFUSALS = ("invalid_input", "model_failure")  # any other ends the stream
+
+T = TypeVar("T")
+Given = TypeVarTuple("Given")
 
 
 class _Step(NamedTuple):
@@ -45,11 +46,7 @@ class Episode:
         self._started.worker, self._started.workers = replica.worker, limits.workers
         journal.asked_to_start(start)
         self._inbox = Inbox(stream, replica.guard, limits, start.sends_pieces)
-        tokens = self._instruction.length
-        host, gpu = self._charge(tokens * bundle.bytes_per_token + 2 * bundle.state_bytes, 0)
-        self._reservation = Reservation(
-            host, tokens * bundle.seconds_per_token, start.HasField("replay"), gpu, bundle.tables
-        )
+        self._reservation = bundle.reservation(self._instruction.length, start.HasField("replay"))
         self._is_expected = False  # whether a batch may be waiting for its next step
         # After the last step, and before it, since it may be taken back.
         self._states: list[tuple[EpisodeState, Footprint]] = []
@@ -71,12 +68,14 @@ class Episode:
 
     async def _begin(self) -> wire.Reply:
         replica, bundle, reservation = self._replica, self._bundle, self._reservation
-        if turn := replica.admission.admit(reservation, self._waits):
+        if turn := replica.admit(reservation, self._waits):
             await turn
         began, kind = time.monotonic(), "replay" if reservation.replay else "new"
         # Replays take turns with new episodes, so a long queue of those does not hold them up.
         job = Job(bundle.starts, kind, self._instruction.length, returns=True)
-        state, _ = await replica.scheduler.run(job, bundle.ensemble.start_work, self._instruction)
+        state, _ = await self._unless_sick(
+            replica.scheduler.run, job, bundle.ensemble.start_work, self._instruction
+        )
         bundle.note_start(self._instruction.length, began)
         self._keep(None, state)
         replica.admission.started(reservation)
@@ -96,7 +95,7 @@ class Episode:
             self._journal.asked(request, data)
             step = self._read(request.step)
             del request, data
-            return await self._step(step, began, began - answered_at < PROMPT_SECONDS)
+            return await self._unless_sick(self._step, step, began, began - answered_at < PROMPT_SECONDS)
         except Refused as refusal:
             tag = refusal.tag if isinstance(refusal, OversizedStep) else tag
             if tag is None or refusal.cause not in STEP_REFUSALS:
@@ -105,6 +104,16 @@ class Episode:
             return wire.Reply(refusal=wire.Refusal(tag=tag, cause=refusal.cause, message=str(refusal)))
         finally:
             self._inbox.release()
+
+    async def _unless_sick(self, attempt: Callable[[*Given], Awaitable[T]], *given: *Given) -> T:
+        """The episode is blamed only if it fails both before and after the bundle passes its self-check."""
+        try:
+            return await attempt(*given)
+        except Refused as refusal:
+            if refusal.cause != "model_failure":
+                raise
+        await self._replica.check(self._bundle)
+        return await attempt(*given)
 
     def _read(self, step: wire.Step) -> _Step:
         seen, loaded = step.observation, self._bundle.loaded
@@ -119,10 +128,14 @@ class Episode:
         decision = reply.decision
         if isinstance(seen, Pictures):
             decision.encoded.CopyFrom(seen.encoded(await replica.pictures.features(bundle, self, seen.sent)))
-            seen = read_observation(decision.encoded, bundle.loaded, self._limits)
+            try:
+                seen = read_observation(decision.encoded, bundle.loaded, self._limits)
+            except Refused:  # of the features that our own encoder gave
+                await replica.check(bundle)
+                raise
             seconds, prompt = replica.metrics.picture_step_seconds, False
         space = advance(before.space, seen)
-        job = Job(bundle.steps, self, 1 + space.nodes // NODES_PER_STEP, returns=prompt)
+        job = Job(bundle.steps[bundle.ensemble.size_class(space)], self, 1, returns=prompt)
         outcome, timing = await replica.scheduler.run(job, bundle.step_work, (before, space))
         self._is_expected = prompt
 
@@ -139,14 +152,11 @@ class Episode:
         new = self._bundle.ensemble.footprint(after)
         states = [(after, new), *(kept for kept in self._states if kept[0] is before)]
         old = states[-1][1]  # the two share their memory of the text
-        charge = self._charge(new.memory + new.state + old.state, new.shared + old.shared)
+        # A step that waits for its batch holds a third map, which only matters where maps are large.
+        maps = new.shared + old.shared + (new.shared if after.space.nodes > USUAL_LENGTH else 0)
+        charge = self._bundle.charge(new.memory + new.state + old.state, maps)
         self._replica.admission.resize(self._reservation, *charge)
         self._states = states
-
-    def _charge(self, tensors: int, observations: int) -> tuple[int, int]:
-        """Bytes in main memory and on the GPU. Room for usual observations is kept from the start."""
-        host = STREAM_BYTES + max(observations, self._bundle.observation_bytes)
-        return (host, tensors) if self._bundle.ensemble.on_device else (host + tensors, 0)
 
     def _state_before(self, number: int) -> EpisodeState:
         following = self._states[0][0].steps + 1

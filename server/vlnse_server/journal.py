@@ -31,6 +31,10 @@ class Journal:
         self._start_seconds = self._step_seconds = self._slowest_seconds = 0.0
         self._stop_reason = wire.STOP_REASON_UNSPECIFIED
 
+    @property
+    def is_replay(self) -> bool:
+        return self._resent is not None
+
     def asked_to_start(self, start: wire.Start) -> None:
         """After its checks. It may wait in line, so nothing is kept whose size they do not bound."""
         if start.HasField("replay"):

@@ -1,7 +1,9 @@
 """Every limit of the server. Describe reports them, and docs/serving.md explains them."""
 
+import math
 from dataclasses import dataclass
 
+from vlnse.base.errors import InputError
 from vlnse.protocol.limits import RequestLimits
 
 SMALL_REQUEST_BYTES = 64 * 1024  # every episode has room of its own for one of these
@@ -25,3 +27,10 @@ class Limits(RequestLimits):
     workers: int = 1
     gpu_sharers: int = 1  # the workers on this one's GPU
     shares_weights: bool = False  # whether the workers hold one copy of them
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, float) and math.isnan(
+                value
+            ):  # nothing is past it, and older typers let it by
+                raise InputError(f"--{name.replace('_', '-')} must be a number, not nan.")

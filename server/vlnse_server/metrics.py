@@ -43,6 +43,7 @@ class Metrics:
         self.workers = gauge("workers", "Serving processes that are ready.")
         worker_restarts(registry)  # only a supervisor counts any
         self.hung = gauge("hung", "1 while work is running and none ends.")
+        self.sick = gauge("sick", "1 while the bundle fails its self-check.")
         self.bundle = gauge(
             "bundle_info", "The bundle that new episodes get.", "bundle", "provider", "precision"
         )
@@ -70,7 +71,7 @@ class Metrics:
 
 
 def worker_restarts(registry: CollectorRegistry) -> Counter:
-    return Counter("vlnse_worker_restarts", "Workers that died or hung.", registry=registry)
+    return Counter("vlnse_worker_restarts", "Workers that were replaced.", registry=registry)
 
 
 def serve_http(host: str, port: int, registry: CollectorRegistry, is_ready: Callable[[], bool]) -> WSGIServer:

@@ -15,9 +15,9 @@ from vlnse.pictures.spec import Pixels
 from vlnse.protocol.pictures import SentPicture
 from vlnse.protocol.refusals import invalid
 from vlnse_server.allowance import Allowance
-from vlnse_server.bundles import CUTTING_PIXELS, WAITING_VIEWS, ServedBundle
 from vlnse_server.policy import Job
 from vlnse_server.scheduler import Scheduler
+from vlnse_server.served import CUTTING_PIXELS, WAITING_VIEWS, ServedBundle
 
 
 class PicturePipeline:

@@ -29,12 +29,13 @@ QUICK_GATHER_SHARE = 2  # for a small model, whose time goes on the batch's own 
 QUICK_GATHER, LONGEST_GATHER = 0.004, 0.015  # seconds: the most for a small model, and for any
 REST_FACTOR, LONGEST_REST = 4, 0.3  # for rule 2: times the part's own time, and seconds
 HARMLESS_SECONDS = 0.01  # a part this short holds no step up, so its batch's next follows without a rest
+MOST_PADDED = 4  # times a batch's `max_size`, once each of its jobs is padded to the largest
 STUCK_PATIENCE = 4  # one part may take this many times as long as a standstill, if others go on ending
 
 
 @dataclass(eq=False)
 class Workload:
-    """One kind of work on one bundle. Only jobs of the same workload share a batch."""
+    """One kind and size of work on one bundle. Only jobs of the same workload share a batch."""
 
     kind: Kind
     parts: int  # of a batch
@@ -116,16 +117,22 @@ class Queue:
         """The first job, and as many more of its workload as fit."""
         first, passed = self.first, list[Hashable]()
         batch, limit = Batch(first.workload, [], 0, now), first.workload.batch_size
+        most, largest = first.workload.max_size, 0
         while len(self.turns) > len(passed) and batch.size < limit:
             job = self.first
             if job.workload is not first.workload:
                 passed.append(job.owner)
-            elif batch.jobs and (first.alone or job.alone or batch.size + job.size > first.workload.max_size):
+            elif batch.jobs and (
+                first.alone
+                or job.alone
+                or batch.size + job.size > most
+                or (len(batch.jobs) + 1) * max(largest, job.size) > MOST_PADDED * most
+            ):
                 break
             else:
                 self.remove(job)
                 batch.jobs.append(job)
-                batch.size += job.size
+                batch.size, largest = batch.size + job.size, max(largest, job.size)
             if job.owner in self.turns:
                 self.turns.move_to_end(job.owner)
         for owner in reversed(passed):  # they keep their turns

@@ -9,6 +9,7 @@ from pathlib import Path
 from vlnse.base.errors import InputError
 from vlnse.recordings.folder import Folder
 from vlnse.recordings.writer import Recorder
+from vlnse_client.security import switch_position
 from vlnse_server.logs import log
 from vlnse_server.memory import MB
 from vlnse_server.metrics import Metrics
@@ -39,3 +40,18 @@ class Recording:
                 f"Cannot record into {self.folder}: {error.strerror}. Give --record a folder that this user "
                 "may write to."
             ) from None
+
+
+def recording_into(folder: str | None, max_mb: int, pictures: bool) -> Recording | None:
+    """People take `--record` for a switch, and a folder called "off" must not fill with what robots saw."""
+    position = switch_position(folder)
+    if position:
+        raise InputError(
+            f"--record and VLNSE_RECORD name the folder to record into, and {folder!r} is not taken for one. "
+            "Give a path, such as ./recordings."
+        )
+    if folder and position is None:
+        return Recording(Path(folder), max_mb, pictures)
+    if pictures:
+        raise InputError("--record-pictures needs --record, which names the folder.")
+    return None

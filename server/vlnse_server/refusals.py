@@ -9,12 +9,15 @@ STATUS = {
     "episodes": StatusCode.RESOURCE_EXHAUSTED,
     "memory": StatusCode.RESOURCE_EXHAUSTED,
     "queue": StatusCode.RESOURCE_EXHAUSTED,
+    "other_worker": StatusCode.RESOURCE_EXHAUSTED,
     "message_size": StatusCode.RESOURCE_EXHAUSTED,
     "moved": StatusCode.UNAVAILABLE,
     "draining": StatusCode.UNAVAILABLE,
     "idle": StatusCode.UNAVAILABLE,
     "hung": StatusCode.UNAVAILABLE,
+    "sick": StatusCode.UNAVAILABLE,
     "model_failure": StatusCode.DATA_LOSS,
     "internal": StatusCode.INTERNAL,
 }
-FAULTS = ("hung", "model_failure", "internal")  # the server's own; metrics count them as errors
+FAULTS = ("hung", "sick", "model_failure", "internal")  # the server's own; metrics count them as errors
+FULL = ("episodes", "memory", "queue")

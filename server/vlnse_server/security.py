@@ -1,6 +1,7 @@
 """Who may connect: TLS, mutual TLS and bearer tokens."""
 
 import hmac
+import os
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -12,7 +13,9 @@ import grpc
 from vlnse.base.errors import InputError
 from vlnse.protocol.refusals import Refused
 from vlnse_client import UsageError
-from vlnse_client.security import find_tokens, is_loopback
+from vlnse_client import navigator_pb2 as wire
+from vlnse_client.security import find_tokens, is_loopback, switch_position, switched_on
+from vlnse_server.stream import ClientStream
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,30 @@ def configure_security(
     insecure: bool,
 ) -> Security:
     try:
-        tokens = find_tokens(None, token_file)
+        tokens, wants_tls = find_tokens(None, token_file), switched_on("VLNSE_TLS")
     except UsageError as error:
         raise InputError(str(error)) from None
+    if tokens and not token_file and switch_position(tokens[0]) is not None:
+        raise InputError(
+            "VLNSE_TOKEN is the secret itself, not a switch. Give a long random one, or unset it."
+        )
+    for name, given in {
+        "TOKEN": tokens,
+        "TOKEN_FILE": tokens,
+        "CLIENT_CA": client_ca,
+        "TLS_CERT": cert,
+    }.items():
+        if os.environ.get(f"VLNSE_{name}") == "" and not given:  # as when a secret could not be read
+            raise InputError(f"VLNSE_{name} is empty. Give it a value, or unset it to serve without it.")
     credentials = None
     if cert and key:
         credentials = _credentials(cert, key, client_ca)
     elif cert or key or client_ca:
         raise InputError("TLS needs both --tls-cert and --tls-key.")
+    elif wants_tls:
+        raise InputError(
+            "VLNSE_TLS asks for TLS, which needs --tls-cert and --tls-key. Give them, or unset it."
+        )
     if not (insecure or is_loopback(host)):
         if not (tokens or client_ca):
             raise InputError(
@@ -89,5 +108,5 @@ class TokenGate(grpc.aio.ServerInterceptor):
 
 
 async def _refuse(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-    context.set_code(grpc.StatusCode.UNAUTHENTICATED)
-    context.set_details("The bearer token is missing or wrong. Set VLNSE_TOKEN, or pass token=.")
+    message = "The bearer token is missing or wrong. Set VLNSE_TOKEN, or pass token=."
+    await ClientStream(context).end(Refused("unauthenticated", message), wire.Ending())

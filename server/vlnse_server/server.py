@@ -16,7 +16,7 @@ from vlnse.base.machine import usable_cores
 from vlnse_server.limits import WINDOW_BYTES
 from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http
-from vlnse_server.ports import Ports, address_of, port_taken
+from vlnse_server.ports import Ports, address_of, check_free, port_taken
 from vlnse_server.replica import Replica
 from vlnse_server.security import Security, TokenGate
 from vlnse_server.service import SERVICE, navigator
@@ -53,14 +53,17 @@ class Server:
 
     async def run(self, reload_at_once: bool) -> None:
         replica, loop = self._replica, asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
+        # Workers reload together, when their supervisor says so.
+        loop.add_signal_handler(signal.SIGHUP, int if self._link else self._reload_wanted.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._drain_once if self._link else self._drain)
-        if reload_at_once:
+        if reload_at_once and not self._link:
             self._reload_wanted.set()
         if link := self._link:
             link.status, link.registry = self._status, replica.metrics.registry
             self._ports = replace(self._ports, port=await asyncio.wrap_future(link.port), metrics_port=None)
+        elif self._ports.port:
+            check_free(self._ports)
 
         server, address = self._listen()
         metrics_address = self._serve_metrics()
@@ -68,10 +71,15 @@ class Server:
         await server.start()
         self._listening, self._ticked_at = True, time.monotonic()
         if link:
+            replica.rooms = link.rooms
+            replica.publish_room()
             log("worker_ready", pid=os.getpid(), threads=usable_cores(), bundle=replica.bundles.current.id)
         else:
             log("ready", address=address, metrics=metrics_address, **self._described())
-        chores = [asyncio.create_task(each) for each in (self._reload_when_asked(), replica.guard.run())]
+        chores = [
+            asyncio.create_task(each)
+            for each in (self._reload_when_asked(), replica.guard.run(), replica.recheck_while_sick())
+        ]
         await self._watch_until_drained(server)
         for chore in chores:
             chore.cancel()
@@ -82,11 +90,14 @@ class Server:
 
     def _described(self) -> dict[str, Any]:
         bundle, security = self._replica.bundles.current, self._security
+        recording = self._replica.recording
         return {
             **bundle.described,
             "tls": security.credentials is not None,
             "mutual_tls": security.mutual,
             "token": bool(security.tokens),
+            "record": str(recording.folder.absolute()) if recording else None,
+            "record_pictures": bool(recording and recording.pictures),
         }
 
     def _is_ready(self) -> bool:
@@ -97,6 +108,7 @@ class Server:
         return {
             "ready": self._is_ready(),
             "hung": self._replica.scheduler.hung,
+            "sick": self._replica.bundles.current.sick,
             "ticked_at": self._ticked_at,
             "described": self._described(),
             "bundle": self._replica.bundles.current.id,
@@ -161,9 +173,10 @@ class Server:
             await self._health.set(service, statuses.SERVING if self._replica.ready else statuses.NOT_SERVING)
 
     async def _reload_when_asked(self) -> None:
+        agree = self._link.agree if self._link else None
         while await self._reload_wanted.wait():
             self._reload_wanted.clear()
-            await self._replica.bundles.reload(self._replica.admission.committed_bytes)
+            await self._replica.bundles.reload(self._replica.admission.committed_bytes, agree)
 
     def _drain(self) -> None:
         """A second signal ends the wait."""
@@ -171,6 +184,7 @@ class Server:
         seconds = 0.0 if replica.draining else replica.limits.drain_seconds
         replica.draining, self._drain_until = True, time.monotonic() + seconds
         self._close_door_at = time.monotonic() + NOTICE_SECONDS
+        replica.publish_room()
         log("draining", episodes=replica.admission.episodes, seconds=seconds)
 
     def _drain_once(self) -> None:

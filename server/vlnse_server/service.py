@@ -14,7 +14,7 @@ from vlnse_server.episode import Episode
 from vlnse_server.inbox import check_size
 from vlnse_server.journal import Journal
 from vlnse_server.logs import log
-from vlnse_server.refusals import STATUS
+from vlnse_server.refusals import FULL
 from vlnse_server.replica import Replica
 from vlnse_server.stream import ClientStream, StreamEnded
 
@@ -39,14 +39,18 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
 
     async def navigate(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         journal = Journal(replica, context.peer())
-        stream, refusal = ClientStream(context), None
+        stream, refusal, others = ClientStream(context), None, []
         replica.streams.add(stream)
         try:
             await (await _open_episode(replica, stream, journal)).run()
         except StreamEnded:
             pass
         except Refused as error:  # a copy, because its traceback holds the episode
-            refusal = Refused(error.cause, str(error), error.logged)
+            if error.cause in (*FULL, "moved", "draining", "sick"):
+                # One that has outgrown this worker needs more than the last of another's room.
+                others = replica.others_with_room(journal.is_replay and error.cause != "moved")
+            cause = "other_worker" if others and error.cause in FULL else error.cause
+            refusal = Refused(cause, str(error), error.logged)
         except Exception as error:
             log("internal_error", logging.ERROR, error, episode=journal.episode_id)
             refusal = Refused("internal", "The server failed. Its log says where.")
@@ -54,8 +58,10 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
             replica.streams.discard(stream)
             journal.ended(refusal)
         if refusal:
-            context.set_code(STATUS[refusal.cause])
-            context.set_details(str(refusal))
+            here = wire.Ending(
+                workers_with_room=others, worker=replica.worker, workers=replica.limits.workers
+            )
+            await stream.end(refusal, here)
 
     handlers: dict[str, Any] = {
         # The same on the wire as a unary call, but its request, which may be of any size, is never read.

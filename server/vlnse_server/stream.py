@@ -10,6 +10,7 @@ import grpc
 
 from vlnse.protocol.refusals import Refused
 from vlnse_client import navigator_pb2 as wire
+from vlnse_client.transport import READS_ENDING
 from vlnse_server.refusals import STATUS
 
 WORKING = wire.Reply(working=wire.Working()).SerializeToString()
@@ -59,6 +60,20 @@ class ClientStream:
         else:
             self._silent_seconds = 0.0
         return data
+
+    async def end(self, refusal: Refused, ending: wire.Ending) -> None:
+        """A balancer may drop the status, so a client that asks is first told it in a message."""
+        self._context.set_code(status := STATUS[refusal.cause])
+        self._context.set_details(str(refusal))
+        if self._interruption or READS_ENDING not in dict(self._context.invocation_metadata() or ()):
+            return
+        ending.code, ending.message = status.value[0], str(refusal)
+        with suppress(TimeoutError, grpc.aio.BaseError):
+            async with asyncio.timeout(ABORT_SECONDS):
+                if self._notice is not None:
+                    await self._notice
+                await self._context.write(wire.Reply(ending=ending).SerializeToString())
+                await asyncio.Future()  # until the client hangs up
 
     def interrupt(self, cause: str, message: str) -> None:
         """End a stream that is being read. Cancelling the read would leak a message that had arrived."""

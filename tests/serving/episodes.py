@@ -104,6 +104,16 @@ def reload(server):
     return server.events("reload")[-1]
 
 
+def start_on(victim, client, text, **options):
+    """Addresses take turns, so one of two episodes lands on the victim."""
+    for _ in range(2):
+        episode = client.episode(text, **options)
+        if episode._stream.address == victim.address:
+            return episode
+        episode.close()
+    raise AssertionError("the client does not use every address")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
+import vlnse
 from tests.servers import serving, wait_until
-from tests.serving.episodes import assert_scores, free_port, make_script, point, port_of
+from tests.serving.episodes import free_port, make_script, play, point, port_of
 from tests.serving.relay import relay
 from vlnse_client import AsyncClient, Client
 
@@ -62,7 +63,7 @@ async def drive(address, go_on, period=0.0):
 
 @pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")
 @pytest.mark.alone
-def test_no_episode_is_lost_or_changed(bundle, twin_bundle, tmp_path):
+def test_no_episode_is_lost_or_changed(bundle, new_bundle, tmp_path):
     link = point(tmp_path / "live", bundle)
     chance, harm, harmed = random.Random(0), {"drop": 0.0, "delay": 0.0}, Counter()
 
@@ -87,7 +88,7 @@ def test_no_episode_is_lost_or_changed(bundle, twin_bundle, tmp_path):
         when_busy(first).stop()  # SIGKILL
         reborn = restart(first)
 
-        point(link, twin_bundle)
+        point(link, new_bundle)
         when_busy(third).process.send_signal(signal.SIGHUP)
 
         when_busy(second).process.send_signal(signal.SIGSTOP)
@@ -116,18 +117,21 @@ def test_no_episode_is_lost_or_changed(bundle, twin_bundle, tmp_path):
         capacity = len(calm) / (time.monotonic() - began)
         played = asyncio.run(disturbed(CLIENTS / (LOAD * capacity)))
 
-    expected = {index: [each.scores for each in decisions] for index, decisions, _ in calm}
-    for index, decisions, _ in played:
-        assert_scores(decisions, expected[index])
-    replayed = sum(replays > 0 for *_, replays in played)
+    # Whichever bundle makes a decision, it is the one that it would have made had it had the whole episode.
+    newer = vlnse.load(new_bundle)
+    undisturbed = [(index, decisions) for index, decisions, _ in calm]
+    undisturbed += [(index, play(newer, script)) for index, script in enumerate(SCRIPTS)]
+    expected = {(index, own[0].bundle): [each.scores for each in own] for index, own in undisturbed}
     worst = max(
-        abs(each.scores - scores).max()
+        abs(each.scores - expected[index, each.bundle][step]).max()
         for index, decisions, _ in played
-        for each, scores in zip(decisions, expected[index], strict=True)
+        for step, each in enumerate(decisions)
     )
+    replayed = sum(replays > 0 for *_, replays in played)
     print(
         f"capacity {capacity:.0f}/s, {len(played)} episodes, {replayed} replayed, worst {worst:.1e}, {harmed}"
     )
+    assert worst <= 1e-5
     assert len(played) >= EPISODES and replayed >= 40
     assert harmed["drop"] and harmed["delay"]
     assert len({each.bundle for _, decisions, _ in played for each in decisions}) == 2

@@ -17,6 +17,7 @@ from tests.serving.episodes import (
     health,
     make_script,
     port_of,
+    start_on,
 )
 from tests.serving.faulty_server import HANG, NAN, RAISE, SLOW
 from tests.serving.relay import relay
@@ -45,16 +46,6 @@ def expected(ensemble):
     return expected_scores(ensemble, SCRIPT)
 
 
-def start_on(victim, client, **options):
-    """Addresses take turns, so one of two episodes lands on the victim."""
-    for _ in range(2):
-        episode = client.episode(SCRIPT.text, **options)
-        if victim.metrics()["vlnse_open_episodes"]:
-            return episode
-        episode.close()
-    raise AssertionError("the client does not use every address")
-
-
 def test_an_episode_outlives_its_server_and_the_callers_buffers(bundle, expected):
     reused = make_script(0, steps=4).observations
     with serving(bundle) as first, Client(first.address) as client, client.episode(SCRIPT.text) as episode:
@@ -72,12 +63,12 @@ def test_an_episode_outlives_its_server_and_the_callers_buffers(bundle, expected
     assert_scores(decisions, expected)
 
 
-def test_short_deadlines_still_leave_a_frozen_server_for_a_newer_bundle(server, twin_bundle, expected):
+def test_short_deadlines_still_leave_a_frozen_server_for_a_newer_bundle(server, new_bundle, expected):
     with (
-        serving(twin_bundle) as victim,
+        serving(new_bundle) as victim,
         Client(f"{victim.address}, {server.address}", stall_timeout=2) as client,
     ):
-        episode = start_on(victim, client)
+        episode = start_on(victim, client, SCRIPT.text)
         decisions = [episode.step(SEEN[0])]
         victim.process.send_signal(signal.SIGSTOP)
         for _ in range(300):
@@ -86,12 +77,14 @@ def test_short_deadlines_still_leave_a_frozen_server_for_a_newer_bundle(server, 
                 break
         decisions += [episode.step(seen) for seen in SEEN[2:]]
         assert decisions[0].bundle != decisions[-1].bundle == episode.bundle == client.describe().bundle
-    assert_scores(decisions, expected)
+    # From the failover on, it is as if the other weights had had the episode from its start.
+    assert_scores(decisions[1:], expected[1:])
+    assert np.abs(decisions[0].scores - expected[0]).max() > 0.01
 
 
-def test_a_replay_respects_pins_and_features(server, twin_bundle, mixed_bundle):
+def test_a_replay_respects_pins_and_features(server, new_bundle, mixed_bundle):
     with (
-        serving(twin_bundle) as victim,
+        serving(new_bundle) as victim,
         Client([victim.address, server.address], retries=3) as pinned,
         Client(victim.address) as unpinned,
     ):
@@ -196,7 +189,7 @@ def test_a_hung_runtime_fails_health_and_its_episodes_move(server, bundle, expec
         Client([victim.address, server.address]) as client,
         Client(victim.address, retries=0) as culprit,
     ):
-        episode = start_on(victim, client)
+        episode = start_on(victim, client, SCRIPT.text)
         decisions = [episode.step(SEEN[0])]
         with pytest.raises(Unavailable, match="hung"):
             culprit.episode("go").step(replace(SEEN[0], heading=HANG))

@@ -14,18 +14,26 @@ from benchmarks.fleet import soak
 from benchmarks.servers import load
 from tests.commands import command_line
 from tests.servers import serving, wait_until
-from tests.serving.episodes import START, assert_scores, expected_scores, make_script, play, raw_stream
+from tests.serving.episodes import (
+    FAULTY,
+    START,
+    assert_scores,
+    expected_scores,
+    make_script,
+    play,
+    raw_stream,
+)
 from vlnse.base import terminal
 from vlnse.base.machine import cpu_quota
 from vlnse.bundle.loading import open_graphs
 from vlnse.bundle.manifest import read_manifest
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import Contents, LoadedEnsemble
-from vlnse_client import Client, DeadlineExceeded, ServerFull
+from vlnse_client import Client, DeadlineExceeded, InvalidInput, ServerFull
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.observation import encode_step
 from vlnse_client.transport import NAVIGATE
-from vlnse_server import bundles
+from vlnse_server import served
 from vlnse_server.admission import Admission, GpuTables, Reservation
 from vlnse_server.episode import Episode
 from vlnse_server.journal import Journal
@@ -94,6 +102,39 @@ def test_each_limit_leaves_headroom_for_replays_and_is_given_back(limits, cause,
     assert (admission.episodes, admission.nbytes) == (0, 0)
 
 
+def test_an_episode_that_can_never_fit_holds_up_no_line():
+    async def scene():
+        budget, lent = [100 * MB], [0]
+        admission = Admission(Limits(max_episodes=2), lambda: budget[0], lambda: lent[0])
+
+        def come(megabytes):
+            return (wanted := Reservation(megabytes * MB, 0, replay=False)), admission.admit(
+                wanted, wait=True
+            )
+
+        for _ in range(2):  # an empty server, and then one with an episode
+            with pytest.raises(Refused, match="even when it is empty") as refusal:
+                come(80)
+            assert refusal.value.cause == "invalid_input" and come(1)[1] is None
+        (_, large), (_, small) = come(60), come(1)
+        budget[0], lent[0] = 50 * MB, 50 * MB  # as in a reload
+        admission.call_next()
+        assert large.exception().cause != "invalid_input" and not small.done()
+        assert [each[1] for each in admission.line] == [small]
+        with pytest.raises(Refused, match="full"):
+            come(60)
+
+    asyncio.run(scene())
+
+
+def test_an_instruction_that_a_server_has_no_memory_for_is_refused_and_others_go_on(bundle):
+    settings = os.environ | {"EPISODE_BUDGET": "400000"}
+    with serving(bundle, env=settings, **FAULTY) as server, Client(server.address) as client:
+        with pytest.raises(InvalidInput, match="--memory-mb"):
+            client.episode("go " * 78, wait=True, timeout=5)
+        assert client.episode("go").step(SCRIPT.observations[0]).options
+
+
 def test_gpu_tables_count_as_doubled_and_as_never_shrinking():
     def fill(tables, host_bytes, gpu_bytes):
         admitted = []
@@ -115,7 +156,7 @@ def test_gpu_tables_count_as_doubled_and_as_never_shrinking():
 
 
 def test_what_is_counted_for_the_gpu_covers_its_real_tables(bundle, monkeypatch):
-    monkeypatch.setattr(bundles, "free_gpu_bytes", lambda _: 1000 * MB)
+    monkeypatch.setattr(served, "free_gpu_bytes", lambda _: 1000 * MB)
     ensemble = open_graphs(bundle, read_manifest(bundle).ensemble, "cpu", on_device=True)
     source = SimpleNamespace(
         device="cpu",

@@ -1,8 +1,10 @@
 """Members that keep a map or a history, through the server, the load tester and the examples."""
 
+import asyncio
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import vlnse
@@ -13,7 +15,7 @@ from tests.servers import serving
 from tests.serving.episodes import assert_scores, port_of
 from tests.serving.relay import relay
 from tests.serving.test_examples import EXAMPLES, check_the_mattersim_loop, output
-from vlnse_client import Client, DeadlineExceeded, InvalidInput
+from vlnse_client import AsyncClient, Candidate, Client, DeadlineExceeded, InvalidInput, Observation
 from vlnse_client.load.traffic import synthetic_walk
 
 TEXT = "walk past the sofa"
@@ -72,6 +74,37 @@ def test_take_backs_and_failover_change_no_decision(bundle):
     assert [(each.options, each.path) for each in decisions] == [
         (each.options, each.path) for each in expected
     ]
+
+
+def test_a_large_map_or_long_history_pads_no_small_one_and_keeps_within_the_memory(bundle, server):
+    panorama = np.random.default_rng(0).random((36, 32), "f4")
+
+    def place(step, count):
+        ahead = [
+            Candidate(f"{step + 1}.{n}", n / 30, 0.0, position=(step + 1, n / 9, 0)) for n in range(count)
+        ]
+        return Observation(0.0, 0.0, ahead, panorama, viewpoint=f"{step}.0", position=(step, 0, 0))
+
+    async def fleet(address):
+        async with AsyncClient(address) as client:
+            is_map, large = (await client.describe()).keeps_map, await client.episode(TEXT)
+            walk = (
+                [place(step, 63) for step in range(8)] if is_map else [place(step, 2) for step in range(66)]
+            )
+            for seen in walk:  # 505 places, or 66 steps
+                await large.step(seen)
+            small, rounds = [await client.episode(TEXT) for _ in range(24)], []
+            for step in range(4):
+                steps = [each.step(place(step, 4)) for each in small]
+                rounds.append(await asyncio.gather(*steps[:12], large.step(walk[-1]), *steps[12:]))
+            return rounds, sum(each.replays for each in (large, *small))
+
+    limit = round(server.memory_mb() + 160)
+    with serving(bundle, "--memory-mb", limit) as tight:
+        rounds, replays = asyncio.run(fleet(tight.address))
+        assert tight.memory_mb("VmHWM") < limit
+    assert replays == 0 and {own[12].batch_size for own in rounds} == {1}
+    assert max(each.batch_size for own in rounds for each in own) > 1
 
 
 def test_the_examples(server, tmp_path):

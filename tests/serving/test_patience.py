@@ -1,11 +1,13 @@
 """With default settings, only its deadline ends a call, and a token never meets a proxy."""
 
 import asyncio
+import gc
 import json
 import os
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -31,6 +33,7 @@ from tests.world import building
 from vlnse.base.errors import InputError
 from vlnse.evaluation import remote
 from vlnse_client import AsyncClient, Client, DeadlineExceeded, InvalidInput
+from vlnse_client.episode_stream import EpisodeStream
 from vlnse_client.transport import NO_PROXY
 
 SCRIPT = make_script(0, steps=3)
@@ -173,3 +176,42 @@ def test_eval_does_not_wait_for_ever(monkeypatch):
     monkeypatch.setattr(remote, "LOADING_SECONDS", 1)
     with pytest.raises(InputError, match="Cannot connect"):
         remote.RemoteEnsemble(f"127.0.0.1:{free_port()}")
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_call_that_waits_out_an_outage_keeps_no_dead_streams(blocking, monkeypatch):
+    addresses, alive = [f"127.0.0.1:{free_port()}" for _ in range(2)], []
+
+    class Counting(Client if blocking else AsyncClient):
+        async def sleep(self, seconds):
+            await super().sleep(0.002)
+            if len(alive) % 20 == 0:
+                gc.collect()
+            alive.append(len(streams))
+            if len(alive) > 60:
+                raise KeyboardInterrupt if blocking else asyncio.CancelledError
+
+    streams, opened = weakref.WeakSet(), EpisodeStream.__init__
+    monkeypatch.setattr(
+        EpisodeStream, "__init__", lambda self, *given: opened(self, *given) or streams.add(self)
+    )
+
+    async def start():
+        async with Counting(addresses) as client:
+            await client.episode("go", wait=True)
+
+    with pytest.raises((KeyboardInterrupt, asyncio.CancelledError)):
+        Counting(addresses).episode("go", wait=True) if blocking else asyncio.run(start())
+    assert alive[60] <= 2
+
+
+def test_a_client_left_open_is_closed_while_its_threads_still_run(server):
+    """Later, an exit hangs whenever it has frozen one of them inside gRPC."""
+    script = """
+import atexit, sys
+atexit.register(lambda: print(client.closed))
+from vlnse_client import Client
+episode = (client := Client(sys.argv[1])).episode("go")
+"""
+    command = [sys.executable, "-c", script, server.address]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "True\n"

@@ -178,6 +178,17 @@ def test_batches_keep_to_one_bundle_and_owners_take_turns():
     assert batches == ["ac", "b", "da", "e"]
 
 
+def test_one_long_instruction_does_not_pad_a_hundred_short_ones():
+    policy, starts = Policy(1), quick("start", max_size=320)
+    for size in (200, *[3] * 100):
+        policy.add(Job(starts, "new", size))
+    counts = []
+    while parts := drain(policy):
+        counts.append(len(parts[0].batch.jobs))
+        policy.end(parts[0], 0.0)
+    assert counts == [6, 95]
+
+
 def test_a_full_batch_takes_a_free_core_at_once_and_a_small_one_gathers():
     policy, steps = Policy(2), Workload("step", 2, 1, 3, recent_seconds=1e-6, recent_size=10)
     policy.add(Job(steps, "a", 1, returns=True))

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import secrets
+import shutil
 import signal
 import socket
 from collections import Counter
@@ -15,10 +17,12 @@ import pytest
 from tests.commands import refusal
 from tests.servers import serving, wait_until
 from tests.serving.episodes import FAULTY, assert_scores, expected_scores, make_script, play, point, port_of
-from tests.serving.faulty_server import HANG
+from tests.serving.faulty_server import HANG, NO_RELOAD
+from vlnse.base.errors import InputError
 from vlnse.bundle.manifest import read_manifest
 from vlnse.recordings.episodes import Recordings
-from vlnse_client import AsyncClient, Client, Unavailable
+from vlnse_client import AsyncClient, Client, ServerFull, Unavailable
+from vlnse_server.ports import Ports, claim
 from vlnse_server.workers.shares import divide, gpus_for
 
 SCRIPT = make_script(0)
@@ -150,6 +154,99 @@ def test_a_dead_or_hung_worker_is_replaced(bundle, twin_bundle, ensemble, tmp_pa
     # The supervisor has been killed, and its workers have given up the port.
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", int(port_of(server.address))))
+
+
+def test_no_episode_waits_for_a_full_worker_while_another_has_room(bundle, ensemble):
+    def open_episodes():
+        return server.metrics()["vlnse_open_episodes"]
+
+    with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+        server = stack.enter_context(serving(bundle, "--workers", 2, "--max-episodes", 8))
+        robots = [stack.enter_context(Client(server.address)) for _ in range(10)]
+        episodes = [robot.episode(SCRIPT.text) for robot in robots[:8]]  # wherever the kernel puts them
+        with pytest.raises(ServerFull):
+            robots[8].episode("go")
+
+        # Those in one worker's line get the places that come free on the other.
+        places = {
+            index: [each for each in episodes if each._stream.started.worker == index] for index in (0, 1)
+        }
+        waiting = pool.submit(places[0][0]._transport.episode, SCRIPT.text, wait=True, timeout=30)
+        wait_until(lambda: server.metrics()["vlnse_waiting_episodes"] == 1)
+        places[1].pop().close()
+        episodes = [*places[0], *places[1], waiting.result()]
+
+        # While the replacement loads, every robot connects to the survivor, which has room for one replay.
+        os.kill(pids(server)[1], signal.SIGKILL)
+        for decisions in pool.map(lambda each: list(map(each.step, SCRIPT.observations)), episodes):
+            assert_scores(decisions, expected_scores(ensemble, SCRIPT))
+        wait_until(lambda: open_episodes() == 8)
+        assert server.metrics()['vlnse_refusals_total{cause="other_worker"}'] > 0
+
+
+def test_a_reload_that_one_worker_has_no_room_for_changes_no_worker(bundle, new_bundle, tmp_path):
+    def served():
+        with Client(server.address) as client, ExitStack() as stack:
+            return {each.bundle for each in one_on_each(client, stack).values()}
+
+    link, (old, new) = (
+        point(tmp_path / "live", bundle),
+        (read_manifest(each).id for each in (bundle, new_bundle)),
+    )
+    with serving(link, "--workers", 2, "--drain-seconds", 0, **FAULTY) as server:
+        with Client(server.address) as client:
+            episode = client.episode("go")
+            cramped = episode._stream.started.worker
+            episode.step(replace(SCRIPT.observations[0], heading=NO_RELOAD))
+        point(link, new_bundle)
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: len(server.events("reload")) == 2)
+        assert served() == {old}
+        reasons = {line["worker"]: line["reason"] for line in server.events("reload")}
+        assert "will not fit" in reasons[cramped] and "Another worker" in reasons[1 - cramped]
+
+        # A replacement loads the new bundle, so the worker that cannot follow it is replaced too.
+        os.kill(pids(server)[1 - cramped], signal.SIGKILL)
+        wait_until(lambda: len(server.events("worker_ready")) == 4, 60)
+        assert served() == {new}
+
+
+def test_weights_that_a_crash_left_go_at_the_next_start(bundle, tmp_path):
+    settings = os.environ | {"TMPDIR": str(tmp_path)}
+    with serving(bundle, "--workers", 2, env=settings) as crashing:
+        wait_until(lambda: len(pids(crashing)) == 2)
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # all at once, so that none can tidy up
+            for pid in (crashing.process.pid, *pids(crashing).values()):
+                os.kill(pid, number)
+    [left] = tmp_path.glob("vlnse-*")
+    mine = shutil.copytree(left, tmp_path / "vlnse-weights-of-mine")
+    with serving(bundle, "--workers", 2, env=settings):
+        [in_use] = set(tmp_path.glob("vlnse-*")) - {mine}
+        with serving(bundle, env=settings):
+            assert (left.exists(), in_use.exists(), mine.exists()) == (False, True, True)
+
+
+@pytest.mark.parametrize("held", ["127.0.0.1", "::1"])
+def test_a_port_is_taken_whichever_address_has_it(bundle, held):
+    def ports(host):
+        return Ports(host=host, port=port, metrics_host="127.0.0.1", metrics_port=None)
+
+    try:
+        family = socket.AF_INET6 if ":" in held else socket.AF_INET
+        listener = socket.create_server((held, 0), family=family, reuse_port=True)  # as workers do
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    with listener:
+        port, everywhere = listener.getsockname()[1], "0.0.0.0" if ":" in held else "::"
+        for count in (1, 2):
+            flags = "--port", port, "--host", everywhere, "--insecure", "--workers", count
+            settings = os.environ | {"VLNSE_TOKEN": secrets.token_hex()}
+            assert "in use" in refusal("vlnse-server", "--bundle", bundle, *flags, env=settings, timeout=60)
+    with claim(ports(held))[1]:  # a server none of whose workers listens just now
+        for host in (held, "::", "0.0.0.0"):
+            with pytest.raises(InputError, match="in use"):
+                claim(ports(host))
+        claim(ports("127.0.0.2"))[1].close()
 
 
 def test_workers_that_cannot_start_say_why_once(bundle):

@@ -74,9 +74,13 @@ def replay_batch(loaded: LoadedEnsemble, episodes: list[RecordedEpisode]) -> lis
                     spaces[row] = advance(state.space, read_observation(seen, loaded, _LIMITS))
         if not spaces:
             break
-        outcomes = engine.run(engine.step_work([states[row] for row in spaces], list(spaces.values())))
+        outcomes: dict[int, Outcome] = {}
+        for size in set(map(engine.size_class, spaces.values())):
+            rows = [row for row, space in spaces.items() if engine.size_class(space) == size]
+            work = engine.step_work([states[row] for row in rows], [spaces[row] for row in rows])
+            outcomes.update(zip(rows, engine.run(work), strict=True))
         states = {}
-        for row, outcome in zip(spaces, outcomes, strict=True):
+        for row, outcome in outcomes.items():
             if outcome.finite:
                 batch[row].outcomes.append(outcome)
                 states[row] = outcome.state

@@ -5,10 +5,13 @@ weights, and then maps that file in place of repacking. Processes that map one f
 """
 
 import fcntl
+import os
 import platform
 import shutil
+import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from vlnse.base.errors import InputError
@@ -18,7 +21,45 @@ from vlnse.runtimes.ort import CPU, onnxruntime
 
 CACHED_BYTES = 8_000_000  # of weights. Fewer stay in the cache, so convolutions would gain nothing
 
+_PREFIX = "vlnse-weights-"
+
 _folder: Path | None = None
+
+
+@contextmanager
+def weights_folder() -> Iterator[Path]:
+    """A new one in TMPDIR. It is locked before anything is put in, and a crash frees the lock."""
+    with ExitStack() as stack:
+        try:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX)))
+            stack.enter_context(_locked(folder, fcntl.LOCK_SH))
+        except OSError:
+            raise InputError(
+                "Workers share the weights through a temporary folder, and none can be made. Point TMPDIR "
+                "at a folder that this user may write to, or pass --no-share-weights."
+            ) from None
+        yield folder
+
+
+def remove_abandoned() -> None:
+    """The folders that this user's crashed servers have left."""
+    with suppress(OSError):  # there may be no TMPDIR at all
+        for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}{'[a-z0-9_]' * 8}"):
+            with suppress(OSError), ExitStack() as locks:
+                if folder.lstat().st_uid == os.getuid() and (used := list(folder.glob("*.use"))):
+                    for path in (folder, *used):
+                        locks.enter_context(_locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    shutil.rmtree(folder)
+
+
+@contextmanager
+def _locked(path: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def share_weights(folder: Path) -> None:
@@ -50,8 +91,7 @@ def open_on_cpu(graph: Path, options: onnxruntime.SessionOptions) -> onnxruntime
 
 def remove_unused(folder: Path) -> None:
     for path in folder.glob("*.use"):
-        with suppress(BlockingIOError), path.open("w") as in_use:
-            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(BlockingIOError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
             for each in (path.with_suffix(""), path.with_suffix(".draft")):
                 shutil.rmtree(each, ignore_errors=True)
 

@@ -2,8 +2,10 @@
 
 The supervisor sends {"do": "listen", "port": N}, "metrics", "reload", "drain" and "stop". The worker sends
 its status several times a second, {"metrics": ...} when asked, and {"error": ...} if it cannot start.
+It answers "reload" with {"vote": ...}, and keeps its old bundle until it hears "switch" or "keep".
 """
 
+import asyncio
 import json
 import os
 import shutil
@@ -15,6 +17,7 @@ from threading import Lock, Thread
 
 from prometheus_client import CollectorRegistry
 
+from vlnse_server.workers.rooms import Rooms
 from vlnse_server.workers.shares import Share
 from vlnse_server.workers.totals import snapshot
 
@@ -23,8 +26,9 @@ STATUS_SECONDS = 0.1
 
 class Link:
     def __init__(self, share: Share) -> None:
-        self.index = share.index
+        self.index, self.rooms = share.index, Rooms(share.rooms)
         self.port: Future[int] = Future()  # known once every worker has loaded
+        self._verdict: Future[bool] = Future()
         self.commands: deque[str] = deque()
         self.status: Callable[[], dict[str, object]] = dict
         self.registry = CollectorRegistry()
@@ -34,6 +38,11 @@ class Link:
     def send(self, **message: object) -> None:
         with self._sending:
             self._connection.send_bytes(json.dumps(message).encode())
+
+    async def agree(self, found: str | None, can_serve: bool) -> bool:
+        self._verdict = Future()
+        self.send(vote=[found, can_serve])
+        return await asyncio.shield(asyncio.wrap_future(self._verdict))
 
     def _converse(self) -> None:
         try:
@@ -49,6 +58,8 @@ class Link:
     def _obey(self, do: str, port: int = 0) -> None:
         if do == "listen":
             self.port.set_result(port)
+        elif do in ("switch", "keep"):
+            self._verdict.set_result(do == "switch")
         elif do == "metrics":
             self.send(metrics=snapshot(self.registry))
         else:

@@ -24,14 +24,18 @@ class Worker:
         self.has_answered = Event()  # the last request for metrics
         self.error: str | None = None
         self.silent_seconds = 0.0
-        self.has_port = self.has_served = False
+        self.has_port = self.has_served = self.is_leaving = False
+        self.bundle: str | None = None  # that it serves, once it has loaded
+        self.vote: tuple[str | None, bool] | None = None  # in a reload: see bundles.Agree
         ours, theirs = socket.socketpair()
         with theirs:
             settings = {VARIABLE: json.dumps(asdict(replace(share, link=theirs.fileno())))}
             if share.gpu is not None:
                 settings["CUDA_VISIBLE_DEVICES"] = share.gpu
             self.process = subprocess.Popen(
-                [sys.executable, *sys.orig_argv[1:]], env=os.environ | settings, pass_fds=[theirs.fileno()]
+                [sys.executable, *sys.orig_argv[1:]],
+                env=os.environ | settings,
+                pass_fds=[theirs.fileno(), share.rooms],
             )
         self._connection, self._sending = Connection(ours.detach()), Lock()
         self.has_answered.set()
@@ -65,6 +69,9 @@ class Worker:
                 ):  # it has the time of its loop's last tick
                     self.silent_seconds = 0.0
                 self.status, self.error = message.get("status", self.status), message.get("error", self.error)
+                self.bundle = self.bundle or self.status.get("bundle")
+                if "vote" in message:
+                    self.vote = tuple(message["vote"])
                 if "metrics" in message:
                     self.metrics = message["metrics"]
                     self.has_answered.set()

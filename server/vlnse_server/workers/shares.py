@@ -24,6 +24,7 @@ class Share:
     gpu_sharers: int  # the workers on its GPU, itself included
     weights: str | None  # the folder through which the workers share the weights' memory
     link: int = -1  # the file descriptor that leads to the supervisor
+    rooms: int = -1  # and that of the workers' Rooms
 
     def of(self, limits: Limits) -> Limits:
         return replace(

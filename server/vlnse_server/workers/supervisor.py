@@ -3,11 +3,11 @@
 import logging
 import os
 import signal
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 
@@ -15,14 +15,15 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
 from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
-from vlnse.runtimes.shared_weights import remove_unused
+from vlnse.runtimes.shared_weights import remove_unused, weights_folder
 from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http, worker_restarts
-from vlnse_server.ports import Ports, address_of
+from vlnse_server.ports import Ports, address_of, claim
 from vlnse_server.workers import totals
-from vlnse_server.workers.port import claim
 from vlnse_server.workers.process import Worker
+from vlnse_server.workers.reloads import Reloads
+from vlnse_server.workers.rooms import NO_ROOM, Rooms
 from vlnse_server.workers.shares import Share, divide
 
 TICK_SECONDS = 0.1
@@ -36,7 +37,7 @@ def supervise(
     count: int, gpus: list[str], shares_weights: bool, ports: Ports, limits: Limits, reload: bool
 ) -> None:
     with ExitStack() as stack:
-        weights = Path(stack.enter_context(_weights_folder())) if shares_weights else None
+        weights = stack.enter_context(weights_folder()) if shares_weights else None
         supervisor = Supervisor(
             divide(count, usable_cores(), sorted(os.sched_getaffinity(0)), gpus, weights), limits, reload
         )
@@ -45,16 +46,6 @@ def supervise(
             port, lock = claim(ports)
             stack.enter_context(lock)
             supervisor.serve(ports, port, weights)
-
-
-def _weights_folder() -> tempfile.TemporaryDirectory[str]:
-    try:
-        return tempfile.TemporaryDirectory(prefix="vlnse-weights-")
-    except OSError:
-        raise InputError(
-            "Workers share the weights through a temporary folder, and none can be made. Point TMPDIR at a "
-            "folder that this user may write to, or pass --no-share-weights."
-        ) from None
 
 
 class Supervisor:
@@ -67,7 +58,8 @@ class Supervisor:
         self._restarts = worker_restarts(self._own)
         self._gone: totals.Snapshot = []  # what those had counted
         self._changing = Lock()  # so that a scrape counts a worker once, as there or as gone
-        self._workers = [Worker(share) for share in shares]
+        self._rooms, self._reloads = Rooms.create(len(shares)), Reloads()
+        self._workers = [Worker(replace(share, rooms=self._rooms.descriptor)) for share in shares]
         self._due: list[tuple[float, Share]] = []  # when to start each replacement
         self._stop_at: float | None = None  # once it drains
 
@@ -104,6 +96,8 @@ class Supervisor:
         while self._workers or (self._due and self._stop_at is None):
             while self._signals:
                 self._obey(self._signals.popleft())
+            if self._stop_at is None:
+                self._reloads.advance(self._workers)
             for each in self._workers.copy():
                 self._watch(each, port)
             self._start_replacements()
@@ -131,10 +125,11 @@ class Supervisor:
 
     def _obey(self, number: int) -> None:
         """As in a single server, a second signal to stop ends the wait."""
-        do = "reload"
-        if number != signal.SIGHUP:
-            do, seconds = ("drain", self._limits.drain_seconds) if self._stop_at is None else ("stop", 0.0)
-            self._stop_at = time.monotonic() + seconds + EXIT_SECONDS
+        if number == signal.SIGHUP:
+            self._reloads.is_wanted = True
+            return
+        do, seconds = ("drain", self._limits.drain_seconds) if self._stop_at is None else ("stop", 0.0)
+        self._stop_at = time.monotonic() + seconds + EXIT_SECONDS
         for each in self._workers:
             each.tell(do)
 
@@ -148,24 +143,22 @@ class Supervisor:
         elif worker.has_port:
             worker.has_served |= worker.ready
             # The kernel would go on giving it a share of the new connections.
-            if worker.status["hung"] or worker.silent_seconds > self._limits.hang_seconds + SILENT_SECONDS:
-                worker.error = "It hung."
+            is_silent = worker.silent_seconds > self._limits.hang_seconds + SILENT_SECONDS
+            if is_silent or worker.status["hung"] or worker.status["sick"]:
+                worker.error = "It failed its self-check." if worker.status["sick"] else "It hung."
                 worker.process.kill()
-        elif worker.status:
+        elif self._reloads.may_listen(worker, self._workers):
             worker.tell("listen", port=port)
             worker.has_port = True
-            # Like a server that restarts, it has loaded what the bundle's path leads to now.
-            for each in self._workers:
-                if each.status.get("bundle") != worker.status["bundle"]:
-                    each.tell("reload")
 
     def _retire(self, worker: Worker) -> None:
+        self._rooms.publish(worker.share.index, NO_ROOM)
         with self._changing:
             self._workers.remove(worker)
             self._gone = totals.total([self._gone, totals.lasting(worker.metrics)])
         if self._stop_at is not None:
             return
-        if not (worker.has_served or self._workers):
+        if not (worker.has_served or worker.is_leaving or self._workers):
             raise _could_not_start(worker)
         self._restarts.inc()
         status = worker.process.returncode

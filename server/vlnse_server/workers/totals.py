@@ -9,7 +9,8 @@ from prometheus_client import CollectorRegistry, Metric
 # For each family: its name, meaning and type, and its samples' names, labels and values.
 Snapshot: TypeAlias = list[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]
 
-_LARGEST = {"vlnse_ready", "vlnse_hung", "vlnse_bundle_info", "vlnse_loaded_bundles"}  # others are summed
+# Others are summed.
+_LARGEST = {"vlnse_ready", "vlnse_hung", "vlnse_sick", "vlnse_bundle_info", "vlnse_loaded_bundles"}
 
 
 def snapshot(registry: CollectorRegistry) -> Snapshot:
