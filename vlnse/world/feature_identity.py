@@ -25,6 +25,10 @@ def magnitudes(views: Floats) -> Floats:
     return sizes
 
 
+def _differ(ours: list[float], theirs: list[float]) -> bool:
+    return bool(np.linalg.norm(np.subtract(ours, theirs)) > 0.01 * np.linalg.norm(ours))
+
+
 class FeatureScale(Record):
     """Magnitudes in a feature file."""
 
@@ -92,16 +96,18 @@ class FeatureIdentity(Record):
         """Why the two cannot be the same features, judged on the firmest evidence that both have."""
         if self.width != other.width:
             return f"they are {self.width} and {other.width} wide"
-        if shared := sorted(self.probes.keys() & other.probes.keys()):
-            for key in shared:
-                ours, theirs = np.array(self.probes[key]), np.array(other.probes[key])
-                if np.linalg.norm(ours - theirs) > 0.01 * np.linalg.norm(ours):
-                    return f"their values differ at viewpoint {key}"
+        # "source" is only where the weights were found. Their checksum is in the record too.
+        ours, theirs = ((each.encoder or {}) | {"source": None} for each in (self, other))
+        if ours == theirs and "weights_sha256" in ours:  # the probes would only compare the pictures
             return None
+        shared = sorted(self.probes.keys() & other.probes.keys())
+        if shared := [key for key in shared if any(self.probes[key]) or any(other.probes[key])]:
+            # Another encoder changes every viewpoint. A few change when they are photographed again.
+            differing = [key for key in shared if _differ(self.probes[key], other.probes[key])]
+            is_same = 2 * len(differing) < len(shared)
+            return None if is_same else f"their values differ at viewpoint {differing[0]}"
         if self.encoder and other.encoder:
-            # "source" is only where the weights were found. Their checksum is in the record too.
-            same = self.encoder | {"source": None} == other.encoder | {"source": None}
-            return None if same else "they come from different picture encoders"
+            return None if ours == theirs else "they come from different picture encoders"
         if self.name and other.name and self.name.casefold() != other.name.casefold():
             return f"they are {self.name!r} and {other.name!r}"
         return None
