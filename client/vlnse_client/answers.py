@@ -84,6 +84,7 @@ class Description:
     limits: Limits
     workers: int = 1  # the server's processes
     calibrated: bool = False  # whether decisions have a confidence
+    model: str = ""  # its name, if the client gave one or the server has a folder of bundles
 
 
 def decode_decision(
@@ -100,7 +101,7 @@ def decode_decision(
         member_scores=np.array(message.member_scores[:], np.float32).reshape(-1, len(scores)),
         probabilities=np.array(message.probabilities[:], np.float32),
         options=message.options[:],
-        path=message.path[:] or ([] if reason else [message.candidate]),  # a 0.1 server sends none
+        path=message.path[:],
         agreement=message.agreement,
         margin=message.margin,
         attention=list(zip(started.words, message.attention)) if message.attention else None,
@@ -125,7 +126,7 @@ def decode_description(message: wire.Description) -> Description:
     values["members"] = [Member(member.name, member.arch) for member in message.members]
     values["features_name"] = message.features_name or None
     values["encoder"] = message.encoder or None
-    values["workers"] = message.workers or 1
+    values["workers"] = message.workers or 1  # vlnse.load has none
     values["limits"] = Limits(**_same_named(Limits, message.limits))
     return Description(**values)
 

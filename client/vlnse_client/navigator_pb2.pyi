@@ -146,6 +146,7 @@ class Start(google.protobuf.message.Message):
     ALLOW_UNFAMILIAR_FIELD_NUMBER: builtins.int
     SENDS_PIECES_FIELD_NUMBER: builtins.int
     EPISODE_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     instruction: builtins.str
     truncate: builtins.bool
     """Cut an instruction that is past Description.max_tokens, instead of refusing it. It loses its end."""
@@ -167,6 +168,10 @@ class Start(google.protobuf.message.Message):
     """Names the episode in the server's log and recordings: up to 128 printable characters, with no space at
     either end. If it is empty, the server makes one up. Send the same id again with `replay`.
     """
+    model: builtins.str
+    """Which of the server's bundles, by its name. It may be empty where the caller has only one to choose from.
+    With `replay`, send the one from the episode's first Started.
+    """
     @property
     def replay(self) -> global___Replay:
         """Set where the episode began on an earlier stream. A full server keeps room for these."""
@@ -184,9 +189,10 @@ class Start(google.protobuf.message.Message):
         allow_unfamiliar: builtins.bool = ...,
         sends_pieces: builtins.bool = ...,
         episode_id: builtins.str = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["replay", b"replay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "attention", b"attention", "bundle", b"bundle", "episode_id", b"episode_id", "instruction", b"instruction", "max_moves", b"max_moves", "replay", b"replay", "sends_pieces", b"sends_pieces", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "attention", b"attention", "bundle", b"bundle", "episode_id", b"episode_id", "instruction", b"instruction", "max_moves", b"max_moves", "model", b"model", "replay", b"replay", "sends_pieces", b"sends_pieces", "truncate", b"truncate", "wait", b"wait"]) -> None: ...
 
 global___Start = Start
 
@@ -228,6 +234,7 @@ class Started(google.protobuf.message.Message):
     EPISODE_ID_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     truncated: builtins.bool
     """Whether the instruction was cut."""
@@ -251,6 +258,10 @@ class Started(google.protobuf.message.Message):
     them, so a client with many episodes may open more connections, to reach them all.
     """
     workers: builtins.int
+    model: builtins.str
+    """The one from the Start, or the one that a server with a folder of bundles chose. Servers before 0.3
+    ignore Start.model and leave this empty, so check it.
+    """
     @property
     def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The instruction, split at white space, if attention was asked for."""
@@ -276,8 +287,9 @@ class Started(google.protobuf.message.Message):
         episode_id: builtins.str = ...,
         worker: builtins.int = ...,
         workers: builtins.int = ...,
+        model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words", "worker", b"worker", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "model", b"model", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words", "worker", b"worker", "workers", b"workers"]) -> None: ...
 
 global___Started = Started
 
@@ -616,12 +628,44 @@ class Ending(google.protobuf.message.Message):
 global___Ending = Ending
 
 @typing.final
-class DescribeRequest(google.protobuf.message.Message):
+class ListModelsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+global___ListModelsRequest = ListModelsRequest
+
+@typing.final
+class Models(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names"]) -> None: ...
+
+global___Models = Models
+
+@typing.final
+class DescribeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """As in Start."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -646,6 +690,7 @@ class Description(google.protobuf.message.Message):
     KEEPS_MAP_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
     CALIBRATED_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -673,6 +718,8 @@ class Description(google.protobuf.message.Message):
     """The server's processes. Each has an equal share of the limits on episodes, their memory and the queue."""
     calibrated: builtins.bool
     """Whether decisions have a `confidence`."""
+    model: builtins.str
+    """As in Started."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
@@ -697,9 +744,10 @@ class Description(google.protobuf.message.Message):
         keeps_map: builtins.bool = ...,
         workers: builtins.int = ...,
         calibrated: builtins.bool = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
 
 global___Description = Description
 

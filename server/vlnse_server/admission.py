@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused, invalid
-from vlnse_server.limits import Limits
 
 # Replays are robots in mid-journey, so they get what new episodes must leave free.
 REPLAY_HEADROOM = 1.25

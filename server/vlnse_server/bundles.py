@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from vlnse.base.device_names import gpu_number
 from vlnse.base.errors import InputError
 from vlnse.base.machine import return_freed_memory
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.sources import Contents, Source
-from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.memory import MB, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics

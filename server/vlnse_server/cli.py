@@ -15,7 +15,7 @@ from vlnse.base.machine import limit_cores, limit_heaps
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import Version, new_app, run
 from vlnse.cli.options import Device, MinAgreement
-from vlnse_server.limits import Limits
+from vlnse.protocol.limits import Limits
 from vlnse_server.ports import Ports
 from vlnse_server.workers.shares import VARIABLE, Share, gpus_for
 

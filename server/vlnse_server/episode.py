@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple, NoReturn, TypeVar, TypeVarTuple
 
 from vlnse.ensemble.engine import USUAL_LENGTH, EpisodeState, Footprint
+from vlnse.protocol.limits import SMALL_REQUEST_BYTES
 from vlnse.protocol.pictures import Pictures, has_pictures
 from vlnse.protocol.refusals import OversizedStep, Refused, invalid
 from vlnse.protocol.replies import fill_decision, started
@@ -13,7 +14,6 @@ from vlnse.world.observation import Observation
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.inbox import Inbox
 from vlnse_server.journal import Journal
-from vlnse_server.limits import SMALL_REQUEST_BYTES
 from vlnse_server.policy import Job
 from vlnse_server.replica import Replica
 from vlnse_server.stream import ClientStream

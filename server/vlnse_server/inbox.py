@@ -8,11 +8,11 @@ read in turns when they come back.
 
 import asyncio
 
+from vlnse.protocol.limits import SMALL_REQUEST_BYTES, Limits
 from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.requests import read_request
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.guard import NO_ROOM, MemoryGuard
-from vlnse_server.limits import SMALL_REQUEST_BYTES, Limits
 from vlnse_server.stream import ClientStream
 
 TURN_SECONDS = 1.0  # for which memory stays set aside for a client that may have nothing to send

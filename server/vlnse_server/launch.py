@@ -7,11 +7,11 @@ from typing import NoReturn
 import uvloop
 
 from vlnse.base.errors import InputError
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.sources import Source
 from vlnse.runtimes.ort import silence_log
 from vlnse.runtimes.shared_weights import share_weights
 from vlnse_client.tuning import tune_for_messages
-from vlnse_server.limits import Limits
 from vlnse_server.logs import flush_logs
 from vlnse_server.ports import Ports
 from vlnse_server.recording import Recording

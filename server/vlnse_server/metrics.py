@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from vlnse.base.errors import InputError
+from vlnse.protocol.refusals import FAULTS, STATUS
 from vlnse.recordings.writer import LOSSES
 from vlnse_server.policy import KINDS
-from vlnse_server.refusals import FAULTS, STATUS
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 SIZES = (1, 2, 4, 8, 16, 32, 64)

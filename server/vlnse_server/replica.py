@@ -6,18 +6,17 @@ from contextlib import suppress
 from typing import NoReturn
 
 from vlnse.base.machine import usable_cores
-from vlnse.protocol.refusals import Refused
+from vlnse.protocol.limits import Limits
+from vlnse.protocol.refusals import FAULTS, Refused
 from vlnse.protocol.sources import Source
 from vlnse_server.admission import Admission, Reservation
 from vlnse_server.bundles import Bundles
 from vlnse_server.guard import MemoryGuard
-from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
 from vlnse_server.pictures import PicturePipeline
 from vlnse_server.policy import Job
 from vlnse_server.recording import Recording
-from vlnse_server.refusals import FAULTS
 from vlnse_server.scheduler import HUNG, Scheduler
 from vlnse_server.served import ServedBundle
 from vlnse_server.stream import ClientStream

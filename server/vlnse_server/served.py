@@ -14,10 +14,10 @@ from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.engine import USUAL_LENGTH, EpisodeState, Outcome, Work, size_class
 from vlnse.ensemble.topological_map import MAX_NODES
 from vlnse.pictures.spec import sample_views
+from vlnse.protocol.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES, Limits
 from vlnse.protocol.sources import LoadedEnsemble
 from vlnse.world.observation import VIEWS
 from vlnse_server.admission import GpuTables, Reservation
-from vlnse_server.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES, Limits
 from vlnse_server.memory import MB, free_gpu_bytes
 from vlnse_server.policy import Workload
 

@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from vlnse.base.machine import usable_cores
-from vlnse_server.limits import WINDOW_BYTES
+from vlnse.protocol.limits import WINDOW_BYTES
 from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http
 from vlnse_server.ports import Ports, address_of, check_free, port_taken

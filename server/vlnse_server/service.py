@@ -5,7 +5,7 @@ from typing import Any
 
 import grpc
 
-from vlnse.protocol.refusals import Refused, invalid
+from vlnse.protocol.refusals import FULL, Refused, invalid
 from vlnse.protocol.replies import description
 from vlnse.protocol.requests import read_request
 from vlnse_client import navigator_pb2 as wire
@@ -14,7 +14,6 @@ from vlnse_server.episode import Episode
 from vlnse_server.inbox import check_size
 from vlnse_server.journal import Journal
 from vlnse_server.logs import log
-from vlnse_server.refusals import FULL
 from vlnse_server.replica import Replica
 from vlnse_server.stream import ClientStream, StreamEnded
 

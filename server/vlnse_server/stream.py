@@ -8,10 +8,9 @@ from typing import TypeVar
 
 import grpc
 
-from vlnse.protocol.refusals import Refused
+from vlnse.protocol.refusals import STATUS, Refused
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.transport import READS_ENDING
-from vlnse_server.refusals import STATUS
 
 WORKING = wire.Reply(working=wire.Working()).SerializeToString()
 WORKING_SECONDS = 1.0

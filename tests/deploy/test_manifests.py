@@ -12,7 +12,7 @@ import pytest
 
 from tests.deploy.image import entrypoint
 from tests.deploy.support import DEPLOY, make_secrets, pod, program, read_yaml, succeed
-from vlnse_server.limits import Limits
+from vlnse.protocol.limits import Limits
 
 MANIFESTS = {path.stem: read_yaml(path) for path in sorted((DEPLOY / "kubernetes").iterdir())}
 METRICS_PORT = int(entrypoint()[entrypoint().index("--metrics-port") + 1])

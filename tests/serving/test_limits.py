@@ -27,6 +27,7 @@ from vlnse.base import terminal
 from vlnse.base.machine import cpu_quota
 from vlnse.bundle.loading import open_graphs
 from vlnse.bundle.manifest import read_manifest
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import Contents, LoadedEnsemble
 from vlnse_client import Client, DeadlineExceeded, InvalidInput, ServerFull
@@ -37,7 +38,6 @@ from vlnse_server import served
 from vlnse_server.admission import Admission, GpuTables, Reservation
 from vlnse_server.episode import Episode
 from vlnse_server.journal import Journal
-from vlnse_server.limits import Limits
 from vlnse_server.memory import MB, memory_limit
 from vlnse_server.replica import Replica
 

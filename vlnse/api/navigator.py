@@ -14,7 +14,7 @@ from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
 from vlnse.ensemble.engine import EpisodeState
 from vlnse.protocol import replies, requests
-from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.pictures import encode_pictures, has_pictures
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import BundleSource, LoadedEnsemble
@@ -25,7 +25,7 @@ from vlnse_client.episode import encode_start
 from vlnse_client.errors import from_refusal
 from vlnse_client.observation import fill_observation
 
-_LIMITS = RequestLimits()
+_LIMITS = Limits()
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> "Navigator":

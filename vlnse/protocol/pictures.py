@@ -9,7 +9,7 @@ from vlnse.base.errors import InputError
 from vlnse.pictures.decoding import Picture, read_panorama, read_view
 from vlnse.pictures.projection import cut_panorama
 from vlnse.pictures.spec import Pixels, Preprocessing
-from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import invalid
 from vlnse.protocol.requests import FLOAT32, MAX_HEADING, read_observation
 from vlnse.protocol.sources import LoadedEnsemble
@@ -50,7 +50,7 @@ def has_pictures(seen: wire.Observation) -> bool:
 class Pictures:
     """Takes the pictures out of `seen` and checks the rest of it, before they have cost anything."""
 
-    def __init__(self, seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits) -> None:
+    def __init__(self, seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits) -> None:
         if loaded.encoder is None:
             raise invalid(
                 f"Bundle {loaded.id} has no picture encoder, and features from any other encoder than the "
@@ -128,9 +128,7 @@ def _panorama_heading(seen: wire.Observation) -> float:
     return seen.panorama_heading
 
 
-def encode_pictures(
-    seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits
-) -> wire.Observation:
+def encode_pictures(seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits) -> wire.Observation:
     """The observation with features in its pictures' place, on this thread. A server schedules the work."""
     pictures = Pictures(seen, loaded, limits)
     assert loaded.encoder

@@ -5,7 +5,7 @@ import math
 from vlnse.ensemble.engine import Outcome
 from vlnse.ensemble.instruction import Instruction
 from vlnse.ensemble.topological_map import MAX_NODES
-from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import LoadedEnsemble
 from vlnse_client import navigator_pb2 as wire
@@ -19,7 +19,7 @@ _STOP_REASONS = {
 
 
 def started(
-    start: wire.Start, instruction: Instruction, loaded: LoadedEnsemble, limits: RequestLimits
+    start: wire.Start, instruction: Instruction, loaded: LoadedEnsemble, limits: Limits
 ) -> wire.Started:
     return wire.Started(
         bundle=loaded.id,
@@ -66,7 +66,7 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
         message.attention.extend(outcome.attention().tolist())
 
 
-def description(loaded: LoadedEnsemble, limits: RequestLimits) -> wire.Description:
+def description(loaded: LoadedEnsemble, limits: Limits) -> wire.Description:
     spec = loaded.spec
     return wire.Description(
         bundle=loaded.id,

@@ -10,7 +10,7 @@ from vlnse.base.errors import InputError
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.instruction import Instruction
 from vlnse.protocol.framing import check_field_count
-from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.sources import LoadedEnsemble
 from vlnse.world.feature_identity import FeatureIdentity
@@ -24,7 +24,7 @@ ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
 MAX_HEADING, MAX_ELEVATION = 4 * math.pi + ROUNDING, math.pi / 2 + ROUNDING
 
 
-def read_request(data: bytes, limits: RequestLimits) -> wire.Request:
+def read_request(data: bytes, limits: Limits) -> wire.Request:
     try:
         if len(data) > HARMLESS_BYTES:
             check_field_count(data, limits.max_candidates)
@@ -33,7 +33,7 @@ def read_request(data: bytes, limits: RequestLimits) -> wire.Request:
         raise invalid("The message is not a vlnse.v1.Request.") from None
 
 
-def read_start(start: wire.Start, loaded: LoadedEnsemble, limits: RequestLimits) -> Instruction:
+def read_start(start: wire.Start, loaded: LoadedEnsemble, limits: Limits) -> Instruction:
     if start.bundle and start.bundle != loaded.id:
         raise Refused(
             "bundle_mismatch",
@@ -67,7 +67,7 @@ def advance(space: ActionSpace, seen: Observation) -> ActionSpace:
         raise invalid(str(error)) from None
 
 
-def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits) -> Observation:
+def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits) -> Observation:
     candidates, pose = seen.candidates, (seen.heading, seen.elevation)
     if len(candidates) > limits.max_candidates:
         raise invalid(f"There are {len(candidates)} candidates, and the limit is {limits.max_candidates}.")
@@ -108,7 +108,7 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Req
 
 
 def _read_places(
-    seen: wire.Observation, loaded: LoadedEnsemble, limits: RequestLimits
+    seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits
 ) -> tuple[str, Doubles | None]:
     """The viewpoint, and the positions of the agent and its candidates."""
     if not 0 < len(seen.viewpoint) <= limits.max_id_chars:

@@ -11,7 +11,7 @@ from vlnse.base.terminal import progress
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.engine import Ensemble, EpisodeState, Outcome
 from vlnse.ensemble.instruction import Instruction
-from vlnse.protocol.limits import RequestLimits
+from vlnse.protocol.limits import Limits
 from vlnse.protocol.pictures import encode_pictures
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.requests import advance, read_observation, read_start
@@ -20,7 +20,7 @@ from vlnse.recordings.episodes import RecordedEpisode
 
 BATCH = 32  # episodes that step together
 # The server that recorded a step has held it to limits of its own, which may be above the defaults.
-_LIMITS = RequestLimits(max_candidates=2**16, max_picture_pixels=80_000_000)
+_LIMITS = Limits(max_candidates=2**16, max_picture_pixels=80_000_000)
 
 
 @dataclass

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, replace
 
 from vlnse.base.device_names import gpu_number
-from vlnse_server.limits import Limits
+from vlnse.protocol.limits import Limits
 from vlnse_server.memory import visible_gpus
 
 VARIABLE = "_VLNSE_WORKER"  # holds a worker's Share as JSON

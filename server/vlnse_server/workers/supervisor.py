@@ -15,8 +15,8 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
 from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
+from vlnse.protocol.limits import Limits
 from vlnse.runtimes.shared_weights import remove_unused, weights_folder
-from vlnse_server.limits import Limits
 from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http, worker_restarts
 from vlnse_server.ports import Ports, address_of, claim
