@@ -1,6 +1,5 @@
 """The `vlnse-export` command."""
 
-from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -52,7 +51,6 @@ def export(
     from vlnse.bundle.encoder import bundled_encoder
     from vlnse.recordings.episodes import Recordings
     from vlnse.runtimes.ort import silence_log
-    from vlnse.world.features import open_features
     from vlnse.world.splits import load_split
     from vlnse_export.bundling import Options, export_ensemble
     from vlnse_export.trial import RecordedTrial, SplitTrial, Trial
@@ -60,10 +58,7 @@ def export(
     silence_log()
     trial: Trial | None = RecordedTrial(Recordings(recordings)) if recordings else None
     if data and features and split:
-        views = cache(
-            lambda width: open_features(features, name=features_name, width=width, drop_logits=drop_logits)
-        )
-        trial = SplitTrial(load_split(data, split, language), views)
+        trial = SplitTrial(load_split(data, split, language), features, features_name, drop_logits)
     out = out or ensemble.with_suffix(".bundle")
     manifest = export_ensemble(
         ensemble, out.resolve(), Options(precision, min_agreement, trial, encoder or not no_encoder)

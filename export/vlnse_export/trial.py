@@ -1,9 +1,9 @@
 """The agreement of an export with torch, on the user's own episodes."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import TypeAlias
 
 from vlnse.base.arrays import Floats
@@ -15,18 +15,33 @@ from vlnse.evaluation.local import evaluate
 from vlnse.evaluation.walks import Evaluation
 from vlnse.recordings.episodes import Recordings
 from vlnse.recordings.replay import BATCH, replay, replay_batch, unbundled
-from vlnse.world.features import ViewFeatures, check_features
+from vlnse.world.features import ViewFeatures, features_for
 from vlnse.world.splits import Split
 
 
-@dataclass(frozen=True)
+@dataclass
 class SplitTrial:
     split: Split
-    open_features: Callable[[int], ViewFeatures]  # at the members' width, as the file may end in logits
+    features_file: Path
+    features_name: str | None = None
+    drop_logits: bool = False
+    _opened: ViewFeatures | None = None
 
     def check(self, exact: Ensemble) -> None:
         """Refuse, before the export's work, episodes that the members cannot take."""
-        check_features(exact.spec.features, self.open_features(exact.spec.features.width), self.split)
+        self.features(exact)
+
+    def features(self, ensemble: Ensemble) -> ViewFeatures:
+        """Opened once the members are known, as the file may end in logits that they do not read."""
+        if self._opened is None:
+            self._opened = features_for(
+                ensemble.spec.features,
+                self.features_file,
+                self.split,
+                name=self.features_name,
+                drop_logits=self.drop_logits,
+            )
+        return self._opened
 
     def agreement(self, ours: Ensemble, exact: Ensemble) -> Agreement:
         """Each walks by itself. Decisions count until the walks part, since only those saw the same."""
@@ -55,7 +70,7 @@ class SplitTrial:
             walked = evaluate(
                 ensemble,
                 self.split,
-                self.open_features(ensemble.spec.features.width),
+                self.features(ensemble),
                 advance=advance,
                 on_step=lambda row, outcome: votes[row].append(outcome.scores),
             )

@@ -34,7 +34,6 @@ from vlnse.members.snapshot import snapshots_of
 from vlnse.models.policy import PolicyConfig
 from vlnse.runtimes import onnx_backend, shared_weights
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
 from vlnse_export import attention, quantisation, sensitivity, verification
 from vlnse_export.bundling import Options, export_ensemble, export_members
@@ -299,7 +298,7 @@ def test_export_measures_agreement_on_the_users_episodes(world, trained_run, tmp
 
     for module in ("quantisation", "int8"):  # three bits in place of eight
         monkeypatch.setattr(f"vlnse_export.{module}.LEVELS", 3)
-    trial = SplitTrial(load_split(world.data, "val_unseen"), lambda _: open_features(world.features))
+    trial = SplitTrial(load_split(world.data, "val_unseen"), world.features)
     with pytest.raises(InputError, match=r"--min-agreement is 0\.99"):
         export_ensemble(ensemble, bundle, Options("int8", trial=trial))
     assert (bundle / MANIFEST).read_text() == stored

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ from tests.training.small_world import brief_run, brief_setup, train_arguments
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.base.files import sha256
+from vlnse.cli.commands.average import command as average
 from vlnse.evaluation.local import evaluate
+from vlnse.members import snapshot as snapshot_files
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file, write_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.snapshot import read_header, snapshots_of
@@ -85,6 +88,27 @@ def test_only_snapshots_of_one_run_are_averaged_for_the_student(world, trained_r
     assert torch.equal(own, theirs[1])
     own, theirs = first_weights(*brief_run(world, tmp_path / "restarted", "snapshots=restart"))
     assert any(torch.equal(own, each) for each in theirs)
+
+
+def test_a_run_is_known_by_its_record_and_not_by_its_folder(world, tmp_path, capsys):
+    first, second = brief_run(world, tmp_path / "run")[-2:]
+    copied = shutil.copy(second, tmp_path)
+    stranger = shutil.copy(brief_run(world, tmp_path / "other", "seed=5")[-1], first.with_name("stranger"))
+    for other, warned in [(copied, False), (stranger, True)]:
+        ensemble = write_ensemble(tmp_path, str(first), str(other))
+        average(ensemble)
+        assert ("different runs" in capsys.readouterr().err) == warned
+        brief_setup(world, f"init={ensemble}")
+        assert ("different runs" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_members_are_loaded_once(world, trained_run, tmp_path, monkeypatch, count):
+    loaded, load = [], snapshot_files.load_file
+    monkeypatch.setattr(snapshot_files, "load_file", lambda path: loaded.append(path) or load(path))
+    teacher = teacher_of(tmp_path, *(snapshots := snapshots_of(trained_run)[:count]))
+    assert set_up(distillation_config(teacher, {}), world.data, open_features(world.features), teacher).origin
+    assert loaded == snapshots
 
 
 def test_the_student_takes_the_members_recipe_and_keeps_to_one_teacher(world, trained_run, tmp_path):

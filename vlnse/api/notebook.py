@@ -45,8 +45,7 @@ def evaluate(
     if out is not None:
         check_trajectories_output(Path(out))
     engine = (ensemble if isinstance(ensemble, Navigator) else load(ensemble)).loaded.ensemble
-    if features.width != (width := engine.spec.features.width):  # the file may end in logits
-        features = feature_files.open_features(features.path, name=features.identity.name, width=width)
+    features = features.at_width(engine.spec.features.width)
     with progress(split.name, len(split.episodes)) as advance:
         evaluation = local.evaluate(engine, split, features, no_revisit=no_revisit, advance=advance)
     if out is not None:

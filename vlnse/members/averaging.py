@@ -7,10 +7,29 @@ from pathlib import Path
 import torch
 
 from vlnse.base.errors import InputError
+from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import EnsembleFile
-from vlnse.members.loading import joint_history, load_members, shared_features
-from vlnse.members.member import Member, empty_policy, fill, shared_history
+from vlnse.members.loading import joint_history, shared_features
+from vlnse.members.member import History, Member, empty_policy, fill, shared_history
 from vlnse.members.snapshot import is_safetensors, read_header
+
+
+def of_one_run(paths: Sequence[str | Path], histories: Sequence[History]) -> bool:
+    """Whether these members' weights grew from one start, without which they average to a poor model.
+
+    Our snapshots record their run's settings, wherever they are copied to. Of other files, such as the
+    authors' checkpoints, only the folder tells.
+    """
+
+    def run_of(path: str | Path, history: History) -> object:
+        config = history.notes.get("config")
+        if not isinstance(config, dict):
+            return Path(path).parent
+        start = history.period if config.get("snapshots") == "restart" else 1
+        return config | {"save_every_seconds": None}, start  # a run may resume with another interval
+
+    first, *others = map(run_of, paths, histories)
+    return all(other == first for other in others)
 
 
 def why_not_averageable(first: Member, second: Member) -> str | None:
@@ -52,10 +71,11 @@ def average(members: Sequence[Member], shares: Sequence[float] | None = None) ->
     return Member("average", fill(policy, weights, "The average"), first.tokenizer, features, history)
 
 
-def average_of(file: EnsembleFile) -> Member:
+def average_of(file: EnsembleFile, members: Sequence[Member]) -> Member:
     """Its history also has the buildings on which the members were picked."""
-    members = load_members(file.members)
     member, joint = average(members), joint_history(file, members)
+    if not of_one_run([entry.path for entry in file.members], [each.history for each in members]):
+        note("The members seem to come from different runs, whose weights usually average to a poor model.")
     return replace(member, history=joint.model_copy(update={"notes": member.history.notes}))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
-from vlnse.members.averaging import average, why_not_averageable
+from vlnse.members.averaging import average, of_one_run, why_not_averageable
 from vlnse.members.member import Member
 from vlnse.search.strategy import Metrics
 
@@ -24,7 +24,7 @@ class Line(Record):
 def possible_ends(
     members: Sequence[Member], paths: Sequence[Path], asked: tuple[int, int] | None
 ) -> list[tuple[int, int]]:
-    """The pairs that have a line between them; those of one folder, and so of one run, if there are any.
+    """The pairs that have a line between them; those of one run, if there are any.
 
     `asked` counts from 1, as the page does.
     """
@@ -40,7 +40,12 @@ def possible_ends(
         for first, second in combinations(range(len(members)), 2)
         if not why_not_averageable(members[first], members[second])
     ]
-    return [pair for pair in pairs if paths[pair[0]].parent == paths[pair[1]].parent] or pairs
+    related = [
+        pair
+        for pair in pairs
+        if of_one_run([paths[end] for end in pair], [members[end].history for end in pair])
+    ]
+    return related or pairs
 
 
 def trace_line(

@@ -6,9 +6,10 @@ from pathlib import Path
 from vlnse.base.files import sha256
 from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
-from vlnse.members.loading import load_members
+from vlnse.members.loading import load_members, shared_features
 from vlnse.members.member import Member
 from vlnse.search.results import Provenance, Table, provenance_of, read_table
+from vlnse.world.feature_identity import FeatureIdentity
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Subject:
     @property
     def members(self) -> list[Member]:
         return self.members_and_single[: len(self.file.members)]
+
+    @property
+    def features(self) -> FeatureIdentity:
+        return shared_features([(member.name, member.features) for member in self.members_and_single])
 
 
 def load_subject(path: Path) -> Subject:

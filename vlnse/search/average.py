@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vlnse.members.averaging import average, why_not_averageable
+from vlnse.members.averaging import average, of_one_run, why_not_averageable
 from vlnse.members.loading import load_member
 from vlnse.members.member import Member
 from vlnse.search.comparison import paired_gain
@@ -42,7 +42,8 @@ def try_average(
 
 
 def _average(contenders: Contenders, team: Team) -> Member | None:
-    if len(team) == 1 or len({Path(contenders.entries[place].path).parent for place in team}) > 1:
+    paths = [contenders.entries[place].path for place in team]
+    if len(team) == 1 or not of_one_run(paths, [contenders.histories[place] for place in team]):
         return None
     members = (load_member(contenders.entries[place], contenders.names[place]) for place in team)
     mean = next(members)

@@ -24,7 +24,7 @@ from vlnse.search.findings import Findings, gather_findings
 from vlnse.search.results import VERSION, Work, table_path
 from vlnse.search.sources import earlier_choices, find_contenders
 from vlnse.search.strategy import Settings, best_by_size, choose, demand_of, explore
-from vlnse.world.features import check_features, open_features
+from vlnse.world.features import features_for
 from vlnse.world.splits import Split
 
 
@@ -54,11 +54,9 @@ def search(
 
     with _work_folder(out, group) as home:
         contenders = load_contenders(entries, group.device(device, may_share=True), memory * GB, home)
-        features = open_features(
-            feature_file, name=features_name, width=contenders.features.width, drop_logits=drop_logits
+        features = features_for(
+            contenders.features, feature_file, *splits, name=features_name, drop_logits=drop_logits
         )
-        for each in splits:
-            check_features(contenders.features, features, each)
         key = key_of(
             VERSION, __version__, contenders.key, features.digest, split.digest, settings.model_dump()
         )

@@ -1,6 +1,6 @@
 """One member learns from an ensemble: a training run whose only loss is the teacher's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +8,8 @@ import torch
 
 from vlnse.base.distributed import Group
 from vlnse.base.files import sha256
-from vlnse.members.averaging import why_not_averageable
+from vlnse.members.averaging import of_one_run, why_not_averageable
 from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry, write_chosen
-from vlnse.members.member import Member
 from vlnse.training.config import TrainConfig, merged, resolve_config
 from vlnse.training.setup import set_up
 from vlnse.training.teacher import Teacher
@@ -58,27 +57,25 @@ def distillation_config(teacher: Teacher, chosen: Mapping[str, Any]) -> TrainCon
     recorded = member.history.notes.get("config")
     inherited = {name: recorded[name] for name in _AS_THE_MEMBER} if isinstance(recorded, dict) else {}
     settings = {"arch": member.policy.arch, "preset": "paper", **inherited}
-    entry = teacher.entries[best]
+    entry = teacher.file.members[best]
     # Another architecture or preset asks for another model, whose sizes the member's must not replace.
     if "init" not in chosen and all(
         chosen.get(name) in (None, settings[name]) for name in ("arch", "preset")
     ):
         settings |= {"init": entry.path, "vocab": entry.vocab}
         settings["model"] = entry.model_dump(include=SETTINGS - {"arch"}, exclude_none=True)
-        if _of_one_run(teacher.members):
+        if _can_start_from_average(teacher):
             # It starts near the ensemble, and the full rate would take it away again.
             rate = resolve_config(settings).learning_rate / 2
             settings |= {"init": str(teacher.path), "learning_rate": rate}
     return resolve_config(merged(settings, _ONLY_THE_TEACHER, chosen))
 
 
-def _of_one_run(members: Sequence[Member]) -> bool:
-    """Weights that grew from different starts average to nonsense."""
-    first, *others = members
-    config = first.history.notes.get("config")
-    if not others or not isinstance(config, dict) or config.get("snapshots") == "restart":
-        return False
-    return all(
-        other.history.notes.get("config") == config and not why_not_averageable(first, other)
-        for other in others
+def _can_start_from_average(teacher: Teacher) -> bool:
+    first, *others = teacher.members
+    paths, histories = (
+        [entry.path for entry in teacher.file.members],
+        [each.history for each in teacher.members],
     )
+    alike = not any(why_not_averageable(first, other) for other in others)
+    return bool(others) and alike and of_one_run(paths, histories)

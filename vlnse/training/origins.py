@@ -11,13 +11,14 @@ from vlnse.base.errors import InputError, some_of, with_cause
 from vlnse.members.averaging import average_of
 from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
 from vlnse.members.ensemble_file import MemberEntry, is_ensemble_file, read_ensemble_file
-from vlnse.members.loading import load_member
+from vlnse.members.loading import load_member, load_members
 from vlnse.members.member import History, Member
 from vlnse.members.snapshot import is_safetensors
 from vlnse.members.vocabulary import BERT, load_tokenizer, vocabulary_in
 from vlnse.models.checkpoint_keys import BERT_ROOT, CheckpointKeys, Shapes, text_names, text_sizes
 from vlnse.models.policy import Policy
 from vlnse.models.prevalent import Prevalent
+from vlnse.training.teacher import Teacher
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.text import TextKind, Tokenizer
 
@@ -65,8 +66,11 @@ class Origin:
         ]
 
 
-def read_origin(init: str, vocab: str | None) -> Origin:
+def read_origin(init: str, vocab: str | None, teacher: Teacher | None = None) -> Origin:
+    """What `teacher` has loaded is not loaded again."""
     path = Path(init).expanduser()
+    if teacher and (member := teacher.member_at(path)):
+        return _from_member(member)
     if path.is_dir() and (path / "pytorch_model.bin").exists():
         # PREVALENT's and OSCAR's folders hold layers that transformers would drop.
         saved = read_pickle(path / "pytorch_model.bin")
@@ -76,7 +80,7 @@ def read_origin(init: str, vocab: str | None) -> Origin:
     if is_ensemble_file(path):
         file = read_ensemble_file(path)
         entries = [entry.model_copy(update={"pretraining": True}) for entry in file.members]
-        return _from_member(average_of(file.model_copy(update={"members": entries})))
+        return _from_member(average_of(file, load_members(entries)))
     if not is_safetensors(path) and not architecture_of(authors_weights(saved := read_pickle(path))):
         return _pretrained(saved, init, vocab or BERT)
     entry = MemberEntry(path=init, vocab=None if is_safetensors(path) else vocab, pretraining=True)

@@ -26,7 +26,7 @@ from vlnse.training.run_folder import RunRecord
 from vlnse.training.site_words import with_new_rows, with_words
 from vlnse.training.teacher import Teacher
 from vlnse.world.feature_identity import FeatureIdentity
-from vlnse.world.features import LOGITS, ViewFeatures, check_features, check_scale, open_features
+from vlnse.world.features import LOGITS, ViewFeatures, check_features, check_scale
 from vlnse.world.routes import routes_of
 from vlnse.world.splits import Split, load_split
 from vlnse.world.text import Tokenizer, tokenizer_from_texts
@@ -131,7 +131,7 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
     if teacher:
         check_features(teacher.spec.features, features, real)
 
-    origin = read_origin(config.init, config.vocab) if config.init else None
+    origin = read_origin(config.init, config.vocab, teacher) if config.init else None
     if origin:
         if origin.text_kind != kind.text_kind:
             raise InputError(
@@ -143,7 +143,7 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
             width = parse(
                 int, config.model.get("feature_width", origin.features.width), "model.feature_width"
             )
-            features = open_features(features.path, name=features.identity.name, width=width)
+            features = features.at_width(width)
         _check_scale(_first_member(config.init or ""), features)
     elif config.vocab:
         tokenizer = vocabulary_named(kind.text_kind, config.vocab)

@@ -8,8 +8,10 @@ import torch
 from vlnse.base.arrays import Floats
 from vlnse.base.files import key_of
 from vlnse.evaluation.walks import instruction_text
+from vlnse.members.averaging import average_of
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import ensemble_spec, joint_history, load_members
+from vlnse.members.member import Member
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.training.rollout import Rollout, RolloutBatch
 
@@ -17,11 +19,20 @@ from vlnse.training.rollout import Rollout, RolloutBatch
 class Teacher:
     def __init__(self, ensemble_file: Path):
         self.path, file = ensemble_file.absolute(), read_ensemble_file(ensemble_file)
-        self.entries, self.members = file.members, load_members(file.members)
+        self.file, self.members = file, load_members(file.members)
         self.spec = ensemble_spec(self.members, file.vote)
         self.history = joint_history(file, self.members)
         self.digest = key_of(file.vote, *(entry.digest() for entry in file.members))
         self.move_to(torch.device("cpu"))
+
+    def member_at(self, path: Path) -> Member | None:
+        """The member that is loaded from `path`, or their average if that is the ensemble's own file."""
+        if path.resolve() == self.path.resolve():
+            return average_of(self.file, self.members)
+        listed = zip(self.file.members, self.members, strict=True)
+        return next(
+            (member for entry, member in listed if Path(entry.path).resolve() == path.resolve()), None
+        )
 
     def move_to(self, device: torch.device) -> None:
         self._ensemble = torch_ensemble(self.members, self.spec.vote, device)

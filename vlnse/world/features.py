@@ -11,7 +11,15 @@ from vlnse.world.feature_files import read_header, write_tsv
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.splits import Split
 
-__all__ = ["ViewFeatures", "check_features", "check_scale", "check_told_apart", "open_features", "write_tsv"]
+__all__ = [
+    "ViewFeatures",
+    "check_features",
+    "check_scale",
+    "check_told_apart",
+    "features_for",
+    "open_features",
+    "write_tsv",
+]
 
 LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
 _VIT_WIDTH = 768
@@ -50,6 +58,10 @@ class ViewFeatures:
             raise InputError(f"{self.path} has no features for viewpoint {viewpoint} of {scan}.") from None
         return views
 
+    def at_width(self, width: int) -> "ViewFeatures":
+        """For members that were not known when the file was opened, and that may not read its logits."""
+        return self if width == self.width else open_features(self.path, name=self.identity.name, width=width)
+
     def require(self, split: Split) -> None:
         """Refuse now, not an hour into a run, if an agent could reach a viewpoint without features."""
         needed = [(scan, viewpoint) for scan in split.scans for viewpoint in split.graphs[scan].viewpoints]
@@ -83,6 +95,16 @@ def open_features(
         scale=index.scale,
     )
     return ViewFeatures(path, index, views, identity)
+
+
+def features_for(
+    wanted: FeatureIdentity, path: Path, *splits: Split, name: str | None = None, drop_logits: bool = False
+) -> ViewFeatures:
+    """Open a file as the members that take `wanted` read it, and check that it serves them on `splits`."""
+    features = open_features(path, name=name, width=wanted.width, drop_logits=drop_logits)
+    for split in splits:
+        check_features(wanted, features, split)
+    return features
 
 
 def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split) -> None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from vlnse.cli.options import Data, Device, Features, FeaturesName, Language
+from vlnse.cli.options import Data, Device, DropLogits, Features, FeaturesName, Language
 
 
 def command(
@@ -20,17 +20,19 @@ def command(
     ] = 0.7,
     language: Language = None,
     features_name: FeaturesName = None,
+    drop_logits: DropLogits = False,
     device: Device = "auto",
 ) -> None:
     """Sample new paths, and have a speaker write their instructions."""
     from vlnse.base.devices import choose_device
     from vlnse.speaker.augment import augment
     from vlnse.training.speaker_run import finished_speaker
-    from vlnse.world.features import open_features
+    from vlnse.world.features import features_for
     from vlnse.world.splits import load_split
 
     loaded = finished_speaker(speaker, vocab)
     loaded.network.to(choose_device(device))
-    features = open_features(features_file, name=features_name, width=loaded.features.width)
-    count = augment(loaded, load_split(data, split, language), features, out, paths, seed, temperature)
+    real = load_split(data, split, language)
+    features = features_for(loaded.features, features_file, real, name=features_name, drop_logits=drop_logits)
+    count = augment(loaded, real, features, out, paths, seed, temperature)
     print(f"Wrote {count:,} paths with machine-written instructions. Train with --augmented {out}.")

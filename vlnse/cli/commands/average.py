@@ -3,8 +3,6 @@ from typing import Annotated
 
 from typer import Option
 
-from vlnse.base.terminal import note
-
 
 def command(
     ensemble: Annotated[Path, Option(help="An ensemble file whose members come from one run.")],
@@ -14,17 +12,14 @@ def command(
     from vlnse.base.files import check_output
     from vlnse.members.averaging import average_of, is_average
     from vlnse.members.ensemble_file import read_ensemble_file
+    from vlnse.members.loading import load_members
     from vlnse.members.snapshot import SUFFIX, save_snapshot
 
     file = read_ensemble_file(ensemble)
     paths = [Path(entry.path) for entry in file.members]
     out = out or ensemble.with_name(f"{ensemble.stem}.average{SUFFIX}")
     check_output(out, "an earlier average", is_average, inputs=paths)
-    save_snapshot(out, average_of(file))
-    if len({path.parent for path in paths}) > 1:
-        note(
-            "The members are in different folders. Weights of separate runs usually average to a poor model."
-        )
+    save_snapshot(out, average_of(file, load_members(file.members)))
     print(
         f'Wrote {out}. To evaluate or export it, list it in an ensemble file: {{"members": ["{out.name}"]}}'
     )

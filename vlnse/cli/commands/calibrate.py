@@ -8,6 +8,7 @@ from vlnse.base.terminal import note, print_json, progress
 from vlnse.cli.options import (
     AsJson,
     Device,
+    DropLogits,
     FeaturesName,
     Language,
     OptionalData,
@@ -29,6 +30,7 @@ def command(
         Path | None, Option(help="For --recordings: a CSV file with the columns id and success (1 or 0).")
     ] = None,
     features_name: FeaturesName = None,
+    drop_logits: DropLogits = False,
     language: Language = None,
     device: Device = "auto",
     as_json: AsJson = False,
@@ -44,7 +46,7 @@ def command(
     from vlnse.members.loading import load_members
     from vlnse.recordings.episodes import Recordings
     from vlnse.runtimes.choice import torch_ensemble
-    from vlnse.world.features import open_features
+    from vlnse.world.features import features_for
     from vlnse.world.routes import routes_of
     from vlnse.world.splits import load_split
 
@@ -62,10 +64,11 @@ def command(
             raise InputError(
                 "These splits share a building, so its episodes could be judged by their own fit."
             )
-        features = open_features(features_file, name=features_name, width=engine.spec.features.width)
         for split in splits:
             split.require_winnable()
-            features.require(split)
+        features = features_for(
+            engine.spec.features, features_file, *splits, name=features_name, drop_logits=drop_logits
+        )
         trained_on = {scan for member in members for scan in member.history.trained_on or ()}
         cases, fitted_on = [], " and ".join(split.name for split in splits)
         for split in splits:

@@ -49,7 +49,7 @@ def command(
     from vlnse.training.config import chosen_settings
     from vlnse.training.distillation import distill
     from vlnse.training.teacher import Teacher
-    from vlnse.world.features import open_features
+    from vlnse.world.features import features_for
 
     chosen = chosen_settings(
         None,
@@ -66,8 +66,8 @@ def command(
     teacher = Teacher(ensemble)
     reuse_freed_memory(2000)  # an iteration frees all its activations at once
     with process_group() as group:
-        features = open_features(
-            features_file, name=features_name, width=teacher.spec.features.width, drop_logits=drop_logits
+        features = features_for(
+            teacher.spec.features, features_file, name=features_name, drop_logits=drop_logits
         )
         if student := distill(teacher, chosen, data, features, out, group.device(device), group):
             print(f"Wrote {student}, which `vlnse eval` and `vlnse-export` take as --ensemble.")

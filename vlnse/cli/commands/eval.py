@@ -6,7 +6,7 @@ from typer import Option
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note, print_json, progress
-from vlnse.cli.options import AsJson, Data, Device, Features, FeaturesName, Language, SplitName
+from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
 
 if TYPE_CHECKING:
     from vlnse.ensemble.engine import Ensemble
@@ -28,6 +28,7 @@ def command(
     no_revisit: Annotated[bool, Option("--no-revisit", help="Never move to a visited viewpoint.")] = False,
     concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 64,
     features_name: FeaturesName = None,
+    drop_logits: DropLogits = False,
     language: Language = None,
     device: Device = "auto",
     as_json: AsJson = False,
@@ -35,7 +36,7 @@ def command(
     """Walk a split under an ensemble, and print its metrics."""
     from vlnse.evaluation.local import evaluate
     from vlnse.evaluation.walks import check_per_episode_output
-    from vlnse.world.features import open_features
+    from vlnse.world.features import features_for
     from vlnse.world.metrics import print_metrics
     from vlnse.world.splits import NO_MIDSTOP, load_split
     from vlnse.world.trajectories import check_trajectories_output, write_trajectories
@@ -64,7 +65,7 @@ def command(
     else:
         engine = _load(ensemble, bundle, device)
         wanted, walk = engine.spec.features, partial(evaluate, engine)
-    features = open_features(features_file, name=features_name, width=wanted.width)
+    features = features_for(wanted, features_file, split, name=features_name, drop_logits=drop_logits)
     with progress(split.name, len(split.episodes)) as advance:
         evaluation = walk(split, features, no_revisit=no_revisit, advance=advance)
 

@@ -66,14 +66,15 @@ def command(
         from vlnse.base.devices import choose_device
         from vlnse.report.study import Options, study
         from vlnse.report.subject import load_subject
-        from vlnse.world.features import open_features
+        from vlnse.world.features import features_for
         from vlnse.world.splits import load_split
 
         out = checked(out or ensemble.with_name(f"{ensemble.stem}.report.html"))
         split = load_split(data, split_name, language)
         subject = load_subject(ensemble)
-        width = subject.members[0].features.width
-        features = open_features(features_file, name=features_name, width=width, drop_logits=drop_logits)
+        features = features_for(
+            subject.features, features_file, split, name=features_name, drop_logits=drop_logits
+        )
         options = Options(
             episodes=episodes, episode_ids=episode or (), line_points=line_points, between=between
         )
