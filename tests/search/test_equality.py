@@ -14,7 +14,7 @@ from vlnse.ensemble.spec import Ragged
 from vlnse.evaluation.local import evaluate
 from vlnse.members.loading import load_members
 from vlnse.runtimes.choice import torch_ensemble
-from vlnse.search import budget, contenders, walking
+from vlnse.search import budget, run, walking
 from vlnse.search.run import search
 from vlnse.search.sources import find_contenders
 from vlnse.search.stores import PrefixStates
@@ -76,7 +76,7 @@ def test_any_mix_of_members_equals_the_plain_search(
             patch.setattr(budget, "_MOST_EPISODES", 13)
             patch.setattr(budget, "_BATCH", 1)
             patch.setattr(walking, "COHORT", 17)
-            patch.setattr(contenders, "resident_weights", lambda budget: 0)
+            patch.setattr(run, "resident_weights", lambda budget: 0)
         findings = search(
             save_members(folder, members), split, houses.features, folder / "best.json", chosen, Group()
         )

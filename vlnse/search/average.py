@@ -8,8 +8,7 @@ from vlnse.members.averaging import average, of_one_run, why_not_averageable
 from vlnse.members.loading import load_member
 from vlnse.members.member import Member
 from vlnse.search.comparison import paired_gain
-from vlnse.search.contender import ContenderBackend
-from vlnse.search.contenders import Contenders
+from vlnse.search.contenders import ContenderBackend, Contenders
 from vlnse.search.evaluator import SharedEvaluator
 from vlnse.search.results import Averaged
 from vlnse.search.strategy import Metric, noise

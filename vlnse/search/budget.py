@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.base.machine import return_freed_memory, usable_cores
-from vlnse.search.contender import ContenderBackend
+from vlnse.search.contenders import ContenderBackend
 
 GB = 10**9
 _PROCESS = 0.6 * GB  # Python, torch, and the split

@@ -13,7 +13,7 @@ from vlnse.ensemble.action_space import first_action_space
 from vlnse.ensemble.batches import pack
 from vlnse.ensemble.runtime import Handle, Runtime
 from vlnse.search.budget import step_batch
-from vlnse.search.contender import ContenderBackend
+from vlnse.search.contenders import ContenderBackend
 from vlnse.search.storage import load_arrays, save_arrays, seal, sealed_files
 from vlnse.search.stores import ChunkMemory, PrefixStates
 from vlnse.search.tree import Places, PrefixTree

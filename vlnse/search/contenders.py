@@ -1,21 +1,71 @@
-"""All the contenders of a search, loaded within its memory budget."""
+"""The members that a search may choose, ready to run within its memory budget."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from vlnse.base.arrays import Ints
 from vlnse.base.errors import InputError
 from vlnse.base.files import key_of, sha256
 from vlnse.base.terminal import note
+from vlnse.ensemble.runtime import Named, Runtime
+from vlnse.evaluation.local import START_TOKENS
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member, member_names, shared_features
-from vlnse.members.member import History
-from vlnse.search.budget import resident_weights
-from vlnse.search.contender import ContenderBackend, weight_bytes
+from vlnse.members.member import History, Member
+from vlnse.models.policy import as_tensors
+from vlnse.runtimes.host_store import HostStore
+from vlnse.runtimes.torch_backend import TorchBackend
+from vlnse.search.parking import ParkedWeights
 from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.observation import TextBatch, packing_of
 from vlnse.world.text import Tokenizer
+
+
+def weight_bytes(member: Member) -> int:
+    return sum(parameter.nbytes for parameter in member.policy.parameters())
+
+
+class ContenderBackend(TorchBackend):
+    """Its `start` leaves out `Policy.project`, so that the memory is small enough to keep on disk.
+
+    Its methods must be called within `in_use`, by one thread at a time.
+    """
+
+    def __init__(self, member: Member, device: torch.device, park_in: Path | None = None):
+        super().__init__(member, device)
+        self.on_host = True  # what it gives goes to disk
+        self.tokenizer, self.weight_bytes = member.tokenizer, weight_bytes(member)
+        self.parked = ParkedWeights(self.policy.cpu(), park_in) if park_in else None
+        if self.parked:
+            for buffer in self.policy.buffers():
+                buffer.data = buffer.to(device)
+        with self.in_use():
+            probe = self.project(self.encode_all([np.zeros(3, np.int64)])[0], [3])
+        self.token_bytes = sum(tensor.nbytes for tensor in probe.values()) // 3  # of an episode's memory
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return self.parked.in_use(self.device) if self.parked else nullcontext()
+
+    def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:
+        with self.inference():
+            memory, state = self.policy.encode(as_tensors(text, self.device))
+        return self.results(memory), self.results(state)
+
+    def encode_all(self, instructions: Sequence[Ints]) -> tuple[Named, Named]:
+        """Memory and first state, as one padded batch."""
+        store, count = HostStore(self.spec.ragged), max(1, START_TOKENS // max(map(len, instructions)))
+        batches = (instructions[first : first + count] for first in range(0, len(instructions), count))
+        handles = [handle for batch in batches for handle in Runtime(self, store, store).start(batch)]
+        return store.gather([each.memory for each in handles]), store.gather([each.state for each in handles])
+
+    def project(self, memory: Named, lengths: Sequence[int]) -> Named:
+        with self.inference():
+            return self.policy.project(self.tensors(memory), as_tensors(packing_of(lengths), self.device))
 
 
 @dataclass(frozen=True)
@@ -37,10 +87,10 @@ class Contenders:
 
 
 def load_contenders(
-    entries: Sequence[MemberEntry], device: torch.device, budget: float, folder: Path
+    entries: Sequence[MemberEntry], device: torch.device, room: float, folder: Path
 ) -> Contenders:
-    """One member at a time, so that those past the budget are parked in `folder` before the next loads."""
-    names, room = member_names(entries), resident_weights(budget)
+    """One member at a time, so that those past `room` bytes are parked in `folder` before the next loads."""
+    names = member_names(entries)
     backends, histories, identities, content = [], [], [], []
     tokenizers: dict[str, Tokenizer] = {}
     assumed: dict[tuple[str, ...], list[str]] = {}

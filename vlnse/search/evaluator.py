@@ -18,7 +18,7 @@ from vlnse.ensemble.vote import Vote
 from vlnse.evaluation.walks import check_familiar, instruction_text
 from vlnse.search.budget import Demand, divide, release_freed_memory
 from vlnse.search.chunk import Chunk
-from vlnse.search.contender import ContenderBackend
+from vlnse.search.contenders import ContenderBackend
 from vlnse.search.storage import load_arrays, save_arrays, seal, sealed_files
 from vlnse.search.walking import Endings, Team, walk
 from vlnse.world.features import ViewFeatures

@@ -16,9 +16,8 @@ from vlnse.base.locks import InUse, locked, naming_full_disk
 from vlnse.base.terminal import note
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.search.average import try_average
-from vlnse.search.budget import GB, Demand
-from vlnse.search.contender import ContenderBackend
-from vlnse.search.contenders import load_contenders
+from vlnse.search.budget import GB, Demand, resident_weights
+from vlnse.search.contenders import ContenderBackend, load_contenders
 from vlnse.search.evaluator import SharedEvaluator
 from vlnse.search.findings import Findings, gather_findings
 from vlnse.search.results import VERSION, Work, table_path
@@ -53,7 +52,8 @@ def search(
     demand = demand_of(len(entries), settings)
 
     with _work_folder(out, group) as home:
-        contenders = load_contenders(entries, group.device(device, may_share=True), memory * GB, home)
+        room = resident_weights(memory * GB)
+        contenders = load_contenders(entries, group.device(device, may_share=True), room, home)
         features = features_for(
             contenders.features, feature_file, *splits, name=features_name, drop_logits=drop_logits
         )
