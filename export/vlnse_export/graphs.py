@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from vlnse.base.errors import InputError
 from vlnse.base.precisions import Precision
 from vlnse.bundle.scripts import random_walk
-from vlnse.ensemble.action_space import first_action_space
-from vlnse.ensemble.batches import GRIDS, pack
 from vlnse.members.member import Member
 from vlnse.models.policy import Policy, Tensors, as_tensors
 from vlnse.models.registry import BUILT_IN
@@ -74,12 +72,12 @@ def _first_cause(error: BaseException) -> str:
 def _examples(policy: Policy, tokens: Sequence[int], steps: int) -> tuple[TextBatch[np.ndarray], list[Any]]:
     """A batch of texts, and each step's batch."""
     random, width = np.random.default_rng(0), policy.config.feature_width
-    spaces, batches = [first_action_space(policy.reads == "map")] * len(tokens), []
+    spaces, batches = [policy.batch_kind().first_space] * len(tokens), []
     for seen in zip(
         *(random_walk(random, width, [2 + count] * steps, True) for count in tokens), strict=True
     ):
         spaces = [space.after(own) for space, own in zip(spaces, seen, strict=True)]
-        batches.append(pack(policy.reads, spaces, policy.needs_panorama))
+        batches.append(policy.pack_batch(spaces))
     return pack_text([np.ones(length, np.int64) for length in tokens]), batches
 
 
@@ -136,7 +134,7 @@ def _trace_groups(flat: _Flat, path: Path, rewrite: Rewrite | None, dynamo: bool
         axes: Sequence[int]
         if group not in ("text", "seen", "step"):
             axes = (0, flat.policy.ragged[name].axis) if name in flat.policy.ragged else (0,)
-        elif group == "step" or name in GRIDS or not tensor.is_floating_point():
+        elif group == "step" or name in flat.policy.batch_kind().grids or not tensor.is_floating_point():
             axes = range(tensor.ndim)
         else:
             axes = (0,)

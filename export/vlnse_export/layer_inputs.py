@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from vlnse.base.arrays import Floats
 from vlnse.bundle.scripts import random_walk
-from vlnse.ensemble.action_space import first_action_space
-from vlnse.ensemble.batches import pack
 from vlnse.members.member import Member
 from vlnse.models.policy import Tensors, as_tensors
 from vlnse.world.observation import pack_text
@@ -58,14 +56,14 @@ def sample_inputs(member: Member) -> list[LayerInputs]:
         return policy.start(as_tensors(pack_text(tokens)))
 
     walks = [random_walk(random, policy.config.feature_width, _CANDIDATES, True) for _ in _INSTRUCTIONS]
-    spaces, scores = [first_action_space(policy.reads == "map")] * len(walks), list[Tensor]()
+    spaces, scores = [policy.batch_kind().first_space] * len(walks), list[Tensor]()
     with _watching(policy) as at_start:
         start(_PHRASES)
         memory, state = start(_INSTRUCTIONS)
     with _watching(policy) as in_steps:
         for seen in zip(*walks, strict=True):
             spaces = [space.after(own) for space, own in zip(spaces, seen, strict=True)]
-            batch = as_tensors(pack(policy.reads, spaces, policy.needs_panorama))
+            batch = as_tensors(policy.pack_batch(spaces))
             step = policy.step(memory, state, batch)
             state, scores = step.state, [*scores, step.scores[batch.mask]]
 

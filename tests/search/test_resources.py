@@ -17,6 +17,7 @@ from tests.commands import run
 from tests.members import make_member
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
+from vlnse.ensemble.batches import KINDS
 from vlnse.members.snapshot import save_snapshot
 from vlnse.search import budget
 from vlnse.search.budget import GB, Demand, divide
@@ -120,7 +121,7 @@ def test_two_processes_find_what_one_does(houses, seeded, tmp_path):
 
 
 def full_size(count):
-    spec = SimpleNamespace(max_moves=15, max_tokens=80, reads="candidates")
+    spec = SimpleNamespace(max_moves=15, max_tokens=80, kind=KINDS["candidates"])
     return [
         SimpleNamespace(weight_bytes=0.55 * GB, token_bytes=9 * 768 * 4, parked=place >= 3, spec=spec)
         for place in range(count)

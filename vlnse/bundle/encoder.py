@@ -9,8 +9,8 @@ from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
 from vlnse.bundle.manifest import Manifest, check_unchanged
 from vlnse.bundle.self_check import TOLERANCE, worst_errors
+from vlnse.ensemble.buckets import padded
 from vlnse.pictures.spec import EncoderSpec, Pixels, recorded_encoder
-from vlnse.runtimes.buckets import padded
 from vlnse.runtimes.onnx_backend import open_session
 from vlnse.runtimes.ort import CUDA
 

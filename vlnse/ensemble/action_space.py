@@ -35,6 +35,7 @@ class ActionSpace:
     """
 
     __slots__ = ("before", "options", "seen", "steps")
+    chooses_among: ClassVar[str] = "the places next to it"
     # Whether it may end elsewhere than where it stops. It then needs a step at its last place too.
     walks_back: ClassVar[bool] = False
 
@@ -96,6 +97,7 @@ class MapActionSpace(ActionSpace):
     """The options are all the unvisited places on the agent's map, however far away."""
 
     __slots__ = ("known_before", "map", "unvisited")
+    chooses_among = "all the unvisited places on its map"
     walks_back = True
 
     def __init__(self) -> None:
@@ -134,6 +136,7 @@ class MapActionSpace(ActionSpace):
 
 
 def first_action_space(keeps_map: bool) -> ActionSpace:
+    """For a client, which has a server's description and not its members."""
     return MapActionSpace() if keeps_map else ActionSpace()
 
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from vlnse.base.arrays import Doubles, Floats
 from vlnse.base.machine import usable_cores
-from vlnse.ensemble.action_space import ActionSpace, Decision, best_option, first_action_space
-from vlnse.ensemble.batches import pack
+from vlnse.ensemble.action_space import ActionSpace, Decision, best_option
 from vlnse.ensemble.confidence import cut_short, signs_of, summary
 from vlnse.ensemble.instruction import Instruction, read_instruction
 from vlnse.ensemble.runtime import Handle, Named, Runtime, Stepped
@@ -122,9 +121,11 @@ class Ensemble:
         self.runtimes, self.tokenizers = list(runtimes), list(tokenizers)
         self._groups = groups or [[member] for member in range(len(runtimes))]
         self._order = np.argsort(np.concatenate(self._groups)).tolist()  # from the runtimes' to the members'
-        self._first_space = first_action_space(spec.keeps_map)
+        self._first_space = spec.members[0].kind.first_space
         self.keeps_history = any(r.length == "steps" for m in spec.members for r in m.ragged.values())
-        self._needs_panorama = any(m.needs_panorama for m in spec.members if m.reads == "candidates")
+        # Members of one kind share a batch. It has panoramas if any of them reads those.
+        self._packers = {m.reads: m for m in sorted(spec.members, key=lambda m: m.needs_panorama)}
+        self._kinds = [runtime.backend.spec.reads for runtime in self.runtimes]
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork copies no threads
 
     @property
@@ -154,11 +155,10 @@ class Ensemble:
 
     def step_work(self, states: Sequence[EpisodeState], spaces: Sequence[ActionSpace]) -> Work[Outcome]:
         """Each space is `state.space.after(observation)`, which the caller finds, as it may be refused."""
-        kinds = [runtime.backend.spec.reads for runtime in self.runtimes]
-        packed = {kind: pack(kind, spaces, self._needs_panorama) for kind in set(kinds)}
+        packed = {kind: member.pack(spaces) for kind, member in self._packers.items()}
         parts: list[Callable[[], Any]] = [
-            partial(runtime.step, [state.handles[index] for state in states], spaces, packed[kinds[index]])
-            for index, runtime in enumerate(self.runtimes)
+            partial(runtime.step, [state.handles[index] for state in states], spaces, packed[kind])
+            for index, (runtime, kind) in enumerate(zip(self.runtimes, self._kinds, strict=True))
         ]
         return Work(parts, partial(self._outcomes, states, spaces))
 

@@ -1,18 +1,20 @@
 """What the engine must know of an ensemble, whatever runs it. A bundle's manifest stores this."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import field_validator
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
+from vlnse.ensemble.action_space import ActionSpace
+from vlnse.ensemble.batches import KINDS, BatchKind
 from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.vote import Vote
 from vlnse.world.feature_identity import FeatureIdentity
 
 # The instruction's tokens, the steps taken so far, or STOP and the nodes of the map.
 Length = Literal["tokens", "steps", "nodes"]
-# What a member's step is given: an ObservationBatch, a HistoryBatch or a MapBatch.
-Reads = Literal["candidates", "history", "map"]
 
 
 class Ragged(Record):
@@ -29,9 +31,24 @@ class MemberSpec(Record):
     max_moves: int
     needs_panorama: bool
     ragged: dict[str, Ragged]  # of memory and state tensors, by name; the others have one shape
-    reads: Reads = "candidates"
+    reads: str = "candidates"  # the kind of batch that its step is given
     closes_cut_text: bool = True  # whether an instruction that is cut keeps its closing mark
     move_cap: int | None = None  # the highest move limit that its weights allow
+
+    @field_validator("reads")
+    @classmethod
+    def _is_known(cls, reads: str) -> str:
+        if reads not in KINDS:
+            raise ValueError(f"this vlnse has no kind of batch called {reads!r}, only {', '.join(KINDS)}")
+        return reads
+
+    @property
+    def kind(self) -> BatchKind:
+        return KINDS[self.reads]
+
+    def pack(self, spaces: Sequence[ActionSpace]) -> Any:
+        """The batch that its step reads."""
+        return self.kind.pack(spaces, self.needs_panorama)
 
 
 class EnsembleSpec(Record):
@@ -57,11 +74,11 @@ class EnsembleSpec(Record):
 
     @property
     def needs_viewpoint(self) -> bool:
-        return any(member.reads != "candidates" for member in self.members)
+        return any(member.kind.needs_viewpoint for member in self.members)
 
     @property
     def keeps_map(self) -> bool:
-        return self.members[0].reads == "map"
+        return self.members[0].kind.keeps_map
 
     @property
     def move_cap(self) -> int | None:
@@ -69,10 +86,11 @@ class EnsembleSpec(Record):
 
 
 def check_can_vote(members: Sequence[MemberSpec]) -> None:
-    by_kind = {member.reads == "map": f"{member.name} ({member.arch})" for member in members}
-    if len(by_kind) > 1:
+    by_options = {member.kind.first_space.chooses_among: member for member in members}
+    if len(by_options) > 1:
+        (first, one), (second, other), *_ = sorted(by_options.items())
         raise InputError(
-            f"{by_kind[True]} and {by_kind[False]} cannot vote together. The first chooses among all the "
-            "unvisited places on its map, and the second among the places next to it, so their scores "
-            "are for different options. A DUET votes only with DUETs."
+            f"{one.name} ({one.arch}) and {other.name} ({other.arch}) cannot vote together. The first "
+            f"chooses among {first}, and the second among {second}, so their scores are for different "
+            "options. A DUET votes only with DUETs."
         )

@@ -1,7 +1,7 @@
 """The interface through which training, search and export use every architecture."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -10,7 +10,9 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from vlnse.base.files import Record
-from vlnse.ensemble.spec import Ragged, Reads
+from vlnse.ensemble.action_space import ActionSpace
+from vlnse.ensemble.batches import KINDS, BatchKind
+from vlnse.ensemble.spec import Ragged
 from vlnse.models.checkpoint_keys import CheckpointKeys
 from vlnse.world.observation import Packing, TextBatch
 from vlnse.world.text import TextKind
@@ -56,7 +58,7 @@ class Policy(nn.Module, ABC):
     Config: ClassVar[type[PolicyConfig]]
     text_kind: ClassVar[TextKind] = "word-pieces"
     closes_cut_text: ClassVar[bool] = True  # whether an instruction that is cut keeps its closing mark
-    reads: ClassVar[Reads] = "candidates"  # which kind of batch `step` is given
+    reads: ClassVar[str] = "candidates"  # which kind of batch `step` is given
     needs_panorama: ClassVar[bool] = False
     checkpoint: ClassVar[CheckpointKeys | None] = None  # if its authors' own files are to load
     # Both methods run under vmap and never read a tensor's values, so a GPU can stack and record them.
@@ -91,6 +93,14 @@ class Policy(nn.Module, ABC):
     def clipped_together(self) -> list[list[nn.Parameter]]:
         """Training limits the norm of each of these parts' gradients."""
         return [list(self.parameters())]
+
+    @classmethod
+    def batch_kind(cls) -> BatchKind:
+        return KINDS[cls.reads]
+
+    def pack_batch(self, spaces: Sequence[ActionSpace]) -> Any:
+        """What `step` is given, as numpy arrays."""
+        return self.batch_kind().pack(spaces, self.needs_panorama)
 
     def start(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
         memory, state = self.encode(text)

@@ -74,7 +74,7 @@ def torch_ensemble(
     for index, member in enumerate(members):
         policy = member.policy
         shape = policy.arch, policy.config.model_dump_json(exclude={"max_moves"}), member.tokenizer.definition
-        groups[shape if stacked and policy.stackable else index].append(index)
+        groups[shape if stacked and policy.stackable and policy.batch_kind().pad else index].append(index)
 
     threads = min(member_threads(len(members))) if len(members) > 1 else None
     runtimes = []

@@ -1,6 +1,7 @@
 """Members of one shape as one model on a GPU: their weights are stacked, so each product serves all K."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,13 @@ from torch import nn
 from torch.func import functional_call, vmap
 
 from vlnse.base.arrays import Floats
+from vlnse.ensemble import buckets
 from vlnse.ensemble.runtime import Backend, Named
 from vlnse.members.member import Member, empty_policy
 from vlnse.models.policy import Policy, Tensors
-from vlnse.runtimes import buckets
 from vlnse.runtimes.cuda_graphs import CudaGraphs
 from vlnse.runtimes.device_store import numbered_axes
-from vlnse.world.observation import ObservationBatch, TextBatch
+from vlnse.world.observation import TextBatch, arrays_of, with_arrays
 
 
 class StackedBackend(Backend):
@@ -33,15 +34,14 @@ class StackedBackend(Backend):
         memory, state = self.starts(self._start_all, _tensors(buckets.pad_text(text)))
         return self._outside(memory, len(text.slots)), self._outside(state, len(text.slots))
 
-    def step(
-        self, memory: Named, state: Named, seen: ObservationBatch[np.ndarray]
-    ) -> tuple[Floats, Floats, Named]:
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
+        assert self.spec.kind.pad
         count, width = seen.mask.shape
         step, following = self.steps(
-            self._step_all,
+            partial(self._step_all, seen),
             self._inside(memory),
             self._inside(state),
-            _tensors(buckets.pad_observations(seen)),
+            _tensors(self.spec.kind.pad(seen)),
         )
         scores, word_scores = (step[name][:, :count].cpu().numpy() for name in ("scores", "word_scores"))
         return scores[:, :, :width], word_scores, self._outside(following, count)
@@ -60,8 +60,8 @@ class StackedBackend(Backend):
         memory, state = self._each_member("start", [], TextBatch(**text))
         return memory, _in_fp32(state)
 
-    def _step_all(self, memory: Tensors, state: Tensors, seen: Tensors) -> Sequence[Tensors]:
-        step = self._each_member("step", [memory, state], ObservationBatch(**seen))
+    def _step_all(self, like: Any, memory: Tensors, state: Tensors, seen: Tensors) -> Sequence[Tensors]:
+        step = self._each_member("step", [memory, state], with_arrays(like, seen))
         return _in_fp32({"scores": step.scores, "word_scores": step.word_scores}), _in_fp32(step.state)
 
     def _each_member(self, method: str, own: list[Tensors], shared: object) -> Any:
@@ -81,7 +81,10 @@ class StackedBackend(Backend):
         """With the members first, and padded to a bucket."""
         padded = {}
         for name, tensor in tensors.items():
-            shape = buckets.shape_of(tensor.shape, self.spec.ragged.get(name))
+            shape = [buckets.bucket(len(tensor)), *tensor.shape[1:]]
+            if ragged := self.spec.ragged.get(name):
+                smallest = buckets.TOKENS if ragged.length == "tokens" else buckets.STEPS
+                shape[ragged.axis] = buckets.bucket(shape[ragged.axis], smallest)
             shape.insert(0, shape.pop(self._axis(name)))
             tensor = tensor.movedim(self._axis(name), 0)
             padded[name] = tensor.new_zeros(shape)
@@ -92,8 +95,8 @@ class StackedBackend(Backend):
         return {name: tensor.movedim(0, self._axis(name))[:count] for name, tensor in tensors.items()}
 
 
-def _tensors(batch: TextBatch[np.ndarray] | ObservationBatch[np.ndarray]) -> Tensors:
-    return {name: torch.from_numpy(array) for name, array in batch._asdict().items()}
+def _tensors(batch: Any) -> Tensors:
+    return {name: torch.from_numpy(array) for name, array in arrays_of(batch).items()}
 
 
 def _in_fp32(tensors: Tensors) -> Tensors:

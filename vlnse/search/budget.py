@@ -71,7 +71,7 @@ def divide(
     workers = max(1, min(cores, len(backends), int(free / 2 // worker)))
 
     levels = max(each.spec.max_moves for each in backends) + 1
-    nodes = 4 * levels if backends[0].spec.reads == "map" else 0  # on a map: each step shows a few more
+    nodes = backends[0].spec.kind.nodes_per_step * levels
     width = max(width, nodes)
     prefix = (
         4 * (len(backends) + width) + 250 + demand.size * (4 * width + 8) + 6 * nodes**2

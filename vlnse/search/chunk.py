@@ -9,8 +9,6 @@ import numpy as np
 
 from vlnse.base.arrays import Floats, Ints
 from vlnse.base.errors import InputError
-from vlnse.ensemble.action_space import first_action_space
-from vlnse.ensemble.batches import pack
 from vlnse.ensemble.runtime import Handle, Runtime
 from vlnse.search.budget import step_batch
 from vlnse.search.contenders import ContenderBackend
@@ -43,7 +41,7 @@ class Chunk:
         self.backends, self.folder, self.keep, self._seal = backends, folder, keep, folder / "seal.json"
         for path in set(filter(Path.is_file, folder.iterdir())) - sealed_files(self._seal) - {self._seal}:
             path.unlink()
-        first = first_action_space(backends[0].spec.reads == "map")
+        first = backends[0].spec.kind.first_space
         self.tree = PrefixTree(split, features, first, len(backends), folder / "tree.safetensors")
         self.encodes, self.steps = [0] * len(backends), [0] * len(backends)
         self._started: dict[int, _Started] = {}
@@ -70,9 +68,8 @@ class Chunk:
                 spaces = [tree.space(depth, node) for node in nodes[part].tolist()]
                 pairs = zip(episodes[part].tolist(), tickets[part].tolist(), strict=True)
                 handles = [Handle(episode, ticket, tokens[episode]) for episode, ticket in pairs]
-                following, [own], _ = runtime.step(
-                    handles, spaces, pack(spec.reads, spaces, spec.needs_panorama)
-                )
+                stepped = runtime.step(handles, spaces, spec.pack(spaces))
+                following, [own] = stepped.handles, stepped.scores
                 if len(bad := np.flatnonzero(np.isfinite(own).sum(1) < choices[part])):
                     raise InputError(
                         f"{spec.name} gave scores that are not finite in episode "
@@ -102,7 +99,6 @@ class Chunk:
                 save_arrays(file, {"memory": memory, "state": state})
         runtime = Runtime(backend, ChunkMemory(), PrefixStates(file, state, spec.ragged))
         runtime.memories.keep(backend.project(memory, tokens), {"tokens": tokens})
-        # A step of a member that reads every view has many more rows, and so activations.
-        batch = step_batch(backend.token_bytes * max(tokens) * (1 if spec.reads == "candidates" else 4))
+        batch = step_batch(backend.token_bytes * max(tokens) * spec.kind.step_cost)
         self._started[member] = started = _Started(runtime, tokens, batch)
         return started

@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlnse.base.arrays import Bools, Doubles, Ints
-from vlnse.ensemble.action_space import ActionSpace, first_action_space
-from vlnse.ensemble.batches import HistoryBatch, pack
+from vlnse.ensemble.action_space import ActionSpace
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy, Step, Tensors, as_tensors
 from vlnse.training.tasks import Task
 from vlnse.world.features import ViewFeatures
-from vlnse.world.observation import VIEWS, ObservationBatch, pack_text
+from vlnse.world.observation import pack_text
 from vlnse.world.simulator import Simulator
 
 
@@ -53,7 +52,7 @@ class Rollout(NamedTuple):
 
 
 def most_steps(policy: Policy) -> int:
-    return int(first_action_space(policy.reads == "map").most_steps(policy.config.max_moves))
+    return int(policy.batch_kind().first_space.most_steps(policy.config.max_moves))
 
 
 def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rollout:
@@ -66,12 +65,12 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
             (spaces[row] or [first])[-1].after(tasks[row].symmetry.applied_to(seen))
             for row, seen in zip(rows, world.observe(rows), strict=True)
         ]
-        seen = as_tensors(pack(policy.reads, now, policy.needs_panorama), device)
-        return now, _drop_features(
-            seen, batch.feature_dropout, None if batch.channels is None else batch.channels[live].to(device)
-        )
+        packed = policy.pack_batch(now)
+        channels = None if batch.channels is None else batch.channels[live].to(device)
+        owners = policy.batch_kind().view_owners(packed)
+        return now, _drop_features(as_tensors(packed, device), owners, batch.feature_dropout, channels)
 
-    first = first_action_space(policy.reads == "map")
+    first = policy.batch_kind().first_space
     spaces: list[list[ActionSpace]] = [[] for _ in tasks]
     walks, ahead = [[task.path[0]] for task in tasks], [iter(task.episode.path[1:]) for task in tasks]
     memory, state = policy.start(as_tensors(pack_text([task.tokens for task in tasks]), device))
@@ -154,17 +153,11 @@ def _keep(tensors: Tensors, places: list[int]) -> Tensors:
     return {name: tensor.index_select(0, index.to(tensor.device)) for name, tensor in tensors.items()}
 
 
-def _drop_features(seen: Any, rate: float, channels: Tensor | None) -> Any:
+def _drop_features(seen: Any, owners: dict[str, Ints], rate: float, channels: Tensor | None) -> Any:
     """Angles are never dropped. `channels` is (B, D), or None to drop each value by itself."""
-    names = [name for name in ("features", "panorama", "faced", "last_views") if name in seen._fields]
     if channels is None:
-        return seen._replace(**{name: dropped(getattr(seen, name), rate) for name in names})
-    rows = seen.packing if isinstance(seen, ObservationBatch) else seen.views
-    kept = {"features": channels[rows.cells // rows.slots.shape[1]], "panorama": channels[:, None]}
-    if isinstance(seen, HistoryBatch):
-        kept["faced"] = channels[seen.moved > 0]
-        kept["last_views"] = kept["faced"].repeat_interleave(VIEWS, 0)
-    return seen._replace(**{name: getattr(seen, name) * kept[name] for name in names})
+        return seen._replace(**{name: dropped(getattr(seen, name), rate) for name in owners})
+    return seen._replace(**{name: getattr(seen, name) * channels[rows] for name, rows in owners.items()})
 
 
 def dropped(values: Tensor, rate: float) -> Tensor:

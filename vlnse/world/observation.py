@@ -76,7 +76,7 @@ def nearest_view(heading: ArrayLike, elevation: ArrayLike) -> Ints:
     """The view that shows a direction, given in the map's frame."""
     half = 0.5 + 1e-6  # so that rounding does not decide a tie, such as 45 degrees
     column = np.floor(np.asarray(heading) / VIEW_ANGLE + half) % 12
-    row = np.clip(np.floor(np.asarray(elevation) / VIEW_ANGLE + half), -1, 1) + 1
+    row = np.minimum(np.maximum(np.floor(np.asarray(elevation) / VIEW_ANGLE + half), -1), 1) + 1
     return np.asarray(12 * row + column, np.int64)
 
 
@@ -102,41 +102,17 @@ def with_arrays(batch: Any, arrays: Mapping[str, Any], prefix: str = "") -> Any:
     )
 
 
-def packing_of(lengths: Sequence[int]) -> Packing[np.ndarray]:
+def packing_of(lengths: Sequence[int] | Ints) -> Packing[np.ndarray]:
     counts = np.asarray(lengths)
-    mask = np.arange(counts.max()) < counts[:, None]
+    columns = np.arange(counts.max())
+    mask = columns < counts[:, None]
     # Padding repeats the episode's own first row: another episode's NaN would get through the mask.
-    slots = (np.cumsum(counts) - counts)[:, None] + mask * np.arange(mask.shape[1])
-    return Packing(slots, mask, np.flatnonzero(mask))
+    slots = (counts.cumsum() - counts)[:, None] + mask * columns
+    return Packing(slots, mask, mask.ravel().nonzero()[0])
 
 
 def pack_text(instructions: Sequence[Ints]) -> TextBatch[np.ndarray]:
     return TextBatch(np.concatenate(instructions), *packing_of([len(tokens) for tokens in instructions]))
-
-
-def pack_observations(observations: Sequence[Observation], panoramas: bool) -> ObservationBatch[np.ndarray]:
-    counts = [len(seen.features) + 1 for seen in observations]
-    width = observations[0].features.shape[1]
-    stop = np.zeros((1, width), np.float32)
-    features = np.concatenate([rows for seen in observations for rows in (seen.features, stop)])
-
-    is_move = np.ones(len(features), bool)
-    is_move[np.cumsum(counts) - 1] = False
-    angles = np.zeros((len(features), 4), np.float32)
-    angles[is_move] = angle_features(
-        np.concatenate([seen.headings for seen in observations]),
-        np.concatenate([seen.elevations for seen in observations]),
-    )
-
-    heading, elevation = np.array([(seen.heading, seen.elevation) for seen in observations]).T
-    if panoramas:
-        panorama = np.stack([seen.panorama for seen in observations])  # type: ignore[misc]
-        around = angle_features(VIEW_HEADINGS - heading[:, None], VIEW_ELEVATIONS)
-    else:
-        panorama, around = (np.zeros((len(counts), 0, size), np.float32) for size in (width, 4))
-    return ObservationBatch(
-        angle_features(heading, elevation), features, angles, *packing_of(counts), panorama, around
-    )
 
 
 def angle_features(heading: Doubles, elevation: Doubles) -> Floats:

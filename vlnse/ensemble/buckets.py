@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlnse.ensemble.spec import Ragged
-from vlnse.world.observation import ObservationBatch, Packing, TextBatch
+from vlnse.world.observation import Packing, TextBatch
 
 # The smallest buckets. On a GPU, less would be no quicker, and would only make more graphs.
 VIEWS, TOKENS, STEPS = 16, 64, 16
@@ -22,33 +21,12 @@ def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return result
 
 
-def shape_of(shape: Sequence[int], ragged: Ragged | None) -> list[int]:
-    """Of a batch's memory or state tensor."""
-    sizes = [bucket(shape[0]), *shape[1:]]
-    if ragged:
-        sizes[ragged.axis] = bucket(sizes[ragged.axis], TOKENS if ragged.length == "tokens" else STEPS)
-    return sizes
-
-
 def pad_text(text: TextBatch[np.ndarray]) -> TextBatch[np.ndarray]:
-    packing = _pad_packing(text.packing, TOKENS)
+    packing = pad_packing(text.packing, TOKENS)
     return TextBatch(padded(text.tokens, packing.cells.shape), *packing)
 
 
-def pad_observations(seen: ObservationBatch[np.ndarray]) -> ObservationBatch[np.ndarray]:
-    packing = _pad_packing(seen.packing, VIEWS)
-    rows, episodes = packing.cells.shape, packing.slots.shape[:1]
-    return ObservationBatch(
-        padded(seen.pose, episodes),
-        padded(seen.features, rows),
-        padded(seen.angles, rows),
-        *packing,
-        padded(seen.panorama, episodes),
-        padded(seen.panorama_angles, episodes),
-    )
-
-
-def _pad_packing(packing: Packing[np.ndarray], narrowest: int) -> Packing[np.ndarray]:
+def pad_packing(packing: Packing[np.ndarray], narrowest: int) -> Packing[np.ndarray]:
     """No real episode reads an added row or episode, so what those compute does not matter."""
     count, width = packing.slots.shape
     shape = bucket(count), bucket(width, narrowest)

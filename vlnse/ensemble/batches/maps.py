@@ -1,0 +1,144 @@
+"""The batch of members that choose among all the unvisited places on a map."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from vlnse.base.arrays import Doubles, Ints
+from vlnse.ensemble.action_space import MapActionSpace
+from vlnse.ensemble.batches.kind import BatchKind
+from vlnse.ensemble.batches.view_rows import view_rows
+from vlnse.world.observation import A, Packing, angle_features, direction, packing_of
+
+_FAR_METRES, _FAR_HOPS = 30, 10  # the units of a place
+_STOP_PLACE = np.array([[0, 1, 0, 1, 0, 0, 0]], np.float32)
+
+
+class MapBatch(NamedTuple, Generic[A]):
+    """For DUET. A place is 7 numbers: a straight line's angle and length, and the route's two lengths."""
+
+    features: A  # (N, D): each episode's candidates, then the views that show no candidate
+    angles: A  # (N, 4), with elevations from the agent's
+    kinds: A  # (N,) int
+    views: Packing[A]  # of those rows
+    # The local branch has each episode's STOP row and then its view rows.
+    local_rows: A  # (B + N,) int: 0 for STOP, or 1 + the view row
+    local_places: A  # (B + N, 14): the start's place, then a candidate's or zeros
+    local: Packing[A]
+    asked_rows: A  # (Q,) int: the local rows that get a score, which are STOP's and the candidates'
+    asked: Packing[A]
+    # The global branch has each episode's STOP row and then its nodes: K rows in all.
+    carried: A  # (K,) int: the column of the state that has the node's sum so far; 0 for none
+    added: A  # (K,) int: what joins that sum, in [zeros, the B means of the view rows, the N view rows]
+    shares: A  # (K, 1): 1 over the number of rows in the sum
+    step_ids: A  # (K,) int
+    places: A  # (K, 7)
+    distances: A  # (B, W, W), metres along the routes; 0 for STOP
+    nodes: Packing[A]
+    # A score is a global row's, plus some of the local ones.
+    option_rows: A  # (B, O + 1) int
+    fusion: A  # (B, O + 1, 1 + C): 1 where a local score counts
+    mask: A
+
+
+def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndarray]:
+    count = len(spaces)
+    features, angles, kinds, views = view_rows([s.seen for s in spaces], stop_row=False, own_elevation=True)
+    local = packing_of(1 + views.mask.sum(1))
+    asked = packing_of([1 + len(space.seen.ids) for space in spaces])
+    nodes, options = packing_of([s.nodes for s in spaces]), packing_of([len(s.options) + 1 for s in spaces])
+
+    local_rows = np.zeros(len(local.cells), np.int64)
+    local_rows[local.slots[:, 1:][views.mask]] = np.arange(1, len(features) + 1)
+    carried, added, step_ids = np.zeros((3, len(nodes.cells)), np.int64)
+    distances = np.zeros((count, *nodes.slots.shape[1:] * 2), np.float32)
+    for row, space in enumerate(spaces):
+        distances[row, 1 : space.nodes, 1 : space.nodes] = space.map.distances
+
+    # Nodes are numbered here by their rows in the global branch.
+    stops, is_node = nodes.slots[:, 0], nodes.mask[:, 1:]
+    rows, (owners, numbers) = nodes.slots[:, 1:][is_node], is_node.nonzero()
+    start, here, known_before = np.array(
+        [(s.map.trail[0], s.map.trail[-1], s.known_before) for s in spaces]
+    ).T
+    start, here = stops + 1 + start, stops + 1 + here
+    step_ids[rows] = last_steps = np.concatenate([space.map.last_steps for space in spaces])
+    sightings = np.concatenate([space.map.sightings for space in spaces])
+    shares, places = np.ones((len(carried), 1), np.float32), _STOP_PLACE.repeat(len(carried), 0)
+    shares[rows, 0] = 1 / np.where(last_steps > 0, 1, sightings)
+    places[rows] = _places(spaces, owners)
+
+    # Each candidate's episode, its place among that episode's candidates, and its node.
+    seers, columns = asked.mask[:, 1:].nonzero()
+    around = stops[seers] + 1 + np.array([s.map.numbers[name] for s in spaces for name in s.seen.ids], int)
+    is_new = step_ids[around] == 0
+    carried[rows] = np.where(numbers < known_before[owners], numbers + 1, 0)
+    added[around[is_new]] = 1 + count + views.slots[seers, columns][is_new]
+    carried[here], added[here] = 0, np.arange(1, count + 1)
+
+    local_places = np.zeros((len(local_rows), 14), np.float32)
+    local_places[:, :7] = places[start[local.mask.nonzero()[0]]]
+    local_places[local.slots[seers, columns + 1], 7:] = places[around]
+
+    # A candidate has its own local score. A far node has those of the candidates that lead back.
+    is_option = options.mask[:, 1:]  # STOP's column follows each episode's options
+    option_rows = stops[:, None].repeat(options.mask.shape[1], 1)
+    option_rows[:, :-1][is_option] = rows[last_steps == 0]
+    candidates, leads_back = np.full(asked.mask.shape, -1), np.zeros(asked.mask.shape, bool)
+    candidates[seers, columns + 1], leads_back[seers, columns + 1] = around, ~is_new
+    is_own = option_rows[:, :, None] == candidates[:, None]
+    fusion = np.where(is_own.any(2, keepdims=True), is_own, leads_back[:, None]).astype(np.float32)
+    fusion[:, :-1][~is_option] = fusion[:, -1] = 0
+    fusion[np.arange(count), is_option.sum(1), 0] = 1
+
+    asked_rows = local.slots[:, : asked.mask.shape[1]][asked.mask]
+    return MapBatch(
+        features,
+        angles,
+        kinds,
+        views,
+        local_rows,
+        local_places,
+        local,
+        asked_rows,
+        asked,
+        carried,
+        added,
+        shares,
+        step_ids,
+        places,
+        distances,
+        nodes,
+        option_rows,
+        fusion,
+        options.mask,
+    )
+
+
+def _places(spaces: Sequence[MapActionSpace], owners: Ints) -> Doubles:
+    """(all the episodes' nodes, 7): where each lies from its agent. `owners` are their episodes."""
+    maps = [(space.map, space.map.trail[-1]) for space in spaces]
+    offsets = np.concatenate([known.positions - known.positions[here] for known, here in maps])
+    heading, elevation = direction(offsets)
+    poses = np.array([(space.seen.heading, space.seen.elevation) for space in spaces])[owners]
+    return np.column_stack(
+        [
+            angle_features(heading - poses[:, 0], elevation - poses[:, 1]),
+            np.linalg.norm(offsets, axis=1) / _FAR_METRES,
+            np.concatenate([known.distances[here] for known, here in maps]) / _FAR_METRES,
+            np.concatenate([known.hops[here] for known, here in maps]) / _FAR_HOPS,
+        ]
+    )
+
+
+MAPS = BatchKind(
+    pack=_pack,
+    view_owners=lambda seen: {"features": seen.views.mask.nonzero()[0]},
+    grids=("distances", "fusion"),
+    first_space=MapActionSpace(),
+    needs_viewpoint=True,
+    keeps_map=True,
+    step_cost=4,
+    nodes_per_step=4,
+)
