@@ -48,6 +48,7 @@ class Searched(NamedTuple):
 def run_search(label: str, out: Path, arguments: Sequence[object]) -> Searched:
     started = time.perf_counter()
     command = [sys.executable, "-m", "vlnse", "search", *map(str, arguments), "--out", str(out)]
+    command += ["--rule", "paper"]  # whose contenders all have files, for the plain side to load
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -68,7 +69,7 @@ def run_search(label: str, out: Path, arguments: Sequence[object]) -> Searched:
 def compare_with_plain(
     beam: Searched, folder: Path, episodes: Split, views: ViewFeatures, sample: int
 ) -> None:
-    entries = [each.entry.resolved(folder.resolve()) for each in beam.table.candidates]
+    entries = [each.entry.resolved(folder.resolve()) for each in beam.table.candidates if each.entry]
     seconds = encodes = steps = 0.0
     for size in range(1, len(beam.table.by_size) + 1):
         tried = [each for each in beam.table.ensembles if len(each.members) == size]

@@ -47,7 +47,9 @@ def test_a_feature_file_keeps_its_encoder(stored, inputs):
 
 def test_a_search_of_the_run_gives_the_stored_table(stored, inputs):
     before = read_table(stored / "best.search.json")
-    found = vlnse.find_ensemble(stored / "run", *inputs, stored / "best.json", holdout=True, min_size=2)
+    found = vlnse.find_ensemble(
+        stored / "run", *inputs, stored / "best.json", holdout=True, min_size=2, rule="paper"
+    )
     assert found["holdout"]["held_out"]
     for old, new in zip(before.ensembles, read_table(stored / "best.search.json").ensembles, strict=True):
         assert (new.members, new.metrics) == (old.members, pytest.approx(old.metrics))

@@ -30,17 +30,12 @@ def plain_evaluation(members, split, features, vote="sum"):
 
 
 def plain_search(count, metrics_of, settings):
-    """The ensembles tried, and the one chosen."""
+    """The ensembles tried, and the one that the paper's rule chooses."""
 
-    def order(team, steady=settings.rule == "steady"):
+    def order(team):
         metrics = metrics_of(team)
         first, second = [metrics["sr"], metrics["spl"]][:: 1 if settings.metric == "sr" else -1]
-        return (
-            -round((first + metrics["ndtw"]) / 2 if steady else first, 6),
-            -round(second, 6),
-            len(team),
-            team,
-        )
+        return -round(first, 6), -round(second, 6), len(team), team
 
     tried, kept = [], [set()]
     for size in range(1, min(settings.size, count) + 1):
@@ -49,9 +44,4 @@ def plain_search(count, metrics_of, settings):
         kept = [
             set(team) for team in sorted(teams, key=order)[: None if settings.exhaustive else settings.beam]
         ]
-    single = min((team for team in tried if len(team) == 1), key=lambda team: order(team, steady=False))
-    best = min([single, *(team for team in tried if len(team) > 1)], key=order)
-    rate, episodes = metrics_of(best)["sr"] / 100, metrics_of(best)["episodes"]
-    error = 100 * (rate * (1 - rate) / episodes) ** 0.5 if settings.rule == "steady" else 0
-    close = [team for team in tried if len(team) > len(best) and order(team)[0] < order(best)[0] + error]
-    return tried, min(close or [best], key=lambda team: (-len(team), order(team)))
+    return tried, min(tried, key=order)

@@ -111,7 +111,9 @@ def test_bad_input_is_refused_and_nothing_is_lost(refused, seeded, split, featur
     assert "also an input" in refused([tmp_path / "mine.json"], out="mine.json")
     (tmp_path / "best.search.json").write_text('{"mine": 1}')
     assert "not a search's table" in refused([seeded])
-    (tmp_path / "best.search.json").unlink()
+    (tmp_path / "best.search.json").rename(tmp_path / "best.size-2.json")
+    assert "not from an earlier search" in refused([seeded])
+    (tmp_path / "best.size-2.json").unlink()
     narrow = save_members(tmp_path, [make_member(width=features.width + 1)])
     assert "disagree on their view features" in refused([seeded, *narrow])
     assert "but the members need" in refused(narrow)
@@ -164,7 +166,7 @@ def test_a_second_search_keeps_out_of_a_running_ones_work(houses, seeded, split,
     monkeypatch.setattr(search_run, "gather_findings", start_another)
     search(*arguments)
     assert len(refusals) == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.json", "best.search.json"]
+    assert not list(tmp_path.glob("*.work"))
 
 
 def test_the_processes_of_torchrun_keep_out_too(houses, seeded, tmp_path):

@@ -10,7 +10,7 @@ from tests.search.support import plain_evaluation, save_members
 from vlnse.base.distributed import Group
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.member import History
-from vlnse.search.comparison import paired_gain, why_not_held_out
+from vlnse.search.comparison import lead, paired_gain, why_not_held_out
 from vlnse.search.results import Contender, by_periods
 from vlnse.search.run import search
 from vlnse.search.strategy import Settings
@@ -19,15 +19,36 @@ from vlnse.world.metrics import Scores
 from vlnse.world.splits import Split, halves
 
 
-def gain_of(ours, theirs, per_path):
-    """Each path's outcome is repeated for all its instructions."""
+def walks_of(ours, theirs, per_path):
+    """A split and two lists of scores. Each path's outcome is repeated for all its instructions."""
     episodes = [
         Episode(f"{path}_{n}", str(path), "a", (), 0, "go")
         for path in range(len(ours))
         for n in range(per_path)
     ]
     scores = ([Scores(*[float(each)] * 8) for each in np.repeat(side, per_path)] for side in (ours, theirs))
-    return paired_gain(Split("made", episodes, {}, True), *scores)
+    return Split("made", episodes, {}, True), *scores
+
+
+def test_the_luckiest_of_equal_policies_seldom_has_a_lead_and_a_better_one_does():
+    random = np.random.default_rng(0)
+
+    def luckiest_leads(advantage):
+        chances = random.choice([0.1, 0.9], 200)  # paths are easy or hard, for every policy
+        ours = max(random.random((50, 200)) < chances + advantage * (chances < 0.5), key=np.sum)
+        found = lead(*walks_of(ours, random.random(200) < chances, per_path=3), ["sr"], tried=50)
+        return found.points > 0, found.points > found.noise
+
+    ahead, beyond_noise = np.mean([luckiest_leads(0) for _ in range(100)], axis=0)
+    assert ahead > 0.9 and beyond_noise <= 0.05
+    assert np.mean([luckiest_leads(0.25)[1] for _ in range(20)]) > 0.9
+
+
+def test_a_lead_is_in_spl_only_where_success_never_differs():
+    split, ours, _ = walks_of([1] * 50, [1] * 50, per_path=1)
+    found = lead(split, ours, [each._replace(spl=0.5) for each in ours], ["sr", "spl"], tried=10)
+    assert (found.metric, found.points) == ("spl", pytest.approx(50)) and found.points > found.noise > 0
+    assert lead(split, ours, ours, ["sr", "spl"], tried=10).noise == 0
 
 
 def test_the_interval_is_that_of_paired_paths():
@@ -35,7 +56,7 @@ def test_the_interval_is_that_of_paired_paths():
     theirs = random.random(800) < 0.5
     ours = theirs ^ (random.random(800) < 0.1)
     difference = 100 * (ours.astype(float) - theirs)
-    gains = gain_of(ours, theirs, per_path=3)
+    gains = paired_gain(*walks_of(ours, theirs, per_path=3))
     assert gains["sr"].gain == pytest.approx(difference.mean())
     # Unpaired, this would be 2.2 times as wide; by instruction, 1.7 times as narrow.
     assert gains["sr"].high - gains["sr"].low == pytest.approx(
@@ -76,7 +97,7 @@ def test_the_holdout_is_reported_on_and_never_chosen_on(houses, split, features,
         first,
         houses.features,
         tmp_path / "best.json",
-        Settings(),
+        Settings(rule="paper"),
         Group(),
     )
     findings = search(*arguments, holdout=second)

@@ -56,13 +56,13 @@ def check_against_plain(findings, members, split, features, chosen):
         exhaustive=st.booleans(),
         metric=st.sampled_from(["sr", "spl"]),
         vote=st.sampled_from(["sum", "mean-probability"]),
-        rule=st.sampled_from(["steady", "paper"]),
+        rule=st.just("paper"),
     ),
     cramped=st.booleans(),
 )
-@example([(arch, 3 + place, 80) for place, arch in enumerate(ARCHS)], 0, Settings(beam=2), True)
-@example([("duet", moves, 80) for moves in (6, 2, 5)], 0, Settings(beam=2, rule="steady"), True)
-@example([("duet", 5, 80)] * 3, 3, Settings(exhaustive=True, vote="mean-probability"), False)
+@example([(arch, 3 + place, 80) for place, arch in enumerate(ARCHS)], 0, Settings(beam=2, rule="paper"), True)
+@example([("duet", moves, 80) for moves in (6, 2, 5)], 0, Settings(beam=2, rule="paper"), True)
+@example([("duet", 5, 80)] * 3, 3, Settings(exhaustive=True, vote="mean-probability", rule="paper"), False)
 def test_any_mix_of_members_equals_the_plain_search(
     houses, split, features, tmp_path_factory, kinds, seed, chosen, cramped
 ):
@@ -85,7 +85,7 @@ def test_any_mix_of_members_equals_the_plain_search(
 
 def test_trained_snapshots_equal_the_plain_search(world, trained_run, tmp_path, device):
     whole = load_split(world.data, "val_unseen")
-    split, chosen = whole.subset(whole.episodes[::3]), Settings(beam=2, size=3)
+    split, chosen = whole.subset(whole.episodes[::3]), Settings(beam=2, size=3, rule="paper")
     findings = search(
         [trained_run], split, world.features, tmp_path / "best.json", chosen, Group(), device=device
     )
@@ -95,8 +95,8 @@ def test_trained_snapshots_equal_the_plain_search(world, trained_run, tmp_path, 
 
 
 def test_no_encoding_or_step_is_done_twice(houses, split, features, seeded, tmp_path):
-
-    findings = search([seeded], split, houses.features, tmp_path / "best.json", Settings(size=3), Group())
+    chosen = Settings(size=3, rule="paper")
+    findings = search([seeded], split, houses.features, tmp_path / "best.json", chosen, Group())
     members, prefixes = load_members(find_contenders([seeded])), set()
     for each in findings.table.ensembles:
         ensemble = torch_ensemble([members[place] for place in each.members])

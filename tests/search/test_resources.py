@@ -72,7 +72,7 @@ def test_an_interrupted_search_resumes_to_the_same_result(attempt, tmp_path):
         < resumed.provenance.work.steps
         == whole.provenance.work.steps
     )
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.json", "best.search.json", "moved"]
+    assert not list(tmp_path.glob("*.work"))
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_hamt_learns_the_houses(world, features, tmp_path):
 def test_a_search_of_trained_duets_equals_the_plain_search(duets, world, features, tmp_path):
     whole = vlnse.open_split(world.data, "val_unseen:b")
     split, members = whole.subset(whole.episodes[::3]), load_members(find_contenders(duets[:4]))
-    vlnse.find_ensemble(duets[:4], split, features, tmp_path / "best.json", beam=2, size=3)
+    vlnse.find_ensemble(duets[:4], split, features, tmp_path / "best.json", beam=2, size=3, rule="paper")
     table = {each.members: each.metrics for each in read_table(tmp_path / "best.search.json").ensembles}
     plain = {team: plain_evaluation([members[place] for place in team], split, features)[0] for team in table}
     assert plain_search(len(members), plain.__getitem__, Settings(beam=2, size=3))[0] == list(table)

@@ -1,9 +1,11 @@
-"""An ensemble against a single member: how large the gain is, how sure, and whether it is held out."""
+"""One policy against another: how large the gain is, how sure, and whether it is held out."""
 
 from collections.abc import Collection, Sequence
+from statistics import NormalDist
 
 import numpy as np
 
+from vlnse.base.arrays import Doubles, Ints
 from vlnse.base.files import Record
 from vlnse.members.member import History
 from vlnse.world.metrics import Scores, summarise
@@ -11,6 +13,7 @@ from vlnse.world.routes import routes_of
 from vlnse.world.splits import Split
 
 RESAMPLES = 10_000
+FALSE_LEADS = 0.05  # the most searches in which luck alone may pass for a lead
 _BLOCK = 250
 ONLY_ROUTES = "these routes are new to the members, but the building is not"
 
@@ -26,14 +29,39 @@ class Interval(Record):
         return f"{self.gain:+.2f} (95% interval {self.low:+.2f} to {self.high:+.2f})"
 
 
-def paired_gain(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) -> dict[str, Interval]:
-    """Ours less theirs, by metric. It resamples whole paths, whose instructions tend to fail together."""
+class Lead(Record):
+    """One policy's lead over another, and the most that luck would give the best of all that were tried."""
+
+    metric: str
+    points: float
+    noise: float  # 0 where the two never differ
+
+
+def _by_path(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) -> tuple[Doubles, Ints]:
+    """(paths, 8) sums of ours less theirs, and (paths,) counts. A path's instructions fail together."""
     _, paths = np.unique([f"{each.scan}/{each.path_id}" for each in split.episodes], return_inverse=True)
-    sizes = np.bincount(paths)
     units = summarise([Scores(*[1.0] * len(Scores._fields))])
     differences = (np.array(ours) - np.array(theirs)) * [units[key] for key in Scores._fields]
-    sums = np.stack([np.bincount(paths, column) for column in differences.T], axis=1)  # (paths, 8)
+    return np.stack([np.bincount(paths, column) for column in differences.T], axis=1), np.bincount(paths)
 
+
+def lead(
+    split: Split, ours: Sequence[Scores], theirs: Sequence[Scores], metrics: Sequence[str], tried: int
+) -> Lead:
+    """In the first of `metrics` in which they ever differ.
+
+    Were the two alike, each path's difference would be as likely to have the other sign. That gives the
+    standard error. Ours is the luckiest of `tried`, so the test has Bonferroni's correction.
+    """
+    sums = dict(zip(Scores._fields, _by_path(split, ours, theirs)[0].T / len(ours), strict=True))
+    metric = next((key for key in metrics if sums[key].any()), metrics[0])
+    errors = NormalDist().inv_cdf(1 - FALSE_LEADS / tried)
+    return Lead(metric=metric, points=sums[metric].sum(), noise=errors * float(np.linalg.norm(sums[metric])))
+
+
+def paired_gain(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) -> dict[str, Interval]:
+    """Ours less theirs, by metric. It resamples whole paths."""
+    sums, sizes = _by_path(split, ours, theirs)
     random, means = np.random.default_rng(0), []
     for _ in range(RESAMPLES // _BLOCK):
         draws = random.integers(len(sizes), size=(_BLOCK, len(sizes)))
@@ -42,7 +70,7 @@ def paired_gain(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) 
     lows, highs = np.percentile(np.concatenate(means), [2.5, 97.5], axis=0)
     return {
         key: Interval(gain=gain, low=low, high=high)
-        for key, gain, low, high in zip(Scores._fields, differences.mean(0), lows, highs, strict=True)
+        for key, gain, low, high in zip(Scores._fields, sums.sum(0) / len(ours), lows, highs, strict=True)
     }
 
 

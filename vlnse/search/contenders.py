@@ -1,8 +1,8 @@
 """The members that a search may choose, ready to run within its memory budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +16,11 @@ from vlnse.ensemble.runtime import Named, Runtime
 from vlnse.evaluation.local import START_TOKENS
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member, member_names, shared_features
-from vlnse.members.member import History, Member
+from vlnse.members.member import Member
 from vlnse.models.policy import as_tensors
 from vlnse.runtimes.host_store import HostStore
 from vlnse.runtimes.torch_backend import TorchBackend
 from vlnse.search.parking import ParkedWeights
-from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.observation import TextBatch, packing_of
 from vlnse.world.text import Tokenizer
 
@@ -68,46 +67,56 @@ class ContenderBackend(TorchBackend):
             return self.policy.project(self.tensors(memory), as_tensors(packing_of(lengths), self.device))
 
 
-@dataclass(frozen=True)
 class Contenders:
-    entries: Sequence[MemberEntry]
-    names: list[str]
-    backends: list[ContenderBackend]
-    histories: list[History]
-    features: FeatureIdentity
-    key: str  # of all that decides the contenders' scores, and not of where their files are
+    """Its lists are by a contender's place. Those past `room` bytes of weights are parked in `folder`."""
 
-    def check_unchanged(self, places: Sequence[int]) -> None:
+    def __init__(self, entries: Sequence[MemberEntry], device: torch.device, room: float, folder: Path):
+        self.device, self.folder, self._room = device, folder, room
+        self.entries: list[MemberEntry] = []
+        self.members: list[Member] = []  # their weights belong to the backends
+        self.backends: list[ContenderBackend] = []
+        self.averages: dict[int, tuple[int, ...]] = {}  # the places that the search averaged into each
+        self._tokenizers: dict[str, Tokenizer] = {}
+
+        assumed: dict[tuple[str, ...], list[str]] = {}
+        for entry, name in zip(entries, member_names(entries), strict=True):
+            self.add(entry, member := load_member(entry, name))
+            if member.assumptions:
+                assumed.setdefault(member.assumptions, []).append(name)
+        for assumptions, own in assumed.items():
+            note(f"{', '.join(own)}: assumed {', '.join(assumptions)}")
+        self.features = shared_features([(member.name, member.features) for member in self.members])
+        self.key = key_of(  # of all that decides the contenders' scores, and not of where their files are
+            [
+                (
+                    entry.sha256,
+                    each.policy.arch,
+                    each.policy.config.model_dump_json(),
+                    each.tokenizer.definition,
+                )
+                for entry, each in zip(entries, self.members, strict=True)
+            ]
+        )
+
+    def add(self, entry: MemberEntry, member: Member) -> int:
+        """Gives its place."""
+        # Members of one run share a tokenizer, and so the work of tokenizing.
+        tokenizer = self._tokenizers.setdefault(member.tokenizer.definition, member.tokenizer)
+        member = replace(member, tokenizer=tokenizer)
+        self._room -= weight_bytes(member)
+        backend = ContenderBackend(member, self.device, park_in=self.folder if self._room < 0 else None)
+        self.entries.append(entry)
+        self.members.append(replace(member, policy=backend.policy))
+        self.backends.append(backend)
+        return len(self.entries) - 1
+
+    def names(self, places: Iterable[int]) -> list[str]:
+        return [self.members[place].name for place in places]
+
+    def check_unchanged(self, places: Iterable[int]) -> None:
         for entry in (self.entries[place] for place in places):
             if sha256(Path(entry.path)) != entry.sha256:
                 raise InputError(
                     f"{entry.path} changed during the search; training may have overwritten it. "
                     "Search copies of the files, or wait for training to end."
                 )
-
-
-def load_contenders(
-    entries: Sequence[MemberEntry], device: torch.device, room: float, folder: Path
-) -> Contenders:
-    """One member at a time, so that those past `room` bytes are parked in `folder` before the next loads."""
-    names = member_names(entries)
-    backends, histories, identities, content = [], [], [], []
-    tokenizers: dict[str, Tokenizer] = {}
-    assumed: dict[tuple[str, ...], list[str]] = {}
-    for entry, name in zip(entries, names, strict=True):
-        member = load_member(entry, name)
-        # Members of one run share a tokenizer, and so the work of tokenizing.
-        member = replace(
-            member, tokenizer=tokenizers.setdefault(member.tokenizer.definition, member.tokenizer)
-        )
-        room -= weight_bytes(member)
-        backends.append(ContenderBackend(member, device, park_in=folder if room < 0 else None))
-        histories.append(member.history)
-        identities.append((name, member.features))
-        config = member.policy.config.model_dump_json()
-        content.append(key_of(entry.sha256, member.policy.arch, config, member.tokenizer.definition))
-        if member.assumptions:
-            assumed.setdefault(member.assumptions, []).append(name)
-    for assumptions, own in assumed.items():
-        note(f"{', '.join(own)}: assumed {', '.join(assumptions)}")
-    return Contenders(entries, names, backends, histories, shared_features(identities), key_of(*content))

@@ -6,15 +6,22 @@ from pathlib import Path
 
 from vlnse.base.files import Record, check_version, parse, read_json
 from vlnse.members.ensemble_file import EnsembleFile, MemberEntry
-from vlnse.search.comparison import Interval
-from vlnse.search.strategy import Metrics, Settings, ranked
+from vlnse.members.snapshot import SUFFIX
+from vlnse.search.comparison import Interval, Lead
+from vlnse.search.strategy import Metrics, Rule, Settings, ranked
 from vlnse.search.walking import Team
 
-VERSION = 2  # 2 added the rule and the average
+# 2 added the rule and the average. 3 added averages as contenders, the verdict and each size's file.
+# In 2, the steady rule ranked by SR and nDTW, and took the most members within the noise.
+VERSION = 3
+
+
+class StoredSettings(Settings):
+    rule: Rule = "paper"  # version 1 had no other
 
 
 class Side(Record):
-    """The chosen ensemble and the best single contender, on one split."""
+    """An ensemble and the best snapshot, on one split."""
 
     split: str
     digest: str
@@ -46,19 +53,29 @@ class Averaged(Record):
     as_good: bool  # it is behind the ensemble by less than the noise, or ahead
 
 
+class Verdict(Record):
+    """The no-search choice against the best that the search found, on the selection side."""
+
+    unsearched: list[str]  # names of members
+    rival: list[str]
+    lead: Lead  # of the rival
+    kept: bool  # the no-search choice is the one to serve
+
+
 class Provenance(Record):
     version: int = VERSION
     vlnse: str
-    settings: Settings
+    settings: StoredSettings
     features_digest: str
     candidates: int
     names: list[str]  # of the members
     digests: list[str | None]  # of their files, to tell whether somebody has edited the list since
-    single: MemberEntry  # the best contender alone, on the selection side; relative to the ensemble file
+    single: MemberEntry  # the best snapshot alone, on the selection side; relative to the ensemble file
     single_name: str
     selection: Side
     holdout: Side | None
-    average: Averaged | None = None
+    verdict: Verdict | None = None  # None where the highest metric decided
+    average: Averaged | None = None  # only under the paper's rule, where no average is a contender
     work: Work
     table: str  # the name of a file beside this one
     table_key: str
@@ -66,9 +83,10 @@ class Provenance(Record):
 
 class Contender(Record):
     name: str
-    entry: MemberEntry  # relative to the table
+    entry: MemberEntry | None  # relative to the table; None for an average that was not kept
     arch: str
     period: int | None
+    average_of: Team = ()  # the contenders that the search averaged into this one
 
 
 class Tried(Record):
@@ -77,9 +95,13 @@ class Tried(Record):
 
 
 class BestOfSize(Tried):
-    gain: dict[str, Interval]  # over the best single contender
+    """What the rule takes among the ensembles of one size."""
+
+    gain: dict[str, Interval]  # over the best snapshot
     holdout_metrics: Metrics | None
     holdout_gain: dict[str, Interval] | None
+    weights: int | None = None  # of all its members
+    file: str | None = None  # its ensemble file, beside the table, if it is worth having
 
 
 class BestOfPeriods(Tried):
@@ -95,7 +117,7 @@ class Table(Record):
     key: str  # of the members, features, episodes and settings
     split: str
     holdout_split: str | None
-    settings: Settings
+    settings: StoredSettings
     candidates: list[Contender]
     by_size: list[BestOfSize]
     by_periods: list[BestOfPeriods]
@@ -115,6 +137,15 @@ def table_path(out: Path) -> Path:
     return out.with_name(f"{out.stem}.search.json")
 
 
+def size_path(out: Path, size: int | str) -> Path:
+    return out.with_name(f"{out.stem}.size-{size}.json")
+
+
+def average_path(out: Path, digest: str) -> Path:
+    """Named by its content, so that a later search never changes a member of an earlier one's file."""
+    return out.with_name(f"{out.stem}.mean-{digest[:8]}{SUFFIX}")
+
+
 def read_table(path: Path) -> Table:
     value = read_json(path)
     check_version(value, VERSION, path)
@@ -128,22 +159,21 @@ def by_periods(
     gain: Callable[[Team], dict[str, Interval]],
 ) -> list[BestOfPeriods]:
     """The best of the ensembles tried, had each run kept one snapshot for every 1, 2, 3... of its periods."""
-    periods = [each.period for each in candidates if each.period]
-    if len(periods) < len(candidates):
+    periods = {place: each.period or 0 for place, each in enumerate(candidates) if not each.average_of}
+    if not all(periods.values()):
         return []
-    singles = ranked([(place,) for place in range(len(candidates))], tried, settings.metric)
+    folders = [each.entry and Path(each.entry.path).parent for each in candidates]
+    singles, last = ranked([(place,) for place in periods], tried, settings.metric), max(periods.values())
     rows: dict[int, BestOfPeriods] = {}
-    for merged in range(1, max(periods) + 1):
-        count = -(-max(periods) // merged)
+    for merged in range(1, last + 1):
+        count = -(-last // merged)
         if count in rows:
             continue
-        best: dict[tuple[Path, int], int] = {}
+        best: dict[object, int] = {}
         for (place,) in singles:
-            best.setdefault(
-                (Path(candidates[place].entry.path).parent, (periods[place] - 1) // merged), place
-            )
+            best.setdefault((folders[place], (periods[place] - 1) // merged), place)
         kept = set(best.values())
-        teams = ranked(filter(kept.issuperset, tried), tried, settings.metric, settings.rule)
+        teams = ranked(filter(kept.issuperset, tried), tried, settings.metric)
         rows[count] = BestOfPeriods(
             members=teams[0],
             metrics=tried[teams[0]],

@@ -11,18 +11,19 @@ from pathlib import Path
 from vlnse import __version__
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
-from vlnse.base.files import check_output, holds_keys, key_of
+from vlnse.base.files import key_of
 from vlnse.base.locks import InUse, locked, naming_full_disk
 from vlnse.base.terminal import note
-from vlnse.members.ensemble_file import read_ensemble_file
-from vlnse.search.average import try_average
+from vlnse.search.averages import add_averages, try_average
 from vlnse.search.budget import GB, Demand, resident_weights
-from vlnse.search.contenders import ContenderBackend, load_contenders
+from vlnse.search.comparison import Lead, lead
+from vlnse.search.contenders import ContenderBackend, Contenders
 from vlnse.search.evaluator import SharedEvaluator
-from vlnse.search.findings import Findings, gather_findings
-from vlnse.search.results import VERSION, Work, table_path
+from vlnse.search.findings import Findings, check_outputs, gather_findings
+from vlnse.search.results import VERSION, Work
 from vlnse.search.sources import earlier_choices, find_contenders
-from vlnse.search.strategy import Settings, best_by_size, choose, demand_of, explore
+from vlnse.search.strategy import Settings, choose, demand_of, explore, in_turn, ranked
+from vlnse.search.walking import Team
 from vlnse.world.features import features_for
 from vlnse.world.splits import Split
 
@@ -41,19 +42,17 @@ def search(
     features_name: str | None = None,
     drop_logits: bool = False,
 ) -> Findings:
-    """Choose on `split`, report also on `holdout`, and write `out` and its table. `memory` is in GB."""
+    """Choose on `split`, report also on `holdout`, and write `out` and more beside it. `memory` is in GB."""
     started = time.monotonic()
     splits = [split] if holdout is None else [split, holdout]
     for each in splits:
         each.require_winnable()
-    check_output(out, "the result of a search", _is_result, inputs=sources)
-    check_output(table_path(out), "a search's table", holds_keys("version", "candidates", "ensembles"))
     entries, chosen_before = find_contenders(sources), earlier_choices(sources)
-    demand = demand_of(len(entries), settings)
+    check_outputs(out, demand_of(len(entries), settings).size, sources)
 
-    with _work_folder(out, group) as home:
+    with _work_folder(out, group) as home, _emptied(home / key_of("averages", group.rank)) as scratch:
         room = resident_weights(memory * GB)
-        contenders = load_contenders(entries, group.device(device, may_share=True), room, home)
+        contenders = Contenders(entries, group.device(device, may_share=True), room, home)
         features = features_for(
             contenders.features, feature_file, *splits, name=features_name, drop_logits=drop_logits
         )
@@ -80,30 +79,58 @@ def search(
                 group=group,
             )
 
+        runs = add_averages(contenders, chosen_before, scratch) if settings.rule == "steady" else []
+        demand = demand_of(len(contenders.entries), settings)
         selection = evaluator(contenders.backends, split, demand)
-        few = Demand(ensembles=demand.size, kept=0, size=demand.size)
+        few = Demand(ensembles=demand.size + 1, kept=0, size=demand.size)
         reporting = evaluator(contenders.backends, holdout, few) if holdout else None
-        tried = explore(len(entries), settings, selection.metrics)
+        tried = explore(len(contenders.entries), settings, selection.metrics, runs)
+
+        def lead_of(ours: Team, theirs: Team) -> Lead:
+            walks = selection.scores(ours), selection.scores(theirs)
+            return lead(split, *walks, in_turn(settings.metric), len(tried))
+
+        chosen = choose(tried, settings, runs, lead_of)
+        single = ranked([(place,) for place in range(len(entries))], tried, settings.metric)[0]
         if reporting:
-            reporting.metrics(
-                best_by_size(tried, settings), f"Reporting on {reporting.split.name}", last=True
-            )
-        last, chosen = reporting or selection, choose(tried, settings)
-        alone = partial(evaluator, on=last.split, demand=Demand(1, 0, 1), folder="average")
-        averaged = try_average(contenders, chosen, last, alone, settings.metric, home)
+            reported = list(dict.fromkeys([single, *chosen.by_size]))
+            reporting.metrics(reported, f"Reporting on {reporting.split.name}", last=True)
+        averaged = None
+        if settings.rule == "paper":
+            last = reporting or selection
+            alone = partial(evaluator, on=last.split, demand=Demand(1, 0, 1), folder="average")
+            averaged = try_average(contenders, chosen.team, last, alone, settings.metric)
 
         work = Work(ensembles=len(tried), seconds=time.monotonic() - started, **selection.work)
         findings = gather_findings(
-            contenders, tried, chosen, settings, selection, reporting, averaged, work, key, out, chosen_before
+            contenders,
+            tried,
+            chosen,
+            single,
+            settings,
+            selection,
+            reporting,
+            averaged,
+            work,
+            key,
+            out,
+            chosen_before,
         )
         if group.is_main:
-            contenders.check_unchanged(findings.team)
+            contenders.check_unchanged(
+                {place for row in findings.table.by_size if row.file for place in row.members}
+            )
             findings.write(out)
     return findings
 
 
-def _is_result(path: Path) -> bool:
-    return holds_keys("members", "provenance")(path) and "search" in read_ensemble_file(path).provenance
+@contextmanager
+def _emptied(folder: Path) -> Iterator[Path]:
+    """For files that are quick to make again. Its name is fixed, so a killed search leaves none for good."""
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """A search's result, as the command prints it."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 from vlnse.search.comparison import ONLY_ROUTES
 from vlnse.search.findings import Findings
-from vlnse.search.results import Averaged, Side, table_path
+from vlnse.search.results import Averaged, BestOfSize, Provenance, Side, Table, table_path
 
 
 def as_json(findings: Findings, out: Path) -> dict[str, Any]:
@@ -16,18 +17,24 @@ def as_json(findings: Findings, out: Path) -> dict[str, Any]:
         "members": found.names,
         "metrics": found.selection.ensemble,
         "single": found.single_name,
-        **found.model_dump(include={"settings", "candidates", "selection", "holdout", "average", "work"}),
+        "sizes": [
+            row.model_dump()
+            | {"members": _names(findings.table, row), "file": row.file and str(out.with_name(row.file))}
+            for row in findings.table.by_size
+        ],
+        **found.model_dump(
+            include={"settings", "candidates", "selection", "holdout", "verdict", "average", "work"}
+        ),
     }
 
 
 def as_text(findings: Findings, out: Path) -> str:
-    found, table = findings.provenance, findings.table
-    lines = [f"The best of each size on {table.split}:", "  size    SR %   SPL %  nDTW %  members"]
-    for row in table.by_size:
-        names = ", ".join(table.candidates[place].name for place in row.members)
-        mark = "*" if row.members == findings.team else " "
-        figures = " ".join(f"{row.metrics[key]:7.2f}" for key in ("sr", "spl", "ndtw"))
-        lines.append(f"{mark} {len(row.members):4} {figures}  {names}")
+    found, work = findings.provenance, findings.provenance.work
+    lines = [
+        f"Tried {work.ensembles:,} ensembles of {found.candidates} contenders in {work.seconds:,.0f} s, with "
+        f"{work.encodes:,} member-encodes and {work.steps:,} member-steps.",
+        f"{table_path(out)} lists them all. The one marked * below, against the best snapshot:",
+    ]
     for side in filter(None, [found.selection, found.holdout]):
         lines += ["", *_comparison(side, found.single_name)]
     if found.holdout is None:
@@ -36,14 +43,50 @@ def as_text(findings: Findings, out: Path) -> str:
         )
     if found.average:
         lines += ["", *_average(found.average, found.settings.metric, len(found.names), out)]
-    work = found.work
-    lines += [
-        "",
-        f"Tried {work.ensembles:,} ensembles of {found.candidates} contenders in {work.seconds:,.0f} s, with "
-        f"{work.encodes:,} member-encodes and {work.steps:,} member-steps.",
-        f"Wrote the one marked * to {out}, and the table of all to {table_path(out)}.",
+    return "\n".join([*lines, "", *_success_against_cost(findings), "", *_advice(found, out)])
+
+
+def _names(table: Table, row: BestOfSize) -> list[str]:
+    return [table.candidates[place].name for place in row.members]
+
+
+def _success_against_cost(findings: Findings) -> list[str]:
+    table = findings.table
+    splits = [name for name in (table.split, table.holdout_split) if name]
+    lines = [["", "size", "weights", *["SR %", "SPL %"] * len(splits), "file", "members"]]
+    for row in table.by_size:
+        sides = filter(None, [row.metrics, row.holdout_metrics])
+        lines.append(
+            [
+                "*" if row.members == findings.team else "",
+                str(len(row.members)),
+                f"{(row.weights or 0) / 1e6:.1f}M",
+                *(f"{metrics[key]:.2f}" for metrics in sides for key in ("sr", "spl")),
+                row.file or "-",
+                ", ".join(_names(table, row)),
+            ]
+        )
+    *numbers, file, _ = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return [
+        f"Success against cost, on {' and then on '.join(splits)}:",
+        *("  ".join([*map(str.rjust, line, numbers), line[-2].ljust(file), line[-1]]) for line in lines),
     ]
-    return "\n".join(lines)
+
+
+def _advice(found: Provenance, out: Path) -> list[str]:
+    serve = f"Serve {out}: `vlnse-export --ensemble {shlex.quote(str(out))}` makes its bundle."
+    if (verdict := found.verdict) is None:
+        return [serve, f"It has the highest {found.settings.metric.upper()} on {found.selection.split}."]
+    lead = verdict.lead
+    margin = (
+        f"by {lead.points:.2f} points of {lead.metric.upper()}, and noise explains up to {lead.noise:.2f}."
+    )
+    if not verdict.kept:
+        reason = f"beats it {margin}" if lead.noise else "does just the same with fewer members."
+        return [serve, f"The no-search choice is {', '.join(verdict.unsearched)}. This one {reason}"]
+    if lead.points <= 0:
+        return [serve, "It is the no-search choice, and the search found none better."]
+    return [serve, f"It is the no-search choice. The best that the search found leads it only {margin}"]
 
 
 def _comparison(side: Side, single: str) -> list[str]:

@@ -25,9 +25,12 @@ def command(
     exhaustive: Annotated[bool, Option("--exhaustive", help="Try every ensemble up to --size.")] = False,
     metric: Annotated[Literal["sr", "spl"], Option(help="What to maximise. The other breaks ties.")] = "sr",
     rule: Annotated[
-        Literal["paper", "steady"],
-        Option(help="paper takes the highest --metric. steady also counts nDTW, and prefers more members."),
-    ] = "paper",
+        Literal["steady", "paper"],
+        Option(
+            help="steady takes each run's averaged weights, unless the search beats them by more than the "
+            "noise. paper takes the snapshots with the highest --metric."
+        ),
+    ] = "steady",
     vote: Annotated[Literal["sum", "mean-probability"], Option(help="How members' scores combine.")] = "sum",
     holdout: Annotated[
         bool,
@@ -46,7 +49,7 @@ def command(
     language: Language = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find the best ensemble among snapshots. Run it again to resume; use torchrun to share it out."""
+    """Find the best policy for its cost. Run it again to resume; use torchrun to share it out."""
     from vlnse.world.splits import halves, load_split
 
     if holdout and report_on:
