@@ -14,16 +14,17 @@ from tests.members import make_member
 from tests.search.support import plain_evaluation
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
+from vlnse.base.files import read_json
 from vlnse.cli.commands.average import command as write_average
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.member import History
 from vlnse.members.snapshot import load_snapshot, save_snapshot, snapshot_path, snapshots_of
+from vlnse.report.record import Report
 from vlnse.report.subject import load_subject
 from vlnse.search import run as search_run
 from vlnse.search import summary
 from vlnse.search.comparison import Lead
-from vlnse.search.results import read_table
 from vlnse.search.run import search
 from vlnse.search.strategy import Run, Settings, choose, demand_of, explore, worth_having
 from vlnse.world.features import open_features
@@ -181,12 +182,18 @@ def test_files_of_unknown_order_are_averaged_but_the_highest_metric_decides(hous
     )
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_a_released_table_is_read_whole_and_was_chosen_by_the_papers_rule(release):
-    path = Path(__file__).parents[1] / "released" / release / "best.search.json"
-    table = read_table(path)
-    assert json.loads(table.model_dump_json(exclude_unset=True)) == json.loads(path.read_text())
-    assert table.settings.rule == "paper"
+@pytest.mark.parametrize(("release", "rule"), [("0.1.0", "paper"), ("0.2.0", "steady")])
+def test_what_a_released_search_and_its_report_stored_is_read_whole(release, rule):
+    """0.2.0's files are of a search of 0.1.0's run."""
+    folder = Path(__file__).parents[1] / "released" / release
+    subject, report = load_subject(folder / "best.json"), read_json(folder / "best.report.json")
+    for record, stored in [
+        (subject.table, read_json(folder / "best.search.json")),
+        (subject.provenance, subject.file.provenance["search"]),
+        (Report.model_validate(report), report),
+    ]:
+        assert json.loads(record.model_dump_json(exclude_unset=True)) == stored
+    assert subject.table.settings.rule == subject.provenance.settings.rule == rule
 
 
 def test_the_papers_rule_offers_the_average_that_the_command_writes(world, trained_run, tmp_path):

@@ -101,7 +101,7 @@ def test_saved_work_is_not_used_for_other_inputs(attempt, split, features, tmp_p
     if change == "features":
         other = copy(features)
         other.digest = "other values"
-        monkeypatch.setattr("vlnse.search.run.open_features", lambda *_, **__: other)
+        monkeypatch.setattr("vlnse.search.run.features_for", lambda *_, **__: other)
     episodes = split.subset([replace(split.episodes[0], heading=1.0), *split.episodes[1:]])
     changes = {"episodes": {"episodes": episodes}, "vote": {"vote": "mean-probability"}}
     assert attempt(**changes.get(change, {})).provenance.work.resumed_steps == 0
