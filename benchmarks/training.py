@@ -11,7 +11,7 @@ from vlnse.base.distributed import Group
 from vlnse.base.machine import reuse_freed_memory
 from vlnse.training.config import resolve_config
 from vlnse.training.setup import set_up
-from vlnse.training.trainer import Trainer
+from vlnse.training.trainer import PolicyTrainer
 from vlnse.world.features import open_features
 
 
@@ -28,7 +28,9 @@ def main(data: Path, features: Path, split: str = "val_unseen", iterations: int 
         "model": {"dropout": 0, "attention_dropout": 0},
     }
     views = open_features(features)
-    trainer = Trainer(set_up(resolve_config(settings), data, views), Path(), torch.device("cpu"), Group())
+    trainer = PolicyTrainer(
+        set_up(resolve_config(settings), data, views), Path(), torch.device("cpu"), Group()
+    )
     learner = trainer.learner
     gap = gradient_gap(learner, trainer.draw_batch(1), views)  # also warms both
     learner.update(0.0)

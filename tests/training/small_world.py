@@ -5,7 +5,7 @@ import torch
 from vlnse.base.distributed import Group
 from vlnse.training.config import merged, read_assignments, resolve_config
 from vlnse.training.setup import set_up
-from vlnse.training.trainer import Trainer, train
+from vlnse.training.trainer import PolicyTrainer, train
 from vlnse.world.features import open_features
 
 # Dropout is on, so that its randomness is part of what must repeat.
@@ -25,7 +25,7 @@ def brief_run(world, out, *assignments):
 
 
 def brief_trainer(world, *assignments, device="cpu"):
-    return Trainer(brief_setup(world, *assignments), None, torch.device(device), Group())
+    return PolicyTrainer(brief_setup(world, *assignments), None, torch.device(device), Group())
 
 
 def train_arguments(world, out, *assignments):

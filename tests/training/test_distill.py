@@ -20,7 +20,7 @@ from vlnse.runtimes.choice import torch_ensemble
 from vlnse.training.distillation import distill, distillation_config
 from vlnse.training.setup import set_up
 from vlnse.training.teacher import Teacher
-from vlnse.training.trainer import Trainer
+from vlnse.training.trainer import PolicyTrainer
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
 
@@ -37,7 +37,9 @@ def test_a_member_has_nothing_to_learn_from_copies_of_itself(world, trained_run,
         teacher, features = teacher_of(tmp_path, *snapshots, vote=vote), open_features(world.features)
         # With imitation too, the taught steps are only some of the rollout's.
         config = distillation_config(teacher, {"init": str(early), "imitation_weight": 1})
-        trainer = Trainer(set_up(config, world.data, features, teacher), None, torch.device("cpu"), Group())
+        trainer = PolicyTrainer(
+            set_up(config, world.data, features, teacher), None, torch.device("cpu"), Group()
+        )
         return trainer.learner.find_gradients(trainer.draw_batch(1), features)["distillation"]
 
     assert abs(loss(early, early)) < 1e-4

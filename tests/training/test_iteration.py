@@ -59,9 +59,7 @@ def test_mixed_precision_keeps_float32_weights_and_a_similar_loss(world, device)
         trainer = brief_trainer(
             world, *NO_DROPOUT, "arch=past-action", "a2c_weight=0", f"precision={precision}", device=device
         )
-        losses.append(
-            trainer.learner.learn(trainer.draw_batch(1), trainer.setup.features, 1e-3, 1)["imitation"]
-        )
+        losses.append(trainer.learner.learn(trainer.draw_batch(1), trainer.setup.features, 1e-3)["imitation"])
         assert {weight.dtype for weight in trainer.learner.weights} == {torch.float32}
     assert losses[0] != losses[1]
     np.testing.assert_allclose(*losses, rtol=0.02)

@@ -129,7 +129,7 @@ def test_the_other_presets_take_a_step(world, tmp_path, arch, preset):
     trainer = brief_trainer(world, *settings)
     before = {name: weight.clone() for name, weight in trainer.learner.policy.state_dict().items()}
     for iteration in (1, 2):
-        trainer.learner.learn(trainer.draw_batch(iteration), trainer.setup.features, 1e-3, iteration)
+        trainer.learner.learn(trainer.draw_batch(iteration), trainer.setup.features, 1e-3)
     still = {
         name
         for name, weight in trainer.learner.policy.state_dict().items()

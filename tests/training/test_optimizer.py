@@ -34,7 +34,7 @@ def test_muon_steps_as_torchs_own_and_leaves_the_rest_to_adamw():
 def test_muon_goes_on_from_its_saved_state(world, device):
     def learn(trainer, *iterations):
         for number in iterations:
-            trainer.learner.learn(trainer.draw_batch(number), trainer.setup.features, 1e-2, number)
+            trainer.learner.learn(trainer.draw_batch(number), trainer.setup.features, 1e-2)
         return {name: tensor.to("cpu", copy=True) for name, tensor in trainer.learner.tensors().items()}
 
     whole, resumed = (

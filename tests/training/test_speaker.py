@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.commands import refusal, run
 from tests.core.authors import write_vocabulary
@@ -15,7 +17,8 @@ from vlnse.speaker.augment import new_paths
 from vlnse.speaker.bleu import bleu
 from vlnse.speaker.model import look_along
 from vlnse.speaker.speaker import KEYS, SPEAKER, load_speaker
-from vlnse.training import run_folder, speaker_run
+from vlnse.training import speaker_trainer
+from vlnse.training.config import read_config_file
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
 
@@ -84,7 +87,7 @@ def test_the_speaker_rewrites_augmented_batches_under_the_followers_dropout(spok
         == expected
         != [each.instruction for _, each in paths]
     )
-    assert np.isfinite(rewritten.learner.learn(after, plain.setup.features, 1e-3, 2)["imitation"])
+    assert np.isfinite(rewritten.learner.learn(after, plain.setup.features, 1e-3)["imitation"])
 
 
 def test_a_path_is_read_alike_in_any_batch_and_from_the_authors_format(spoken, world, tmp_path):
@@ -119,18 +122,18 @@ def test_an_interrupted_speaker_resumes_to_the_same_weights(world, tmp_path, mon
             "val_split": "val_unseen:a",
             "model": {"dropout": 0.2},
         }
-        speaker_run.train_speaker(
+        speaker_trainer.train_speaker(
             "tiny", settings, world.data, open_features(world.features), tmp_path / name, "cpu"
         )
         return (tmp_path / name / "state.safetensors").read_bytes()
 
-    def interrupted(*arguments, learn=speaker_run._learn):
-        if arguments[-1] == 4:
+    def interrupted(trainer, iteration, rate, learn=speaker_trainer.SpeakerTrainer.learn):
+        if iteration == 4:
             raise KeyboardInterrupt
-        learn(*arguments)
+        return learn(trainer, iteration, rate)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(speaker_run, "_learn", interrupted)
+        patch.setattr(speaker_trainer.SpeakerTrainer, "learn", interrupted)
         train("broken")
     run, inputs = tmp_path / "broken", ("--data", world.data, "--features", world.features)
     assert not (run / SPEAKER).exists()
@@ -141,18 +144,40 @@ def test_an_interrupted_speaker_resumes_to_the_same_weights(world, tmp_path, mon
     assert (run / SPEAKER).read_bytes() == (tmp_path / "whole" / SPEAKER).read_bytes()
 
 
-def test_a_speaker_that_an_unfinished_run_left_is_refused(spoken, world, tmp_path):
-    """Older releases wrote the best weights so far into the run's folder."""
-    run = shutil.copytree(spoken / "run", tmp_path / "run")
-    progress, tensors = run_folder.load_state(run)
-    unbeaten = progress.best.model_copy(update={"metrics": {"bleu": 101}})
-    run_folder.save_state(run, run_folder.Progress(iteration=899, best=unbeaten), tensors)
+def test_a_run_that_0_2_0_left_unfinished_is_refused_and_resumes(tmp_path):
+    """It was stopped after 2 iterations, with its best weights in the speaker's file only."""
+    released = Path(__file__).parents[1] / "released"
+    stored, run = released / "0.2.0/stopped-speaker", tmp_path / "run"
+    shutil.copytree(stored, run)
     for path in (run, run / SPEAKER):
-        with pytest.raises(InputError, match="has had 899 of its 900"):
-            brief_trainer(world, "augmented=val_seen", f"speaker={path}")
-    speaker_run.train_speaker("tiny", {}, world.data, open_features(world.features), run, "cpu")
-    assert speaker_run.finished_speaker(run)
-    assert (run / SPEAKER).read_bytes() == (spoken / "run" / SPEAKER).read_bytes()
+        with pytest.raises(InputError, match="has had 2 of its 6"):
+            speaker_trainer.finished_speaker(path)
+    inputs = released / "0.1.0/data", open_features(released / "0.1.0/views.hdf5")
+    speaker_trainer.train_speaker("tiny", read_config_file(run / "run.json"), *inputs, run, "cpu")
+
+    logs = EventAccumulator(str(run / "logs")).Reload()
+    perplexities = {event.step: event.value for event in logs.Scalars("validation/perplexity")}
+    assert perplexities == pytest.approx({4: 31.85, 6: 31.61}, abs=0.1)  # as 0.2.0 went on to print
+    # Its BLEU stays at 0, so no later weights beat the stored ones.
+    kept, before = speaker_trainer.finished_speaker(run), load_speaker(stored)
+    torch.testing.assert_close(kept.network.state_dict(), before.network.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"learning_rat": 1}, "Did you mean learning_rate"),
+        ({"periods": 2}, "periods"),
+        ({"snapshots": "restart"}, "snapshots"),
+        ({"learning_rate": 1e30, "iterations": 3}, "not finite at iteration"),
+    ],
+)
+def test_mistaken_settings_are_explained(world, tmp_path, settings, complaint):
+    with pytest.raises(InputError, match=complaint):
+        speaker_trainer.train_speaker(
+            "tiny", settings, world.data, open_features(world.features), tmp_path, "cpu"
+        )
+    assert not (tmp_path / SPEAKER).exists()
 
 
 def test_bleu_on_paper():

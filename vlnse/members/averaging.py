@@ -20,16 +20,15 @@ def of_one_run(paths: Sequence[str | Path], histories: Sequence[History]) -> boo
     Our snapshots record their run's settings, wherever they are copied to. Of other files, such as the
     authors' checkpoints, only the folder tells.
     """
-
-    def run_of(path: str | Path, history: History) -> object:
-        config = history.notes.get("config")
-        if not isinstance(config, dict):
-            return Path(path).parent
-        start = history.period if config.get("snapshots") == "restart" else 1
-        return config | {"save_every_seconds": None}, start  # a run may resume with another interval
-
-    first, *others = map(run_of, paths, histories)
-    return all(other == first for other in others)
+    records = [history.notes.get("config") for history in histories]
+    configs = [config for config in records if isinstance(config, dict)]
+    if len(configs) < len(records):
+        return not configs and len({Path(path).parent for path in paths}) == 1
+    if configs[0].get("snapshots") == "restart" and len({history.period for history in histories}) > 1:
+        return False
+    # A run may resume with another interval, or under a release that has more settings.
+    names = set(configs[0]).intersection(*configs) - {"save_every_seconds"}
+    return all(config[name] == configs[0][name] for config in configs for name in names)
 
 
 def why_not_averageable(first: Member, second: Member) -> str | None:

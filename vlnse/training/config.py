@@ -15,35 +15,49 @@ from vlnse.models.registry import architecture
 from vlnse.training.optimizer import OptimizerName
 
 
-class TrainConfig(Record):
-    """The defaults are those of the published VLN-BERT."""
+class RunConfig(Record):
+    """What every run has, whatever it trains. The defaults are those of the published VLN-BERT."""
 
-    arch: str
-    preset: str
-    model: dict[str, Any] = {}  # fields of the architecture's own config
-    init: str | None = None  # a member, pretraining weights, or a BERT's name or folder
-    vocab: str | None = None  # by default that of `init`, or else the words of the training split
+    model: dict[str, Any] = {}  # fields of the model's own config
+    vocab: str | None = None  # by default that of any `init`, or else the words of the training split
     min_word_count: PositiveInt = 5  # for a vocabulary made from the training split
     seed: NonNegativeInt = 0
 
     train_split: str = "train"
     val_split: str = "val_unseen"
-    augmented: str | None = None  # a split whose batches alternate with the real ones
-    augmented_ratio: PositiveInt = 1  # its batches for each real one
     language: str | None = None
-    sub_instructions: str | None = None  # an FGR2R file, "clauses" or "none"
 
     iterations: PositiveInt = 300_000
-    batch: PositiveInt = 8  # episodes in each of an iteration's two rollouts, over all processes
+    batch: PositiveInt = 8  # episodes over all processes; for a policy, in each of its two rollouts
     length_pool: PositiveInt = 1  # batches that are drawn together, and sorted by length among them
     optimizer: OptimizerName = "adamw"
     learning_rate: PositiveFloat = 1e-5
     warmup: NonNegativeInt = 0  # iterations
     final_rate: float = Field(1.0, ge=0, le=1)  # the share of the rate that a linear decay leaves at the end
     weight_decay: NonNegativeFloat = 0.01
-    frozen: str | None = None  # weights whose names begin with a match do not learn
     gradient_norm: PositiveFloat = 40.0
+    feature_dropout: float = Field(0.4, ge=0, lt=1)
+    symmetry: bool = False  # turn and mirror each episode's building at random
+
+    periods: PositiveInt = 10
+    # best: each period's best; cyclic: the end of each cosine cycle; restart: cycles from fresh weights
+    snapshots: Literal["best", "cyclic", "restart"] = "best"
+    validate_every: PositiveInt = 2000  # iterations; each period also ends with a validation
+    save_every_seconds: PositiveFloat = 300.0  # the most work that a crash can cost
+
+
+class TrainConfig(RunConfig):
+    """A policy's run."""
+
+    arch: str
+    preset: str
+    init: str | None = None  # a member, pretraining weights, or a BERT's name or folder
+    augmented: str | None = None  # a split whose batches alternate with the real ones
+    augmented_ratio: PositiveInt = 1  # its batches for each real one
+    sub_instructions: str | None = None  # an FGR2R file, "clauses" or "none"
+    frozen: str | None = None  # weights whose names begin with a match do not learn
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it
+    best_by: Literal["sr", "spl", "sr+spl"] = "sr"
 
     imitation_weight: NonNegativeFloat = 0.5
     a2c_weight: NonNegativeFloat = 1.0
@@ -55,18 +69,9 @@ class TrainConfig(Record):
     entropy_weight: NonNegativeFloat = 0.01
     discount: float = Field(0.9, ge=0, le=1)
     reward: Literal["plain", "ndtw-hops", "ndtw-metres"] = "ndtw-hops"
-    feature_dropout: float = Field(0.4, ge=0, lt=1)
-    symmetry: bool = False  # turn and mirror each episode's building at random
     environmental_dropout: bool = False  # on augmented batches, drop the same channels all episode
     # A speaker that rewrites each augmented batch's instructions, seeing the channels that the policy will.
     speaker: str | None = None
-
-    periods: PositiveInt = 10
-    # best: each period's best; cyclic: the end of each cosine cycle; restart: cycles from fresh weights
-    snapshots: Literal["best", "cyclic", "restart"] = "best"
-    best_by: Literal["sr", "spl", "sr+spl"] = "sr"
-    validate_every: PositiveInt = 2000  # iterations; each period also ends with a validation
-    save_every_seconds: PositiveFloat = 300.0  # the most work that a crash can cost
 
     @model_validator(mode="after")
     def _learns(self) -> Self:
@@ -163,12 +168,18 @@ def resolve_config(chosen: Mapping[str, Any]) -> TrainConfig:
     for needed in ("arch", "preset"):
         if not isinstance(chosen.get(needed), str):
             raise InputError(f"Give --{needed}, or set {needed} in the config file.")
-    if typos := chosen.keys() - TrainConfig.model_fields.keys():
-        raise unknown_name("setting", min(typos), TrainConfig.model_fields)
-    if chosen["preset"] not in PRESETS:
-        raise unknown_name("preset", chosen["preset"], PRESETS)
+    check_names(TrainConfig, chosen, chosen["preset"], PRESETS)
     settings = _preset(chosen["arch"], chosen["preset"])
     return parse(TrainConfig, {**settings, "model": {}, **chosen}, "Training settings")
+
+
+def check_names(
+    kind: type[RunConfig], chosen: Mapping[str, Any], preset: str, presets: Mapping[str, Any]
+) -> None:
+    if typos := chosen.keys() - kind.model_fields.keys():
+        raise unknown_name("setting", min(typos), kind.model_fields)
+    if preset not in presets:
+        raise unknown_name("preset", preset, presets)
 
 
 def preset_sizes(config: TrainConfig) -> dict[str, Any]:

@@ -1,17 +1,15 @@
 """A policy, its critic and their optimiser: one iteration at a time."""
 
-import math
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from vlnse.base.distributed import Group
-from vlnse.base.errors import InputError
 from vlnse.models.policy import Policy
 from vlnse.training.config import TrainConfig
 from vlnse.training.losses import losses, make_critic
-from vlnse.training.optimizer import Optimizer, part_of
+from vlnse.training.optimizer import Optimizer, clip_gradients, part_of
 from vlnse.training.pooled_gradients import pooled_gradients
 from vlnse.training.rollout import RolloutBatch, roll_out
 from vlnse.training.teacher import Teacher
@@ -55,25 +53,12 @@ class Learner:
 
     def update(self, rate: float) -> float:
         """Clip the policy's gradient and take a step. Returns that gradient's norm."""
-        norms = [
-            torch.nn.utils.clip_grad_norm_(part, self.config.gradient_norm, foreach=True).item()
-            for part in self.policy.clipped_together()
-        ]
+        norm = clip_gradients(self.policy.clipped_together(), self.config.gradient_norm)
         self.optimizer.step(rate)
-        return math.hypot(*norms)
+        return norm
 
-    def learn(
-        self, batch: RolloutBatch, features: ViewFeatures, rate: float, iteration: int
-    ) -> dict[str, float]:
-        terms = self.find_gradients(batch, features)
-        terms["gradient_norm"] = self.update(rate)
-        if not math.isfinite(sum(terms.values())):
-            found = ", ".join(f"{name} {value:.3g}" for name, value in terms.items())
-            raise InputError(
-                f"The loss or its gradient is not finite at iteration {iteration} ({found}). What was saved "
-                "is untouched. Start a new run with a lower learning_rate, and check the features."
-            )
-        return terms
+    def learn(self, batch: RolloutBatch, features: ViewFeatures, rate: float) -> dict[str, float]:
+        return self.find_gradients(batch, features) | {"gradient_norm": self.update(rate)}
 
     def tensors(self) -> dict[str, Tensor]:
         """All that `restore` needs."""

@@ -1,5 +1,6 @@
 """The optimisers that a run may choose, behind one interface."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -69,6 +70,11 @@ class Optimizer:
         self._stock.load_state_dict(self._stock.state_dict() | {"state": moments})
         for shape, momenta in self._momenta.items():
             momenta.copy_(tensors[f"muon/{shape}"])
+
+
+def clip_gradients(parts: Iterable[Iterable[Tensor]], limit: float) -> float:
+    """Each part's by itself. Returns the norm that all had together."""
+    return math.hypot(*(nn.utils.clip_grad_norm_(part, limit, foreach=True).item() for part in parts))
 
 
 def part_of(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from pydantic import JsonValue
@@ -16,9 +16,11 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import Record, check_version, parse, read_json, write_json
 from vlnse.base.locks import locked
 from vlnse.members.snapshot import read_tensor_header, write_tensor_file
-from vlnse.training.config import TrainConfig
+from vlnse.training.config import RunConfig
 
-VERSION = 2  # 2 added settings, whose defaults are what 1 did
+Config = TypeVar("Config", bound=RunConfig)
+
+VERSION = 3  # 2 and 3 added settings, whose defaults are what the versions before them did
 STATE_VERSION = 2  # 2 added the checksum
 RECORD, STATE = "run.json", "state.safetensors"
 
@@ -26,15 +28,16 @@ RECORD, STATE = "run.json", "state.safetensors"
 _FREE = {"save_every_seconds", "train_split", "val_split", "augmented", "sub_instructions"}
 
 
-class RunRecord(Record):
+class RunRecord(Record, Generic[Config]):
     version: int = VERSION
-    config: TrainConfig  # resolved, so it repeats the run
+    config: Config  # resolved, so it repeats the run
     contents: dict[str, str]  # digests of the episodes, features and vocabulary
     notes: dict[str, JsonValue]
 
     def identity(self) -> dict[str, Any]:
         settings = self.config.model_dump(exclude=_FREE)
-        model = {f"model.{name}": value for name, value in settings.pop("model").items()}
+        # As text, since a speaker records its sizes as they were given, and `--set` gives text.
+        model = {f"model.{name}": str(value) for name, value in settings.pop("model").items()}
         return settings | model | {f"the content of {name}": digest for name, digest in self.contents.items()}
 
 
@@ -50,14 +53,14 @@ class Progress(Record):
     checksum: str | None = None  # of all else in the state
 
 
-def read_record(run: Path, kind: type[RunRecord] = RunRecord) -> RunRecord:
+def read_record(run: Path, kind: type[RunRecord[Config]]) -> RunRecord[Config]:
     value = read_json(run / RECORD)
     check_version(value, VERSION, run / RECORD)
     return parse(kind, value, run / RECORD)
 
 
 @contextmanager
-def claim(run: Path, record: RunRecord) -> Iterator[None]:
+def claim(run: Path, record: RunRecord[Config]) -> Iterator[None]:
     """Hold a folder for this run alone: a new one, or one that the same settings and data began."""
     with locked(run):
         if not (run / RECORD).exists() and any(not path.name.startswith(".") for path in run.iterdir()):

@@ -98,7 +98,7 @@ class Setup:
                 routes[scan] = sorted(own.union(*filter(None, parts)))
         return {"routes": dict(sorted(routes.items()))} if routes else {}
 
-    def record(self) -> RunRecord:
+    def record(self) -> RunRecord[TrainConfig]:
         contents = dict(
             zip(["train_split", "augmented"], (split.digest for split in self.splits), strict=False)
         )
@@ -106,7 +106,7 @@ class Setup:
         contents["vocab"] = hashlib.sha256(self.tokenizer.definition.encode()).hexdigest()
         if self.teacher:
             contents["the ensemble"] = self.teacher.digest
-        return RunRecord(config=self.config, contents=contents, notes=self._notes())
+        return RunRecord[TrainConfig](config=self.config, contents=contents, notes=self._notes())
 
     def _notes(self) -> dict[str, Any]:
         return {"sub_instructions": self.guidance} if self.guidance else {}

@@ -26,7 +26,7 @@ def command(
     """Sample new paths, and have a speaker write their instructions."""
     from vlnse.base.devices import choose_device
     from vlnse.speaker.augment import augment
-    from vlnse.training.speaker_run import finished_speaker
+    from vlnse.training.speaker_trainer import finished_speaker
     from vlnse.world.features import features_for
     from vlnse.world.splits import load_split
 

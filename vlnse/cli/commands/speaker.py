@@ -34,7 +34,7 @@ def command(
     """Train a speaker, which writes an instruction for a path. `vlnse augment` puts it to work."""
     from vlnse.base.devices import choose_device
     from vlnse.training.config import chosen_settings
-    from vlnse.training.speaker_run import train_speaker
+    from vlnse.training.speaker_trainer import train_speaker
     from vlnse.world.features import open_features
 
     flags = {"train_split": train_split, "val_split": val_split, "iterations": iterations, "seed": seed}
