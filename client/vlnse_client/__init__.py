@@ -1,6 +1,6 @@
 """The light client for vlnse-server."""
 
-from vlnse_client.answers import Decision, Description, Limits, Member
+from vlnse_client.answers import Decision, Description, Limits, Member, OutputSpec, PartSpec
 from vlnse_client.async_client import AsyncClient, AsyncEpisode
 from vlnse_client.client import Client, Episode
 from vlnse_client.errors import (
@@ -15,7 +15,7 @@ from vlnse_client.errors import (
     VlnseError,
 )
 from vlnse_client.frames import heading_from_quaternion, observation_from_pose
-from vlnse_client.observation import Candidate, Observation
+from vlnse_client.observation import Candidate, Observation, Part
 
 __version__ = "0.2.0.dev0"
 __all__ = [
@@ -33,6 +33,9 @@ __all__ = [
     "Member",
     "ModelFailure",
     "Observation",
+    "OutputSpec",
+    "Part",
+    "PartSpec",
     "ServerFull",
     "Unauthenticated",
     "Unavailable",

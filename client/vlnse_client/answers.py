@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vlnse_client import navigator_pb2 as wire
+from vlnse_client.observation import Part
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -42,12 +43,26 @@ class Decision:
     features: NDArray[np.float32] | None = None  # (C, D), the candidates', if the step had pictures
     confidence: float | None = None  # that this episode will end in success; None unless calibrated
     episode_id: str = ""
+    outputs: dict[str, Part] = field(default_factory=dict)  # by name, if the members add any
 
 
 @dataclass(frozen=True)
 class Member:
     name: str
     arch: str
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    shape: tuple[int, ...]  # of the array, or of one row if it is a list of rows
+    max_rows: int | None  # None unless it is a list of rows
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    shape: tuple[int, ...]  # likewise
+    rows_of: str | None  # the part for each of whose rows it has one
+    combine: str  # "mean" or "sum", over the members that add it
 
 
 @dataclass(frozen=True)
@@ -85,6 +100,8 @@ class Description:
     workers: int = 1  # the server's processes
     calibrated: bool = False  # whether decisions have a confidence
     model: str = ""  # its name, if the client gave one or the server has a folder of bundles
+    parts: dict[str, PartSpec] = field(default_factory=dict)  # that every observation must have
+    outputs: dict[str, OutputSpec] = field(default_factory=dict)  # that every decision has
 
 
 def decode_decision(
@@ -113,7 +130,15 @@ def decode_decision(
         features=_features(message.encoded) if message.HasField("encoded") else None,
         confidence=message.confidence if message.HasField("confidence") else None,
         episode_id=episode_id,
+        outputs=_outputs(message) if message.outputs else {},
     )
+
+
+def _outputs(message: wire.Decision) -> dict[str, Part]:
+    return {
+        name: Part(np.frombuffer(each.values, "<f4").astype(np.float32).reshape(each.shape[:]), each.ids[:])
+        for name, each in sorted(message.outputs.items())
+    }
 
 
 def _features(encoded: wire.Observation) -> NDArray[np.float32]:
@@ -127,9 +152,17 @@ def decode_description(message: wire.Description) -> Description:
     values["features_name"] = message.features_name or None
     values["encoder"] = message.encoder or None
     values["workers"] = message.workers or 1  # vlnse.load has none
+    values["parts"] = {
+        name: PartSpec(tuple(each.shape), each.max_rows or None)
+        for name, each in sorted(message.parts.items())
+    }
+    values["outputs"] = {
+        name: OutputSpec(tuple(each.shape), each.rows_of or None, each.combine)
+        for name, each in sorted(message.outputs.items())
+    }
     values["limits"] = Limits(**_same_named(Limits, message.limits))
     return Description(**values)
 
 
 def _same_named(kind: Any, message: object) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in fields(kind)}
+    return {each.name: getattr(message, each.name) for each in fields(kind)}

@@ -39,6 +39,8 @@ def _describe(options: argparse.Namespace) -> None:
         return
     del served["features_identity"]
     served["members"] = ", ".join(f"{member['name']} ({member['arch']})" for member in served["members"])
+    for key in ("parts", "outputs"):
+        served[key] = ", ".join(f"{name} {json.dumps(spec)}" for name, spec in served[key].items()) or None
     served["each_step_needs"] = _needs(described)
     served.update(served.pop("limits"))
     for name, value in served.items():
@@ -48,6 +50,7 @@ def _describe(options: argparse.Namespace) -> None:
 def _needs(described: Description) -> str:
     needs = [f"{described.feature_width}-wide features{' or pictures' if described.encoder else ''}"]
     needs += ["the panorama"] * described.needs_panorama + ["the viewpoint's id"] * described.needs_viewpoint
+    needs += [f"the part {name!r}" for name in described.parts]
     return ", ".join(needs + ["the positions of the agent and its candidates"] * described.keeps_map)
 
 

@@ -326,6 +326,24 @@ class Observation(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PartsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Part: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Part | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     HEADING_FIELD_NUMBER: builtins.int
     ELEVATION_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
@@ -334,6 +352,7 @@ class Observation(google.protobuf.message.Message):
     PANORAMA_HEADING_FIELD_NUMBER: builtins.int
     VIEWPOINT_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     heading: builtins.float
     """The agent's own, in the map's frame, where heading 0 is +y. Headings past 4 pi and elevations past
     pi / 2, either way, are refused as probably being degrees.
@@ -363,6 +382,10 @@ class Observation(google.protobuf.message.Message):
     def position(self) -> global___Position:
         """The agent's own, if Description.keeps_map."""
 
+    @property
+    def parts(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Part]:
+        """Each of Description.parts, by name. Any others are ignored."""
+
     def __init__(
         self,
         *,
@@ -374,12 +397,43 @@ class Observation(google.protobuf.message.Message):
         panorama_heading: builtins.float | None = ...,
         viewpoint: builtins.str = ...,
         position: global___Position | None = ...,
+        parts: collections.abc.Mapping[builtins.str, global___Part] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "panorama_heading", b"panorama_heading", "position", b"position"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture", "position", b"position", "viewpoint", b"viewpoint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture", "parts", b"parts", "position", b"position", "viewpoint", b"viewpoint"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_panorama_heading", b"_panorama_heading"]) -> typing.Literal["panorama_heading"] | None: ...
 
 global___Observation = Observation
+
+@typing.final
+class Part(google.protobuf.message.Message):
+    """An array: an optional part of an observation, or an output of a decision."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHAPE_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    values: builtins.bytes
+    """Little-endian float32, with the last axis changing fastest. All must be finite."""
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For a list of rows, their number comes first. It may be 0."""
+
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only for a list of rows: one for each, not empty, and unique within the part."""
+
+    def __init__(
+        self,
+        *,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        values: builtins.bytes = ...,
+        ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "shape", b"shape", "values", b"values"]) -> None: ...
+
+global___Part = Part
 
 @typing.final
 class Position(google.protobuf.message.Message):
@@ -449,6 +503,24 @@ global___Candidate = Candidate
 class Decision(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class OutputsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Part: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Part | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NUMBER_FIELD_NUMBER: builtins.int
     TAG_FIELD_NUMBER: builtins.int
     CHOICE_FIELD_NUMBER: builtins.int
@@ -468,6 +540,7 @@ class Decision(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     PROBABILITIES_FIELD_NUMBER: builtins.int
     CONFIDENCE_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
     number: builtins.int
     tag: builtins.int
     choice: builtins.int
@@ -520,6 +593,10 @@ class Decision(google.protobuf.message.Message):
     def probabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """O + 1, laid out as the scores."""
 
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Part]:
+        """Each of Description.outputs, by name."""
+
     def __init__(
         self,
         *,
@@ -542,9 +619,10 @@ class Decision(google.protobuf.message.Message):
         path: collections.abc.Iterable[builtins.str] | None = ...,
         probabilities: collections.abc.Iterable[builtins.float] | None = ...,
         confidence: builtins.float | None = ...,
+        outputs: collections.abc.Mapping[builtins.str, global___Part] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_confidence", b"_confidence", "confidence", b"confidence", "encoded", b"encoded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_confidence", b"_confidence", "agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "confidence", b"confidence", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "options", b"options", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_confidence", b"_confidence", "agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "confidence", b"confidence", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "options", b"options", "outputs", b"outputs", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_confidence", b"_confidence"]) -> typing.Literal["confidence"] | None: ...
 
 global___Decision = Decision
@@ -673,6 +751,42 @@ global___DescribeRequest = DescribeRequest
 class Description(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PartsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___PartSpec: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___PartSpec | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class OutputsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___OutputSpec: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___OutputSpec | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     BUNDLE_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     VOTE_FIELD_NUMBER: builtins.int
@@ -691,6 +805,8 @@ class Description(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     CALIBRATED_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -724,6 +840,12 @@ class Description(google.protobuf.message.Message):
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
     def limits(self) -> global___Limits: ...
+    @property
+    def parts(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___PartSpec]:
+        """What every observation must have among its `parts`, and what every decision has among its `outputs`."""
+
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___OutputSpec]: ...
     def __init__(
         self,
         *,
@@ -745,11 +867,61 @@ class Description(google.protobuf.message.Message):
         workers: builtins.int = ...,
         calibrated: builtins.bool = ...,
         model: builtins.str = ...,
+        parts: collections.abc.Mapping[builtins.str, global___PartSpec] | None = ...,
+        outputs: collections.abc.Mapping[builtins.str, global___OutputSpec] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "outputs", b"outputs", "parts", b"parts", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
 
 global___Description = Description
+
+@typing.final
+class PartSpec(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHAPE_FIELD_NUMBER: builtins.int
+    MAX_ROWS_FIELD_NUMBER: builtins.int
+    max_rows: builtins.int
+    """0 unless it is a list of rows."""
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of the array, or of one row if it is a list of rows."""
+
+    def __init__(
+        self,
+        *,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        max_rows: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_rows", b"max_rows", "shape", b"shape"]) -> None: ...
+
+global___PartSpec = PartSpec
+
+@typing.final
+class OutputSpec(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHAPE_FIELD_NUMBER: builtins.int
+    ROWS_OF_FIELD_NUMBER: builtins.int
+    COMBINE_FIELD_NUMBER: builtins.int
+    rows_of: builtins.str
+    """If not empty, the output has a row for each row of this part, in its order and with its ids."""
+    combine: builtins.str
+    """"mean" or "sum", over the members that add it."""
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in PartSpec. It is empty for a single number."""
+
+    def __init__(
+        self,
+        *,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        rows_of: builtins.str = ...,
+        combine: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["combine", b"combine", "rows_of", b"rows_of", "shape", b"shape"]) -> None: ...
+
+global___OutputSpec = OutputSpec
 
 @typing.final
 class Member(google.protobuf.message.Message):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,6 +30,14 @@ class Candidate:
     position: Sequence[float] | None = None  # (x, y, z) in metres, if the members keep a map
 
 
+@dataclass(frozen=True, eq=False)
+class Part:
+    """An optional part of an observation, or an output of a decision. `describe()` lists both."""
+
+    values: Any  # an array
+    ids: Sequence[str] = ()  # of its rows, if it is a list of rows
+
+
 @dataclass(frozen=True)
 class Observation:
     heading: float  # the agent's own, in the map's frame: clockwise from +y
@@ -41,6 +49,7 @@ class Observation:
     # For members that keep a history or a map. An id then names one place for the whole episode.
     viewpoint: str | None = None  # where the agent is: after a move, the id of the candidate that it reached
     position: Sequence[float] | None = None  # (x, y, z) in metres, in the map's frame, with z up
+    parts: Mapping[str, Part | ArrayLike] | None = None  # by name, if the members read any
 
 
 def has_pictures(observation: Observation) -> bool:
@@ -93,6 +102,8 @@ def fill_observation(seen: wire.Observation, observation: Observation) -> None:
             seen.viewpoint = observation.viewpoint
         if observation.position is not None:
             _fill_position(seen.position, observation.position)
+        if observation.parts is not None:
+            _fill_parts(seen, observation.parts)
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise InvalidInput(
             "A step takes an Observation whose viewpoint and candidates have text ids, and whose angles, "
@@ -122,6 +133,28 @@ def _fill_candidate(message: wire.Candidate, candidate: Candidate, observation: 
         )
     if candidate.position is not None:
         _fill_position(message.position, candidate.position)
+
+
+def _fill_parts(seen: wire.Observation, parts: Mapping[str, Part | ArrayLike]) -> None:
+    if not isinstance(parts, Mapping):
+        raise InvalidInput(f"An observation's parts are a dict by name, not a {type(parts).__name__}.")
+    for name, given in parts.items():
+        part = given if isinstance(given, Part) else Part(given)
+        try:
+            if isinstance(part.ids, str):
+                raise TypeError("its ids are one text, not a list")
+            fill_part(seen.parts[name], part.values, part.ids)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise InvalidInput(
+                f"The part {name!r} must be an array of numbers, or Part(rows, ids) with text ids: {error}"
+            ) from None
+
+
+def fill_part(message: wire.Part, values: ArrayLike, ids: Sequence[str]) -> None:
+    array = np.asarray(values, _FLOAT32)
+    message.shape.extend(array.shape)
+    message.values = array.tobytes()
+    message.ids.extend(ids)
 
 
 def _fill_position(message: wire.Position, position: Sequence[float]) -> None:

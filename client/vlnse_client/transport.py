@@ -38,6 +38,7 @@ CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", 64 * 2**20),  # a decision may repeat its observation's parts
     ("grpc.lb_policy_name", "round_robin"),  # where a name resolves to several replicas
     ("grpc.use_local_subchannel_pool", 1),  # or a new client would inherit another's backoff
 )

@@ -74,7 +74,8 @@ def _examples(policy: Policy, tokens: Sequence[int], steps: int) -> tuple[TextBa
     random, width = np.random.default_rng(0), policy.config.feature_width
     spaces, batches = [policy.batch_kind().first_space] * len(tokens), []
     for seen in zip(
-        *(random_walk(random, width, [2 + count] * steps, True) for count in tokens), strict=True
+        *(random_walk(random, width, [2 + count] * steps, True, policy.reads_parts) for count in tokens),
+        strict=True,
     ):
         spaces = [space.after(own) for space, own in zip(spaces, seen, strict=True)]
         batches.append(policy.pack_batch(spaces))
@@ -95,7 +96,9 @@ def _export(policy: Policy, folder: Path, rewrites: Sequence[Rewrite | None], dy
 
     def step(inputs: Groups) -> Groups:
         result = policy.step(inputs["memory"], inputs["state"], with_arrays(seen, inputs["seen"]))
-        return {"step": {"scores": result.scores, "word_scores": result.word_scores}, "next": result.state}
+        scores = {"scores": result.scores, "word_scores": result.word_scores}
+        outputs = {name: each for name, each in result.outputs.items() if name in policy.adds_outputs}
+        return {"step": scores, "next": result.state, "outputs": outputs}
 
     _trace_groups(_Flat(policy, encode, {"text": text._asdict()}), folder / ENCODE_GRAPH, rewrites[0], dynamo)
     example = {"memory": memory, "state": state, "seen": arrays_of(seen)}
@@ -132,7 +135,9 @@ def _trace_groups(flat: _Flat, path: Path, rewrite: Rewrite | None, dynamo: bool
     def varying(full_name: str, tensor: Tensor) -> dict[int, str]:
         group, name = full_name.split("/", 1)
         axes: Sequence[int]
-        if group not in ("text", "seen", "step"):
+        if group == "outputs":
+            axes = (0, 1) if flat.policy.adds_outputs[name].rows_of else (0,)
+        elif group not in ("text", "seen", "step"):
             axes = (0, flat.policy.ragged[name].axis) if name in flat.policy.ragged else (0,)
         elif group == "step" or name in flat.policy.batch_kind().grids or not tensor.is_floating_point():
             axes = range(tensor.ndim)

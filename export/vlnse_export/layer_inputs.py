@@ -55,7 +55,10 @@ def sample_inputs(member: Member) -> list[LayerInputs]:
         tokens = [member.tokenizer.encode(text, policy.config.max_tokens).ids for text in texts]
         return policy.start(as_tensors(pack_text(tokens)))
 
-    walks = [random_walk(random, policy.config.feature_width, _CANDIDATES, True) for _ in _INSTRUCTIONS]
+    walks = [
+        random_walk(random, policy.config.feature_width, _CANDIDATES, True, policy.reads_parts)
+        for _ in _INSTRUCTIONS
+    ]
     spaces, scores = [policy.batch_kind().first_space] * len(walks), list[Tensor]()
     with _watching(policy) as at_start:
         start(_PHRASES)
@@ -66,6 +69,10 @@ def sample_inputs(member: Member) -> list[LayerInputs]:
             batch = as_tensors(policy.pack_batch(spaces))
             step = policy.step(memory, state, batch)
             state, scores = step.state, [*scores, step.scores[batch.mask]]
+            for name, output in policy.adds_outputs.items():  # int8 must spare what they depend on too
+                if name in step.outputs:
+                    rows = batch.parts[output.rows_of].mask if output.rows_of else slice(None)
+                    scores.append(step.outputs[name][rows].flatten())
 
     # With random signs, one backward pass stands for all the scores.
     joined = torch.cat(scores)

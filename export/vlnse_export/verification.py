@@ -18,11 +18,10 @@ from vlnse.bundle.scripts import typical_scripts, varied_scripts
 from vlnse.bundle.self_check import (
     TOLERANCE,
     Script,
-    play,
+    played_errors,
     record,
     save_self_check,
     step_errors,
-    worst_errors,
 )
 from vlnse.ensemble.engine import Ensemble
 from vlnse_export.trial import Trial
@@ -74,5 +73,5 @@ def verify(
 
 
 def _changes_with_batch(exported: Ensemble, scripts: Sequence[Script]) -> Floats:
-    alone = [scores for script in scripts for scores in play(exported, [script])[0]]
-    return worst_errors(list(chain(*play(exported, scripts))), alone)
+    alone = [record(exported, [script])[0] for script in scripts]
+    return played_errors(record(exported, scripts), alone, states_too=False)

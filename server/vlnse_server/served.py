@@ -64,14 +64,13 @@ class ServedBundle:
         footprint = self.ensemble.footprint(state)
         self.bytes_per_token, self.state_bytes = footprint.memory // probe.length, footprint.state
         # An episode's two states hold three observations between them.
-        self.observation_bytes = (
-            3 * 4 * spec.features.width * (USUAL_CANDIDATES + VIEWS * spec.needs_panorama)
-        )
+        views = USUAL_CANDIDATES + VIEWS * spec.needs_panorama
+        self.observation_bytes = 3 * (4 * spec.features.width * views + spec.part_bytes)
 
         # A usual batch pads and copies its episodes' memory of the text. In one of large maps or long
         # histories, which has few episodes, attention takes more than that.
         text_bytes = self.bytes_per_token * max(member.max_tokens for member in spec.members)
-        batch_bytes = STEP_BATCH * text_bytes
+        batch_bytes = STEP_BATCH * (text_bytes + spec.part_bytes)
         for size, workload in enumerate(self.steps[1:], 1):
             part = self.ensemble.activation_bytes(state, USUAL_LENGTH << size) + text_bytes // parts
             batch_bytes = max(batch_bytes, side_by_side * workload.max_size * part)

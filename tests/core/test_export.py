@@ -82,7 +82,7 @@ def test_an_edited_or_newer_manifest_is_refused(bundle):
     path.write_text(json.dumps(stored).replace('"max_moves": 15', '"max_moves": 16'))
     with pytest.raises(InputError, match="its own checksum"):
         load_bundle(bundle)
-    path.write_text(json.dumps(stored | {"version": 3}))
+    path.write_text(json.dumps(stored | {"version": 4}))
     with pytest.raises(InputError, match="Upgrade vlnse"):
         load_bundle(bundle)
 

@@ -14,7 +14,8 @@ from vlnse.base.machine import usable_cores
 from vlnse.base.precisions import Precision
 from vlnse.ensemble.spec import EnsembleSpec
 
-VERSION = 2
+VERSION = 3
+PLAIN_VERSION = 2  # of a bundle without parts or outputs, which 0.2.0 can serve too
 MANIFEST, SELF_CHECK, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
 DAMAGED = "The bundle is damaged: copy or export it again."
 
@@ -46,7 +47,12 @@ def write_manifest(
 ) -> Manifest:
     names = sorted(path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file())
     draft = Manifest(
-        id="", precision=precision, ensemble=spec, files=_measure(bundle, names), provenance=provenance
+        version=VERSION if spec.parts or spec.outputs else PLAIN_VERSION,
+        id="",
+        precision=precision,
+        ensemble=spec,
+        files=_measure(bundle, names),
+        provenance=provenance,
     )
     manifest = draft.model_copy(update={"id": _id_of(draft.model_dump(mode="json"))})
     write_json(bundle / MANIFEST, manifest.model_dump(mode="json"))

@@ -1,15 +1,20 @@
 """Made-up episodes of varied shapes, on which faster forms of an ensemble are compared with plain torch."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
+from vlnse.base.arrays import Floats
 from vlnse.bundle.self_check import Script
+from vlnse.ensemble.parts import MAX_ROWS, PartSpec
 from vlnse.ensemble.spec import EnsembleSpec
-from vlnse.world.observation import VIEWS, Observation
+from vlnse.world.observation import VIEWS, Observation, Part
 
 _SENTENCE = "Walk past the sofa , turn left at the stairs , enter the kitchen and stop by the door ."
+_SHIFTS = 4096
 
 
 def random_observation(
@@ -27,8 +32,26 @@ def random_observation(
     )
 
 
+def random_part(random: np.random.Generator, spec: PartSpec, candidates: int) -> Part:
+    """It has no rows at a step with up to one candidate, and the most that it may at one with over six."""
+    rows = min(spec.max_rows or 0, MAX_ROWS if candidates > 6 else max(0, candidates - 1))
+    shape = (rows, *spec.shape) if spec.max_rows else spec.shape
+    values = _noise(spec.nbytes // 4)[random.integers(_SHIFTS) :][: math.prod(shape)]
+    return Part(values.reshape(shape), [str(row) for row in range(rows)])
+
+
+@cache
+def _noise(size: int) -> Floats:
+    """Parts are windows on this, since a part may take megabytes and a check hundreds of steps."""
+    return np.random.default_rng(size).exponential(0.5, size + _SHIFTS).astype(np.float32)
+
+
 def random_walk(
-    random: np.random.Generator, width: int, counts: Sequence[int], panorama: bool
+    random: np.random.Generator,
+    width: int,
+    counts: Sequence[int],
+    panorama: bool,
+    parts: Mapping[str, PartSpec] | None = None,
 ) -> list[Observation]:
     """`counts` are each step's candidates. The first of several leads back, and the last is the one taken."""
     walk: list[Observation] = []
@@ -40,7 +63,8 @@ def random_walk(
         positions = np.vstack([position, position + offsets])
         if count > 1 and walk and walk[-1].viewpoint and walk[-1].positions is not None:
             ids[0], positions[1] = walk[-1].viewpoint, walk[-1].positions[0]
-        walk.append(replace(seen, ids=ids, viewpoint=viewpoint, positions=positions))
+        own = {name: random_part(random, spec, count) for name, spec in (parts or {}).items()}
+        walk.append(replace(seen, ids=ids, viewpoint=viewpoint, positions=positions, parts=own))
         viewpoint, position = (ids[-1], positions[-1]) if count else (f"{step}.off", position + 1)
     return walk
 
@@ -75,7 +99,7 @@ def _scripts(
     return [
         Script(
             " ".join(random.choice(_SENTENCE.split(), words)),
-            random_walk(random, spec.features.width, counts, spec.needs_panorama),
+            random_walk(random, spec.features.width, counts, spec.needs_panorama, spec.parts),
         )
         for words, counts in shapes
     ]

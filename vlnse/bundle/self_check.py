@@ -1,6 +1,6 @@
 """Episodes with known scores: export checks its graphs on many, and a bundle keeps one for start-up."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
@@ -11,9 +11,10 @@ import numpy as np
 from vlnse.base.arrays import Floats
 from vlnse.ensemble.engine import Ensemble, Outcome
 from vlnse.ensemble.runtime import Named
-from vlnse.world.observation import Observation
+from vlnse.world.observation import Observation, Part
 
 TOLERANCE = 1e-4
+_FIELDS = [field.name for field in fields(Observation) if field.name != "parts"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Played(NamedTuple):
 
     scores: Floats  # (M, options + 1)
     states: list[Named]  # each member's, after the step; empty unless they were asked for
+    outputs: Sequence[Mapping[str, Floats]] = ()  # each member's, if any adds some
 
 
 def play(ensemble: Ensemble, scripts: Sequence[Script]) -> list[list[Floats]]:
@@ -44,7 +46,10 @@ def record(
     Sharp attention magnifies rounding from step to step, even between two batches of plain torch.
     """
     return [
-        [Played(outcome.member_scores, ensemble.member_states(outcome.state)) for outcome in own]
+        [
+            Played(outcome.member_scores, ensemble.member_states(outcome.state), outcome.member_outputs)
+            for outcome in own
+        ]
         for own in _outcomes(ensemble, scripts, guide)
     ]
 
@@ -68,16 +73,27 @@ def _outcomes(
 def step_errors(
     ensemble: Ensemble, scripts: Sequence[Script], expected: Sequence[Sequence[Played]], states_too: bool
 ) -> Floats:
-    """(M,): each member's worst error in a step's scores, and perhaps in the state that the step leaves."""
-    found, wanted = (list(chain(*each)) for each in (record(ensemble, scripts, expected), expected))
+    """(M,): each member's worst error in a step's scores and outputs, and perhaps in the state it leaves."""
+    return played_errors(record(ensemble, scripts, expected), expected, states_too)
+
+
+def played_errors(
+    played: Sequence[Sequence[Played]], expected: Sequence[Sequence[Played]], states_too: bool
+) -> Floats:
+    found, wanted = list(chain(*played)), list(chain(*expected))
     errors = worst_errors([step.scores for step in found], [step.scores for step in wanted])
-    for ours, theirs in zip(found, wanted, strict=True) if states_too else ():
-        for member, state in enumerate(theirs.states):
-            pairs = [(ours.states[member][name], each) for name, each in state.items() if each.size]
+
+    def compare(ours: Sequence[Mapping[str, Any]], theirs: Sequence[Mapping[str, Any]]) -> None:
+        for member, arrays in enumerate(theirs):
+            pairs = [(ours[member][name], each) for name, each in arrays.items() if each.size]
             rows = (
                 [each.reshape(1, -1).astype(np.float32) for each in side] for side in zip(*pairs, strict=True)
             )
             errors[member] = max(errors[member], worst_errors(*rows)[0] if pairs else 0)
+
+    for ours, theirs in zip(found, wanted, strict=True):
+        compare(ours.outputs, theirs.outputs)
+        compare(ours.states, theirs.states if states_too else ())
     return errors
 
 
@@ -96,12 +112,14 @@ def worst_errors(found: Sequence[Floats], expected: Sequence[Floats]) -> Floats:
 
 def save_self_check(path: Path, script: Script, played: Sequence[Played]) -> None:
     arrays: dict[str, Any] = {"instruction": script.instruction, "steps": len(played)}
-    for step, (seen, (scores, states)) in enumerate(zip(script.observations, played, strict=True)):
-        parts = {field.name: getattr(seen, field.name) for field in fields(seen)} | {"scores": scores}
-        parts |= {
-            f"state/{member}/{name}": each for member, own in enumerate(states) for name, each in own.items()
-        }
-        arrays |= {f"{step}/{name}": part for name, part in parts.items() if part is not None}
+    for step, (seen, (scores, states, outputs)) in enumerate(zip(script.observations, played, strict=True)):
+        own = {name: getattr(seen, name) for name in _FIELDS} | {"scores": scores}
+        for name, part in seen.parts.items():
+            own |= {f"part/{name}": part.values, f"ids/{name}": np.array(part.ids, str)}
+        for group, members in (("state", states), ("output", outputs)):
+            for member, named in enumerate(members):
+                own |= {f"{group}/{member}/{name}": each for name, each in named.items()}
+        arrays |= {f"{step}/{name}": each for name, each in own.items() if each is not None}
     np.savez(path, **arrays)
 
 
@@ -114,11 +132,17 @@ def load_self_check(path: Path) -> tuple[Script, list[Played]]:
 
         observations, played = [], []
         for step in range(int(saved["steps"])):
-            parts = under(f"{step}/")
-            values: dict[str, Any] = {field.name: parts.get(field.name) for field in fields(Observation)}
-            values["ids"] = list(map(str, parts.get("ids", range(len(parts["features"])))))
-            values["viewpoint"] = str(parts["viewpoint"]) if "viewpoint" in parts else None
-            observations.append(Observation(**values))
-            states = [under(f"{step}/state/{member}/") for member in range(len(parts["scores"]))]
-            played.append(Played(parts["scores"], states if any(states) else []))
+            own = under(f"{step}/")
+            values: dict[str, Any] = {name: own.get(name) for name in _FIELDS}
+            values["ids"] = list(map(str, own.get("ids", range(len(own["features"])))))
+            values["viewpoint"] = str(own["viewpoint"]) if "viewpoint" in own else None
+            parts = {
+                name: Part(own[f"part/{name}"], ids.tolist()) for name, ids in under(f"{step}/ids/").items()
+            }
+            observations.append(Observation(**values, parts=parts))
+            states, outputs = (
+                [under(f"{step}/{group}/{member}/") for member in range(len(own["scores"]))]
+                for group in ("state", "output")
+            )
+            played.append(Played(own["scores"], states if any(states) else [], outputs))
         return Script(str(saved["instruction"]), observations), played

@@ -1,9 +1,9 @@
 """Members that navigate together: the engine behind the server, evaluation and the Python API."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import call
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from vlnse.ensemble.instruction import Instruction, read_instruction
 from vlnse.ensemble.runtime import Handle, Named, Runtime, Stepped
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.ensemble.vote import probabilities, softmax, vote
-from vlnse.world.observation import Observation
+from vlnse.world.observation import Observation, Part
 from vlnse.world.text import Tokenizer
 
 T = TypeVar("T")
@@ -62,11 +62,17 @@ class Outcome:
     member_scores: Floats  # (M, O + 1)
     word_scores: tuple[Floats, ...]  # for each member, (at least L,)
     confidence: float | None = None  # were there no move limit. Report the Decision's
+    outputs: Mapping[str, Part] = field(default_factory=dict)  # those that members add, combined
+    member_outputs: Sequence[Mapping[str, Floats]] = ()  # each member's, if there are any
 
     @property
     def finite(self) -> bool:
         """If not, these scores and this state must not be used. Other episodes in the batch are sound."""
-        return bool(np.isfinite(self.member_scores).all())
+        return bool(np.isfinite(self.member_scores).all()) and self.finite_outputs
+
+    @property
+    def finite_outputs(self) -> bool:
+        return not self.outputs or all(np.isfinite(each.values).all() for each in self.outputs.values())
 
     @property
     def votes_to_stop(self) -> bool:
@@ -123,8 +129,15 @@ class Ensemble:
         self._order = np.argsort(np.concatenate(self._groups)).tolist()  # from the runtimes' to the members'
         self._first_space = spec.members[0].kind.first_space
         self.keeps_history = any(r.length == "steps" for m in spec.members for r in m.ragged.values())
-        # Members of one kind share a batch. It has panoramas if any of them reads those.
-        self._packers = {m.reads: m for m in sorted(spec.members, key=lambda m: m.needs_panorama)}
+        self._packers: dict[str, Callable[[Sequence[ActionSpace]], Any]] = {}
+        for name in {member.reads for member in spec.members}:  # members of one kind share a batch
+            own = [member for member in spec.members if member.reads == name]
+            self._packers[name] = partial(
+                own[0].kind.batch,
+                panoramas=any(member.needs_panorama for member in own),
+                parts={part: each for member in own for part, each in member.parts.items()},
+            )
+        self._outputs = spec.outputs
         self._kinds = [runtime.backend.spec.reads for runtime in self.runtimes]
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork copies no threads
 
@@ -155,7 +168,7 @@ class Ensemble:
 
     def step_work(self, states: Sequence[EpisodeState], spaces: Sequence[ActionSpace]) -> Work[Outcome]:
         """Each space is `state.space.after(observation)`, which the caller finds, as it may be refused."""
-        packed = {kind: member.pack(spaces) for kind, member in self._packers.items()}
+        packed = {kind: pack(spaces) for kind, pack in self._packers.items()}
         parts: list[Callable[[], Any]] = [
             partial(runtime.step, [state.handles[index] for state in states], spaces, packed[kind])
             for index, (runtime, kind) in enumerate(zip(self.runtimes, self._kinds, strict=True))
@@ -223,7 +236,31 @@ class Ensemble:
             outcomes.append(
                 Outcome(following, scores[row, :end], chances[row, :end], member_scores[:, row, :end], words)
             )
+        if self._outputs:
+            outcomes = self._with_outputs(outcomes, stepped)
         return outcomes if self.spec.calibration is None else list(map(self._with_confidence, outcomes))
+
+    def _with_outputs(self, outcomes: list[Outcome], stepped: list[Stepped]) -> list[Outcome]:
+        batches: list[Named] = [{} for _ in self.spec.members]
+        for group, own in zip(self._groups, stepped, strict=True):
+            for place, member in enumerate(group):
+                batches[member] = {
+                    name: own.outputs[name][place] for name in self.spec.members[member].outputs
+                }
+
+        def with_own(row: int, outcome: Outcome) -> Outcome:
+            seen = outcome.state.space.seen
+            members = [
+                {name: self._outputs[name].of_episode(values[row], seen) for name, values in batch.items()}
+                for batch in batches
+            ]
+            outputs = {
+                name: output.combined([own[name] for own in members if name in own], seen)
+                for name, output in self._outputs.items()
+            }
+            return replace(outcome, outputs=outputs, member_outputs=members)
+
+        return [with_own(row, outcome) for row, outcome in enumerate(outcomes)]
 
     def _with_confidence(self, outcome: Outcome) -> Outcome:
         assert self.spec.calibration

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vlnse.base.arrays import Floats, Ints
+from vlnse.base.errors import InputError
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.spec import Length, MemberSpec
 from vlnse.world.observation import TextBatch, pack_text
@@ -28,8 +29,11 @@ class Backend(ABC):
         """Memory and first state."""
 
     @abstractmethod
-    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
-        """Scores (K, B, options + 1), word scores (K, B, at least L) and the next state."""
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named, Named]:
+        """Scores (K, B, options + 1), word scores (K, B, at least L), the next state, and the outputs.
+
+        Those are numpy arrays, each (K, B, ...).
+        """
 
     def to_host(self, tensors: Named) -> list[Named]:
         """Each member's, as numpy arrays."""
@@ -65,6 +69,7 @@ class Stepped(NamedTuple):
     handles: list[Handle]
     scores: Floats  # (K, B, options + 1), with -inf in the padding
     word_scores: Floats  # (K, B, L), before softmax, hugely negative where a token is not attended to
+    outputs: Named  # (K, B, ...) each
 
 
 class Runtime(NamedTuple):
@@ -83,11 +88,18 @@ class Runtime(NamedTuple):
     def step(self, handles: Sequence[Handle], spaces: Sequence[ActionSpace], seen: Any) -> Stepped:
         """`seen` is `spaces`, packed for this backend."""
         memories, states, tokens = zip(*handles, strict=True)
-        scores, word_scores, state = self.backend.step(
+        scores, word_scores, state, outputs = self.backend.step(
             self.memories.gather(memories), self.states.gather(states), seen
         )
+        for name, output in self.backend.spec.outputs.items():
+            if name not in outputs or outputs[name].shape[1:] != output.batch_shape(seen):
+                given = f"has shape {outputs[name].shape[1:]}" if name in outputs else "is missing"
+                raise InputError(
+                    f"The output {name!r} of {self.backend.spec.name}'s step {given}. As it is declared, it "
+                    f"must have shape {output.batch_shape(seen)} in this batch."
+                )
         following = list(map(Handle, memories, self.states.keep(state, _lengths(tokens, spaces)), tokens))
-        return Stepped(following, np.where(seen.mask, scores, np.float32(-np.inf)), word_scores)
+        return Stepped(following, np.where(seen.mask, scores, np.float32(-np.inf)), word_scores, outputs)
 
     def read_state(self, handle: Handle) -> list[Named]:
         """Each member's, as a batch of one."""

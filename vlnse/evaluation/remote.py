@@ -119,4 +119,5 @@ def to_client(seen: Observation, served: vlnse_client.Description) -> vlnse_clie
         seen.panorama if served.needs_panorama else None,
         viewpoint=seen.viewpoint if served.needs_viewpoint else None,
         position=here,
+        parts={name: vlnse_client.Part(*part) for name, part in seen.parts.items() if name in served.parts},
     )

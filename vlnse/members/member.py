@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from vlnse.base.errors import InputError, some_of
-from vlnse.base.files import Record
+from vlnse.base.files import Record, parse
 from vlnse.ensemble.spec import MemberSpec
 from vlnse.models.policy import Policy, PolicyConfig
 from vlnse.world.feature_identity import FeatureIdentity
@@ -51,17 +51,20 @@ class Member:
     @property
     def spec(self) -> MemberSpec:
         policy = self.policy
-        return MemberSpec(
-            name=self.name,
-            arch=policy.arch,
-            max_tokens=policy.config.max_tokens,
-            max_moves=policy.config.max_moves,
-            needs_panorama=policy.needs_panorama,
-            ragged=policy.ragged,
-            reads=policy.reads,
-            closes_cut_text=policy.closes_cut_text,
-            move_cap=policy.config.move_cap,
-        )
+        fields = {
+            "name": self.name,
+            "arch": policy.arch,
+            "max_tokens": policy.config.max_tokens,
+            "max_moves": policy.config.max_moves,
+            "needs_panorama": policy.needs_panorama,
+            "ragged": policy.ragged,
+            "reads": policy.reads,
+            "closes_cut_text": policy.closes_cut_text,
+            "move_cap": policy.config.move_cap,
+            "parts": dict(policy.reads_parts),
+            "outputs": dict(policy.adds_outputs),
+        }
+        return parse(MemberSpec, fields, f"The architecture {policy.arch}")
 
 
 def union(buildings: Sequence[Sequence[str] | None]) -> list[str] | None:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from vlnse.base.files import Record
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.batches import KINDS, BatchKind
+from vlnse.ensemble.parts import OutputSpec, PartSpec
 from vlnse.ensemble.spec import Ragged
 from vlnse.models.checkpoint_keys import CheckpointKeys
-from vlnse.world.observation import Packing, TextBatch
+from vlnse.world.observation import Packing, TextBatch, arrays_of, with_arrays
 from vlnse.world.text import TextKind
 
 Tensors: TypeAlias = dict[str, Tensor]  # each has the batch as its first axis
@@ -49,6 +50,7 @@ class Step(NamedTuple):
     state: Tensors
     word_scores: Tensor  # (B, L), before softmax; -inf on tokens that are not attended to
     critic_input: Tensor  # (B, H)
+    outputs: Tensors = {}  # those of `adds_outputs`: (B, *shape), or (B, 1 + most rows, *shape)
 
 
 class Policy(nn.Module, ABC):
@@ -60,6 +62,9 @@ class Policy(nn.Module, ABC):
     closes_cut_text: ClassVar[bool] = True  # whether an instruction that is cut keeps its closing mark
     reads: ClassVar[str] = "candidates"  # which kind of batch `step` is given
     needs_panorama: ClassVar[bool] = False
+    # By name. Set them in `__init__` where they depend on the config. `step` finds the parts in `seen.parts`.
+    reads_parts: Mapping[str, PartSpec] = {}
+    adds_outputs: Mapping[str, OutputSpec] = {}
     checkpoint: ClassVar[CheckpointKeys | None] = None  # if its authors' own files are to load
     # Both methods run under vmap and never read a tensor's values, so a GPU can stack and record them.
     stackable: ClassVar[bool] = False
@@ -100,7 +105,7 @@ class Policy(nn.Module, ABC):
 
     def pack_batch(self, spaces: Sequence[ActionSpace]) -> Any:
         """What `step` is given, as numpy arrays."""
-        return self.batch_kind().pack(spaces, self.needs_panorama)
+        return self.batch_kind().batch(spaces, self.needs_panorama, self.reads_parts)
 
     def start(self, text: TextBatch[Tensor]) -> tuple[Tensors, Tensors]:
         memory, state = self.encode(text)
@@ -109,12 +114,8 @@ class Policy(nn.Module, ABC):
 
 def as_tensors(batch: Any, device: torch.device | str = "cpu") -> Any:
     """A numpy batch or Packing, as a policy takes it."""
-    return type(batch)._make(
-        as_tensors(part, device)
-        if isinstance(part, Packing)
-        else torch.from_numpy(np.asarray(part)).to(device)
-        for part in batch
-    )
+    arrays = arrays_of(batch).items()
+    return with_arrays(batch, {name: torch.from_numpy(np.asarray(each)).to(device) for name, each in arrays})
 
 
 def with_angles(values: Tensor, angles: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from google.protobuf.descriptor import Descriptor
 
+from vlnse.ensemble.parts import MAX_ROWS
 from vlnse.protocol.refusals import OversizedStep
 from vlnse_client import navigator_pb2 as wire
 
@@ -19,9 +20,11 @@ def check_field_count(data: bytes, max_candidates: int) -> None:
     """Raises OversizedStep, or ValueError where the bytes are no message."""
     tag = 0
     for count, (field, value) in enumerate(_fields(data, wire.Request.DESCRIPTOR, 0, len(data))):
-        if count > FIELDS_PER_CANDIDATE * (max_candidates + 2):
+        if count > FIELDS_PER_CANDIDATE * (max_candidates + 2) + MAX_ROWS:  # each row has an id
             raise OversizedStep(
-                tag, f"There are too many candidates or fields. The limit is {max_candidates} candidates."
+                tag,
+                f"There are too many candidates, rows or fields. The limit is {max_candidates} candidates, "
+                "and the server's description gives that of each part's rows.",
             )
         if field is _TAG:
             tag = value % 2**64

@@ -93,6 +93,8 @@ class Pictures:
         if self._whole:
             seen.panorama = b""
         seen.viewpoint = seen.viewpoint[: limits.max_id_chars]  # unchecked, if no member reads it
+        for name in seen.parts.keys() - loaded.parts.keys():  # likewise
+            del seen.parts[name]
         seen.DiscardUnknownFields()
         self._rest = seen.SerializeToString()
 

@@ -9,6 +9,7 @@ from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import LoadedEnsemble
 from vlnse_client import navigator_pb2 as wire
+from vlnse_client.observation import fill_part
 
 _STOP_REASONS = {
     None: wire.STOP_REASON_UNSPECIFIED,
@@ -39,11 +40,11 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
     # Plain lists, because on a handful of numbers they are several times quicker than numpy.
     scores: list[float] = outcome.scores.tolist()
     members: list[list[float]] = outcome.member_scores.tolist()
-    if not math.isfinite(sum(scores) + sum(map(sum, members))):
+    if not math.isfinite(sum(scores) + sum(map(sum, members))) or not outcome.finite_outputs:
         raise Refused(
             "model_failure",
-            "The model's scores for this observation are not finite (NaN or infinity). Check the scale of "
-            "its features.",
+            "The model's scores or outputs for this observation are not finite (NaN or infinity). Check the "
+            "scale of its features.",
         )
     decision, top = outcome.decide(episode.max_moves), sorted(scores, reverse=True)
     message.number, message.bundle = outcome.state.steps, episode.bundle
@@ -62,6 +63,8 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
     message.margin = top[0] - top[1] if decision.options else math.inf
     if decision.confidence is not None:
         message.confidence = decision.confidence
+    for name, output in outcome.outputs.items():
+        fill_part(message.outputs[name], *output)
     if episode.words:
         message.attention.extend(outcome.attention().tolist())
 
@@ -80,6 +83,8 @@ def description(loaded: LoadedEnsemble, limits: Limits) -> wire.Description:
         needs_panorama=spec.needs_panorama,
         needs_viewpoint=spec.needs_viewpoint,
         keeps_map=spec.keeps_map,
+        parts={name: wire.PartSpec(**part.model_dump()) for name, part in spec.parts.items()},
+        outputs={name: wire.OutputSpec(**output.model_dump()) for name, output in spec.outputs.items()},
         calibrated=spec.calibration is not None,
         max_moves=spec.max_moves,
         max_tokens=spec.max_tokens,

@@ -9,17 +9,19 @@ from vlnse.base.arrays import Doubles, Floats
 from vlnse.base.errors import InputError
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.instruction import Instruction
+from vlnse.ensemble.parts import PartSpec
 from vlnse.protocol.framing import check_field_count
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.sources import LoadedEnsemble
 from vlnse.world.feature_identity import FeatureIdentity
-from vlnse.world.observation import VIEWS, Observation, nearest_view
+from vlnse.world.observation import VIEWS, Observation, Part, nearest_view
 from vlnse_client import navigator_pb2 as wire
 
 FLOAT32 = np.dtype("<f4")
 HARMLESS_BYTES = 64 * 1024  # whatever a message this small holds, it is parsed in a millisecond or two
 MAX_REACH = 100  # metres to a candidate, along any axis. R2R's longest edge is far shorter
+MAX_AXES = 32  # of a part. A longer shape is not quoted in its refusal
 ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
 MAX_HEADING, MAX_ELEVATION = 4 * math.pi + ROUNDING, math.pi / 2 + ROUNDING
 
@@ -103,8 +105,38 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Lim
             name = ids[finite.argmin()]
             raise invalid(f"The features of candidate {name!r} are not finite: they hold NaN or infinity.")
         _check_scale(features, loaded)
-    both, places = np.array(angles), _read_places(seen, loaded, limits) if loaded.needs_viewpoint else ()
-    return Observation(*pose, ids, features, both[::2], both[1::2], panorama, *places)
+    both = np.array(angles)
+    viewpoint, positions = _read_places(seen, loaded, limits) if loaded.needs_viewpoint else (None, None)
+    parts = {}
+    for name, spec in loaded.parts.items():
+        try:
+            parts[name] = _read_part(seen, name, spec, limits)
+        except InputError as error:
+            raise invalid(str(error)) from None
+    return Observation(*pose, ids, features, both[::2], both[1::2], panorama, viewpoint, positions, parts)
+
+
+def _read_part(seen: wire.Observation, name: str, spec: PartSpec, limits: Limits) -> Part:
+    if name not in seen.parts:
+        raise spec.missing(name)
+    part = seen.parts[name]
+    if len(part.shape) > MAX_AXES:
+        raise InputError(f"The part {name!r} has {len(part.shape)} axes, and the members need {spec}.")
+    shape, data, ids = tuple(part.shape), part.values, part.ids[:]
+    if spec.max_rows and shape == (0,):  # an empty list does not show its rows' shape
+        shape += spec.shape
+    if not all(0 < len(each) <= limits.max_id_chars for each in ids):
+        raise InputError(f"Each id in the part {name!r} must have 1 to {limits.max_id_chars} characters.")
+    spec.check(name, shape, ids)
+    if len(data) != 4 * math.prod(shape):
+        raise InputError(
+            f"The part {name!r} has {len(data)} bytes, and float32 values of shape {shape} take "
+            f"{4 * math.prod(shape)}."
+        )
+    values = np.ndarray(shape, FLOAT32, data)
+    if not np.isfinite(values).all():
+        raise InputError(f"The part {name!r} is not finite: it holds NaN or infinity.")
+    return Part(values, ids)
 
 
 def _read_places(

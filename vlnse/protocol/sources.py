@@ -25,6 +25,7 @@ class LoadedEnsemble:
         self.id, self.weight_bytes = contents
         self.precision, self.ensemble, self.encoder, self.spec = precision, ensemble, encoder, ensemble.spec
         self.needs_panorama, self.needs_viewpoint = self.spec.needs_panorama, self.spec.needs_viewpoint
+        self.parts = self.spec.parts
         features = self.spec.features
         sizes = np.geomspace(1e-6, 1e6, 200, dtype=np.float32)
         sound = max((size for size in sizes if not features.scale_fault(size.reshape(1, 1))), default=0.0)

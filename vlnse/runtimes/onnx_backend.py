@@ -97,7 +97,9 @@ class OnnxBackend(Backend):
         results = self._encoder(text=text._asdict())
         return results["memory"], results["state"]
 
-    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named, Named]:
         results = self._stepper(memory=memory, state=state, seen=arrays_of(seen))
         [step] = self.to_host(results["step"])
-        return step["scores"][None], step["word_scores"][None], results["next"]
+        outputs = self.to_host(results["outputs"])[0] if "outputs" in results else {}
+        outputs = {name: each[None] for name, each in outputs.items()}
+        return step["scores"][None], step["word_scores"][None], results["next"], outputs

@@ -11,6 +11,7 @@ from torch.func import functional_call, vmap
 
 from vlnse.base.arrays import Floats
 from vlnse.ensemble import buckets
+from vlnse.ensemble.parts import pad_parts
 from vlnse.ensemble.runtime import Backend, Named
 from vlnse.members.member import Member, empty_policy
 from vlnse.models.policy import Policy, Tensors
@@ -34,17 +35,20 @@ class StackedBackend(Backend):
         memory, state = self.starts(self._start_all, _tensors(buckets.pad_text(text)))
         return self._outside(memory, len(text.slots)), self._outside(state, len(text.slots))
 
-    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named, Named]:
         assert self.spec.kind.pad
         count, width = seen.mask.shape
-        step, following = self.steps(
-            partial(self._step_all, seen),
-            self._inside(memory),
-            self._inside(state),
-            _tensors(self.spec.kind.pad(seen)),
+        padded = self.spec.kind.pad(seen)._replace(parts=pad_parts(seen.parts))
+        step, following, outputs = self.steps(
+            partial(self._step_all, seen), self._inside(memory), self._inside(state), _tensors(padded)
         )
         scores, word_scores = (step[name][:, :count].cpu().numpy() for name in ("scores", "word_scores"))
-        return scores[:, :, :width], word_scores, self._outside(following, count)
+        added = {
+            name: outputs[name][:, *map(slice, output.batch_shape(seen))].cpu().numpy()
+            for name, output in self.spec.outputs.items()
+            if name in outputs
+        }
+        return scores[:, :, :width], word_scores, self._outside(following, count), added
 
     def to_host(self, tensors: Named) -> list[Named]:
         return [
@@ -62,7 +66,8 @@ class StackedBackend(Backend):
 
     def _step_all(self, like: Any, memory: Tensors, state: Tensors, seen: Tensors) -> Sequence[Tensors]:
         step = self._each_member("step", [memory, state], with_arrays(like, seen))
-        return _in_fp32({"scores": step.scores, "word_scores": step.word_scores}), _in_fp32(step.state)
+        scores = {"scores": step.scores, "word_scores": step.word_scores}
+        return _in_fp32(scores), _in_fp32(step.state), _in_fp32(step.outputs)
 
     def _each_member(self, method: str, own: list[Tensors], shared: object) -> Any:
         def one(weights: Tensors, own: list[Tensors]) -> Any:

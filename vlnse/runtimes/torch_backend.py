@@ -33,10 +33,12 @@ class TorchBackend(Backend):
             memory, state = self.policy.start(as_tensors(text, self.device))
         return self.results(memory), self.results(state)
 
-    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named]:
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named, Named]:
         with self.inference():
             step = self.policy.step(self.tensors(memory), self.tensors(state), as_tensors(seen, self.device))
-        return step.scores.cpu().numpy()[None], step.word_scores.cpu().numpy()[None], self.results(step.state)
+        scores, word_scores = step.scores.cpu().numpy()[None], step.word_scores.cpu().numpy()[None]
+        outputs = {name: each.cpu().numpy()[None] for name, each in step.outputs.items()}
+        return scores, word_scores, self.results(step.state), outputs
 
     def to_host(self, tensors: Named) -> list[Named]:
         return [{name: torch.as_tensor(value).cpu().numpy() for name, value in tensors.items()}]

@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlnse.base.arrays import Bools, Doubles, Ints
+from vlnse.base.errors import InputError
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy, Step, Tensors, as_tensors
+from vlnse.training.symmetry import AS_IT_IS
 from vlnse.training.tasks import Task
 from vlnse.world.features import ViewFeatures
 from vlnse.world.observation import pack_text
@@ -57,6 +59,11 @@ def most_steps(policy: Policy) -> int:
 
 def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rollout:
     tasks, device = batch.tasks, next(policy.parameters()).device
+    if policy.reads_parts and any(task.symmetry != AS_IT_IS for task in tasks):
+        raise InputError(
+            f"{policy.arch} reads the parts {', '.join(policy.reads_parts)}, which vlnse cannot turn or "
+            "mirror with their building. Train it with --set symmetry=false."
+        )
     world = Simulator({task.graph.scan: task.graph for task in tasks}, features, [t.episode for t in tasks])
 
     def look(live: Ints) -> tuple[list[ActionSpace], Any]:

@@ -1,17 +1,23 @@
 """View features: 36 vectors for each viewpoint."""
 
+from collections.abc import Mapping
+from copy import copy
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
+from vlnse.base.files import key_of
 from vlnse.base.terminal import note
 from vlnse.world.feature_cache import Index, cached_features
 from vlnse.world.feature_files import read_header, write_tsv
 from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.observation import Observation, Part
 from vlnse.world.splits import Split
 
 __all__ = [
+    "PartSource",
     "ViewFeatures",
     "check_features",
     "check_scale",
@@ -38,14 +44,24 @@ _TWINS = ("vit-b16-imagenet", "vit-b16-e2e")  # of one width and scale, and each
 _note_once = cache(note)
 
 
+class PartSource(Protocol):
+    """Gives a simulated agent one optional part of its observations."""
+
+    digest: str  # of all that it gives, so that a search or a run never resumes with other values
+
+    def __call__(self, scan: str, seen: Observation) -> Part:
+        """`seen` is the rest of the observation. The part may depend on its viewpoint and pose alone."""
+
+
 class ViewFeatures:
     def __init__(self, path: Path, index: Index, views: Floats, identity: FeatureIdentity) -> None:
         self.path = path
         self.identity = identity
         self.width = identity.width
-        self.digest = index.digest  # of the content, whatever the file's format
+        self.digest = self._views_digest = index.digest  # of the content, whatever the file's format
         self._rows = {key: row for row, key in enumerate(index.keys)}
         self._views = views  # (viewpoints, 36, D)
+        self.parts: Mapping[str, PartSource] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -60,7 +76,16 @@ class ViewFeatures:
 
     def at_width(self, width: int) -> "ViewFeatures":
         """For members that were not known when the file was opened, and that may not read its logits."""
-        return self if width == self.width else open_features(self.path, name=self.identity.name, width=width)
+        if width == self.width:
+            return self
+        return open_features(self.path, name=self.identity.name, width=width).with_parts(**self.parts)
+
+    def with_parts(self, **sources: PartSource) -> "ViewFeatures":
+        """The same views, with which the simulator also shows these parts, in place of any earlier ones."""
+        features, digests = copy(self), sorted((name, each.digest) for name, each in sources.items())
+        features.parts = sources
+        features.digest = key_of(self._views_digest, digests) if sources else self._views_digest
+        return features
 
     def require(self, split: Split) -> None:
         """Refuse now, not an hour into a run, if an agent could reach a viewpoint without features."""
@@ -98,10 +123,17 @@ def open_features(
 
 
 def features_for(
-    wanted: FeatureIdentity, path: Path, *splits: Split, name: str | None = None, drop_logits: bool = False
+    wanted: FeatureIdentity,
+    source: Path | ViewFeatures,
+    *splits: Split,
+    name: str | None = None,
+    drop_logits: bool = False,
 ) -> ViewFeatures:
     """Open a file as the members that take `wanted` read it, and check that it serves them on `splits`."""
-    features = open_features(path, name=name, width=wanted.width, drop_logits=drop_logits)
+    if isinstance(source, ViewFeatures):
+        features = source.at_width(wanted.width)
+    else:
+        features = open_features(source, name=name, width=wanted.width, drop_logits=drop_logits)
     for split in splits:
         check_features(wanted, features, split)
     return features

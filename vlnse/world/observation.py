@@ -1,7 +1,7 @@
 """What an agent sees, and the packed layout in which batches reach a model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +16,19 @@ VIEW_HEADINGS: Doubles = np.tile(np.arange(12) * np.pi / 6, 3)
 VIEW_ELEVATIONS: Doubles = np.repeat(np.arange(-1, 2) * np.pi / 6, 12)
 
 A = TypeVar("A")  # a numpy array, or a torch tensor inside a model
+_NESTED = (tuple, dict)  # in a batch
+_ID_BYTES = 64  # that Python needs for an id, beside its characters
+
+
+class Part(NamedTuple):
+    """An optional part of an observation, or an output of a decision: see vlnse.ensemble.parts."""
+
+    values: Floats
+    ids: Sequence[str] = ()  # of its rows, if it is a list of rows
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + sum(_ID_BYTES + len(each.encode()) for each in self.ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +43,12 @@ class Observation:
     # For members that keep a history or a map. An id then names one place for the whole episode.
     viewpoint: str | None = None  # where the agent is
     positions: Doubles | None = None  # (1 + C, 3), metres with z up: the agent's, then the candidates'
+    parts: Mapping[str, Part] = field(default_factory=dict)  # by name, for members that declare them
 
     @property
     def nbytes(self) -> int:
-        return self.features.nbytes + (0 if self.panorama is None else self.panorama.nbytes)
+        views = self.features.nbytes + (0 if self.panorama is None else self.panorama.nbytes)
+        return views + sum(part.nbytes for part in self.parts.values()) if self.parts else views
 
 
 class Packing(NamedTuple, Generic[A]):
@@ -55,6 +70,19 @@ class TextBatch(NamedTuple, Generic[A]):
         return Packing(self.slots, self.mask, self.cells)
 
 
+class PackedRows(NamedTuple, Generic[A]):
+    """A batch of a part that has rows. An episode may have none, so a blank row of zeros comes first."""
+
+    rows: A  # (N, ...): each episode's blank row, then its own
+    slots: A  # a Packing of those, with W = 1 + the most rows
+    mask: A
+    cells: A
+
+    @property
+    def packing(self) -> Packing[A]:
+        return Packing(self.slots, self.mask, self.cells)
+
+
 class ObservationBatch(NamedTuple, Generic[A]):
     """An angle is [sin heading, cos heading, sin elevation, cos elevation]."""
 
@@ -66,6 +94,7 @@ class ObservationBatch(NamedTuple, Generic[A]):
     cells: A
     panorama: A  # (B, 36, D), or (B, 0, D) where no member reads it
     panorama_angles: A  # (B, 36, 4) or (B, 0, 4)
+    parts: dict[str, Any] = {}
 
     @property
     def packing(self) -> Packing[A]:
@@ -87,19 +116,29 @@ def direction(offsets: Doubles) -> tuple[Doubles, Doubles]:
 
 
 def arrays_of(batch: Any, prefix: str = "") -> dict[str, Any]:
-    """A batch's arrays by name. Those of a Packing inside it are named like "views.slots"."""
+    """A batch's arrays by name. Those further inside it are named like "views.slots"."""
     arrays: dict[str, Any] = {}
-    for name, value in zip(batch._fields, batch, strict=True):
-        arrays |= arrays_of(value, f"{name}.") if isinstance(value, Packing) else {prefix + name: value}
+    for name, value in _fields_of(batch):
+        if isinstance(value, _NESTED):
+            arrays |= arrays_of(value, f"{prefix}{name}.")
+        else:
+            arrays[prefix + name] = value
     return arrays
 
 
 def with_arrays(batch: Any, arrays: Mapping[str, Any], prefix: str = "") -> Any:
     """The inverse of `arrays_of`: a batch of the same kind, made of these."""
-    return type(batch)._make(
-        with_arrays(value, arrays, f"{name}.") if isinstance(value, Packing) else arrays[prefix + name]
-        for name, value in zip(batch._fields, batch, strict=True)
-    )
+    fields = {
+        name: with_arrays(value, arrays, f"{prefix}{name}.")
+        if isinstance(value, _NESTED)
+        else arrays[prefix + name]
+        for name, value in _fields_of(batch)
+    }
+    return type(batch)(**fields)
+
+
+def _fields_of(batch: Any) -> Iterable[tuple[str, Any]]:
+    return batch.items() if isinstance(batch, dict) else zip(batch._fields, batch, strict=True)
 
 
 def packing_of(lengths: Sequence[int] | Ints) -> Packing[np.ndarray]:

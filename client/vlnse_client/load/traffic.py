@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vlnse_client import AsyncClient, Candidate, Description, Observation, VlnseError
-from vlnse_client.observation import VIEWS
+from vlnse_client.observation import VIEWS, Part
 
 PHRASES = (
     "walk past the sofa",
@@ -142,6 +142,10 @@ def synthetic_walk(described: Description, candidates: int) -> list[Observation]
         (f"p{index}", count / 3 * np.array([math.sin(turn), math.cos(turn), 0]))
         for index, turn in enumerate(turns)
     ]
+    parts = {}
+    for name, spec in described.parts.items():
+        ids = [str(row) for row in range(min(candidates, spec.max_rows or 0))]
+        parts[name] = Part(draw.random((len(ids), *spec.shape) if spec.max_rows else spec.shape), ids)
     walk = []
     for index, (name, here) in enumerate(ring):
         ends = [(f"{name}-{end}", here + draw.uniform(-2, 2, 3) * (1, 1, 0)) for end in range(candidates - 2)]
@@ -164,6 +168,7 @@ def synthetic_walk(described: Description, candidates: int) -> list[Observation]
                 views if described.needs_panorama else None,
                 viewpoint=name if described.needs_viewpoint else None,
                 position=here.tolist() if described.keeps_map else None,
+                parts=parts or None,
             )
         )
     return walk

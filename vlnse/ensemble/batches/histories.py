@@ -38,6 +38,7 @@ class HistoryBatch(NamedTuple, Generic[A]):
     last_views: A  # (36 P, D), the panorama that it left
     last_angles: A  # (36 P, 4)
     last: Packing[A]  # of those rows
+    parts: dict[str, Any] = {}
 
 
 def _pack(spaces: Sequence[ActionSpace], panoramas: bool) -> HistoryBatch[np.ndarray]:

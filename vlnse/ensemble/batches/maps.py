@@ -1,7 +1,7 @@
 """The batch of members that choose among all the unvisited places on a map."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,7 @@ class MapBatch(NamedTuple, Generic[A]):
     option_rows: A  # (B, O + 1) int
     fusion: A  # (B, O + 1, 1 + C): 1 where a local score counts
     mask: A
+    parts: dict[str, Any] = {}
 
 
 def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndarray]:
