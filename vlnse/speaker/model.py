@@ -1,7 +1,6 @@
 """The speaker's network (Tan et al. 2019). T counts a path's viewpoints."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +10,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from vlnse.base.files import Record
 from vlnse.models.policy import ANGLE_REPEATS, ANGLE_WIDTH, bias_of
+from vlnse.planning.speaker import Paths, pack_paths
 from vlnse.world.episodes import Episode
 from vlnse.world.features import ViewFeatures
 from vlnse.world.graph import Graph
-from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, angle_features
 from vlnse.world.simulator import follow, observe, start_pose
 
 MOST_WORDS = 120
@@ -28,32 +27,20 @@ class SpeakerConfig(Record):
     dropout: float = Field(0.6, ge=0, lt=1)
 
 
-class Paths(NamedTuple):
-    taken: Tensor  # (B, T, D): the view through which each viewpoint is left; zeros at the goal
-    turns: Tensor  # (B, T, 4): that move's angle
-    panoramas: Tensor  # (B, T, 36, D)
-    angles: Tensor  # (B, T, 36, 4)
-    mask: Tensor  # (B, T)
-
-
-def look_along(paths: Sequence[tuple[Graph, Episode]], features: ViewFeatures, device: torch.device) -> Paths:
-    shape = len(paths), max(len(episode.path) for _, episode in paths)
-    rows = [(features.width,), (4,), (VIEWS, features.width), (VIEWS, 4)]
-    taken, turns, panoramas, angles = (np.zeros(shape + row, np.float32) for row in rows)
-    mask = np.zeros(shape, bool)
-    for row, (graph, episode) in enumerate(paths):
+def look_along(
+    paths: Sequence[tuple[Graph, Episode]], features: ViewFeatures, device: torch.device
+) -> Paths[Tensor]:
+    routes = []
+    for graph, episode in paths:
         start = start_pose(graph, episode)
-        for place, pose in enumerate([start, *follow(graph, start, episode.path[1:])]):
-            seen, cell = observe(graph, features, pose), (row, place)
-            mask[cell], panoramas[cell] = True, seen.panorama
-            angles[cell] = angle_features(VIEW_HEADINGS - seen.heading, VIEW_ELEVATIONS)
-            if place + 1 < len(episode.path):
-                move = seen.ids.index(episode.path[place + 1])
-                taken[cell], turns[cell] = (
-                    seen.features[move],
-                    angle_features(seen.headings, seen.elevations)[move],
-                )
-    return Paths(*(torch.from_numpy(each).to(device) for each in (taken, turns, panoramas, angles, mask)))
+        routes.append(
+            [observe(graph, features, pose) for pose in [start, *follow(graph, start, episode.path[1:])]]
+        )
+    return on_device(pack_paths(routes), device)
+
+
+def on_device(paths: Paths[np.ndarray], device: torch.device) -> Paths[Tensor]:
+    return Paths(*(torch.from_numpy(each).to(device) for each in paths))
 
 
 class Pooling(nn.Module):
@@ -86,7 +73,7 @@ class SpeakerNetwork(nn.Module):
         self.next_token = nn.Linear(hidden, config.vocab_size)
         self.dropout = nn.Dropout(config.dropout)
 
-    def read(self, paths: Paths) -> Tensor:
+    def read(self, paths: Paths[Tensor]) -> Tensor:
         """(B, T, H)"""
 
         def along(lstm: nn.LSTM, rows: Tensor) -> Tensor:
@@ -108,8 +95,21 @@ class SpeakerNetwork(nn.Module):
         rows = self.recalling(self.dropout(rows), context, bias_of(mask).unsqueeze(1))
         return self.next_token(self.dropout(rows)), following
 
+    def log_probabilities(self, tokens: Tensor, paths: Paths[Tensor]) -> Tensor:
+        """(B, L - 1), of all but the first of one instruction's (L,) tokens, were it about each path."""
+        rows, _ = self.writer(self.tokens(tokens[None, :-1]))  # the same for every path
+        context = self.read(paths)
+        rows = self.recalling(
+            rows.expand(context.shape[0], -1, -1), context, bias_of(paths.mask).unsqueeze(1)
+        )
+        targets = tokens[None, 1:, None].expand(context.shape[0], -1, -1)
+        chosen: Tensor = self.next_token(rows).log_softmax(-1).gather(2, targets).squeeze(2)
+        return chosen
+
     @torch.no_grad()
-    def write(self, paths: Paths, first: int, last: int, unknown: int, temperature: float) -> list[list[int]]:
+    def write(
+        self, paths: Paths[Tensor], first: int, last: int, unknown: int, temperature: float
+    ) -> list[list[int]]:
         """Without the opening and closing marks, and never `unknown`. A temperature of 0 is greedy."""
         context, mask, state = self.read(paths), paths.mask, None
         written = torch.full((len(context), MOST_WORDS + 1), last, device=context.device)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from vlnse.base.arrays import Floats, Ints
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record, parse, refuse_placeholder
 from vlnse.members.checkpoint import authors_weights, read_pickle
@@ -17,7 +19,8 @@ from vlnse.members.snapshot import is_safetensors, read_tensor_header, write_ten
 from vlnse.members.vocabulary import load_tokenizer
 from vlnse.models.checkpoint_keys import CheckpointKeys, Shapes
 from vlnse.models.policy import ANGLE_WIDTH
-from vlnse.speaker.model import SpeakerConfig, SpeakerNetwork, look_along
+from vlnse.planning.speaker import Paths, RouteSpeaker
+from vlnse.speaker.model import SpeakerConfig, SpeakerNetwork, look_along, on_device
 from vlnse.world.episodes import Episode
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.features import ViewFeatures
@@ -89,6 +92,15 @@ class Speaker:
         first, last = self.tokenizer.encode("", 2).ids.tolist()
         written = self.network.eval().write(seen, first, last, self.tokenizer.unknown, temperature)
         return list(map(self.tokenizer.spell, written))
+
+    def for_planning(self) -> RouteSpeaker:
+        @torch.no_grad()
+        def run(tokens: Ints, paths: Paths[np.ndarray]) -> Floats:
+            inputs = torch.from_numpy(tokens).to(self.device), on_device(paths, self.device)
+            return self.network.log_probabilities(*inputs).cpu().numpy()
+
+        self.network.eval()
+        return RouteSpeaker(self.tokenizer, run)
 
     def save(self, path: Path, weights: dict[str, Tensor]) -> None:
         header = SpeakerHeader(

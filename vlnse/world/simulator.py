@@ -1,15 +1,21 @@
 """Walks a graph as the Matterport3D simulator does with discretised views."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from vlnse.base.arrays import Floats
 from vlnse.world.episodes import Episode
-from vlnse.world.features import ViewFeatures
 from vlnse.world.graph import Graph
 from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, nearest_view
 
 _HEADINGS: list[float] = VIEW_HEADINGS.tolist()
 _ELEVATIONS: list[float] = VIEW_ELEVATIONS.tolist()
+
+
+class Panoramas(Protocol):
+    """A file of view features, or those that a bundle carries."""
+
+    def panorama(self, scan: str, viewpoint: str) -> Floats: ...
 
 
 class Pose(NamedTuple):
@@ -39,7 +45,7 @@ def follow(graph: Graph, pose: Pose, path: Sequence[str]) -> list[Pose]:
     return poses
 
 
-def observe(graph: Graph, features: ViewFeatures, pose: Pose) -> Observation:
+def observe(graph: Graph, features: Panoramas, pose: Pose) -> Observation:
     viewpoint, view = pose
     neighbours, views, headings, elevations = graph.neighbours[viewpoint]
     names, around = graph.viewpoints, neighbours.tolist()
@@ -61,7 +67,7 @@ class Simulator:
     """A batch of episodes, a row each. The caller decides when each one ends."""
 
     def __init__(
-        self, split_graphs: Mapping[str, Graph], features: ViewFeatures, episodes: Sequence[Episode]
+        self, split_graphs: Mapping[str, Graph], features: Panoramas, episodes: Sequence[Episode]
     ) -> None:
         self.features = features
         self.episodes = episodes

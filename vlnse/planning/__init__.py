@@ -1,0 +1,1 @@
+"""Choosing a destination before moving, in a building whose graph and view features are known."""
