@@ -1,10 +1,11 @@
 """Write a bundle, and keep it only if it computes what torch does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
@@ -14,14 +15,23 @@ from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
 from vlnse.bundle.manifest import MANIFEST, TOKENIZER, Manifest, member_folder, write_manifest
+from vlnse.bundle.planning import write_planning
 from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.vote import Vote
 from vlnse.members.ensemble_file import read_ensemble_file
-from vlnse.members.loading import joint_history, load_members
+from vlnse.members.loading import ensemble_spec, joint_history, load_members
 from vlnse.members.member import Member
 from vlnse.pictures.spec import recorded_encoder
+from vlnse.planning.ranking import PlanCalibration
+from vlnse.planning.routes import Building
 from vlnse.runtimes.choice import torch_ensemble
+from vlnse.speaker.planning import speaker_of, valid_plan_calibration
+from vlnse.speaker.speaker import Speaker
+from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.features import features_for
+from vlnse.world.graph import Graph
 from vlnse_export.graphs import export_graphs
+from vlnse_export.speaker import export_speaker
 from vlnse_export.trial import Trial
 from vlnse_export.verification import verify
 
@@ -32,6 +42,29 @@ class Options:
     min_agreement: float = MIN_AGREEMENT
     trial: Trial | None = None  # the episodes on which agreement is measured; by default, made-up ones
     encoder: str | bool = True  # where the picture encoder is now, or whether to include the recorded one
+    # For a bundle that can plan: its buildings, from the features that the members take.
+    buildings: Callable[[FeatureIdentity], Sequence[Building]] | None = None
+
+
+class Planning(NamedTuple):
+    buildings: Sequence[Building]
+    speaker: Speaker | None = None
+    calibration: PlanCalibration | None = None
+
+
+def read_buildings(
+    graphs: Mapping[str, Graph],
+    features_file: Path,
+    name: str | None,
+    drop_logits: bool,
+    wanted: FeatureIdentity,
+) -> list[Building]:
+    features = features_for(wanted, features_file, name=name, drop_logits=drop_logits)
+    buildings = [Building(graphs[scan], features) for scan in sorted(graphs)]
+    for graph, _ in buildings:  # refuse a missing one before the export's work
+        for viewpoint in graph.viewpoints:
+            features.panorama(graph.scan, viewpoint)
+    return buildings
 
 
 def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = None) -> Manifest:
@@ -55,7 +88,15 @@ def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = No
             for entry, member in zip(file.members, members, strict=True)
         ],
     }
-    return export_members(members, file.vote, out, provenance, options, file.valid_calibration())
+    if calibration := file.valid_calibration():
+        provenance["false_arrivals"] = [*file.false_arrivals]
+    planning = None
+    if options and options.buildings:
+        features = ensemble_spec(members, file.vote).features
+        planning = Planning(
+            options.buildings(features), speaker_of(file, features), valid_plan_calibration(file)
+        )
+    return export_members(members, file.vote, out, provenance, options, calibration, planning)
 
 
 def export_members(
@@ -65,6 +106,7 @@ def export_members(
     provenance: dict[str, JsonValue],
     options: Options | None = None,
     calibration: Calibration | None = None,
+    planning: Planning | None = None,
 ) -> Manifest:
     options = options or Options()
     reference = torch_ensemble(members, vote, calibration=calibration)
@@ -93,6 +135,10 @@ def export_members(
                 in_fp32.append(export_graphs(member, folder, options.precision))
                 (folder / TOKENIZER).write_text(member.tokenizer.definition, encoding="utf-8")
                 advance(1)
+        if planning:
+            write_planning(draft, planning.buildings, planning.calibration)
+            if planning.speaker:
+                provenance = provenance | {"speaker_error": export_speaker(planning.speaker, draft)}
         provenance = provenance | {
             **verify(draft, reference, options.precision, options.min_agreement, options.trial),
             **({"shares_in_fp32": in_fp32} if options.precision == "int8" else {}),

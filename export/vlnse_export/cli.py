@@ -1,11 +1,12 @@
 """The `vlnse-export` command."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from vlnse.base.errors import InputError
+from vlnse.base.errors import InputError, some_of
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import Version, new_app, run
 from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement, Recorded
@@ -35,14 +36,27 @@ def export(
     no_encoder: Annotated[
         bool, Option("--no-encoder", help="Leave the picture encoder out. Robots must then send features.")
     ] = False,
+    plan: Annotated[
+        bool,
+        Option(
+            "--plan",
+            help="Add what plans need: the buildings of --data, or only those of --split, with their "
+            "--features, and the ensemble's speaker and plan calibration.",
+        ),
+    ] = False,
     version: Version = False,
 ) -> None:
     """Export an ensemble as a self-contained ONNX bundle, verified against torch."""
     if encoder and no_encoder:
         raise InputError("Give either --encoder or --no-encoder.")
-    if recordings and (data or features or split):
+    if plan and not (data and features):
+        raise InputError(
+            "--plan puts buildings into the bundle. Say where they are with --data and --features."
+        )
+    on_split = split if plan else data or features or split
+    if recordings and on_split:
         raise InputError("Measure agreement either on --recordings, or on --data, --features and --split.")
-    if (data or features or split) and not (data and features and split):
+    if on_split and not (data and features and split):
         raise InputError(
             "To measure agreement on your own episodes, give all of --data, --features and --split."
         )
@@ -51,17 +65,24 @@ def export(
     from vlnse.bundle.encoder import bundled_encoder
     from vlnse.recordings.episodes import Recordings
     from vlnse.runtimes.ort import silence_log
+    from vlnse.world.graph import load_graphs
     from vlnse.world.splits import load_split
-    from vlnse_export.bundling import Options, export_ensemble
+    from vlnse_export.bundling import Options, export_ensemble, read_buildings
     from vlnse_export.trial import RecordedTrial, SplitTrial, Trial
 
     silence_log()
     trial: Trial | None = RecordedTrial(Recordings(recordings)) if recordings else None
     if data and features and split:
         trial = SplitTrial(load_split(data, split, language), features, features_name, drop_logits)
+    buildings = None
+    if plan and data and features:
+        graphs = trial.split.graphs if isinstance(trial, SplitTrial) else load_graphs(data)
+        buildings = partial(read_buildings, graphs, features, features_name, drop_logits)
     out = out or ensemble.with_suffix(".bundle")
     manifest = export_ensemble(
-        ensemble, out.resolve(), Options(precision, min_agreement, trial, encoder or not no_encoder)
+        ensemble,
+        out.resolve(),
+        Options(precision, min_agreement, trial, encoder or not no_encoder, buildings),
     )
     print(
         f"Wrote {out}: {len(manifest.ensemble.members)} members, {manifest.nbytes / 1e6:.0f} MB "
@@ -75,6 +96,9 @@ def export(
     for member, share in zip(manifest.ensemble.members, shares, strict=False):
         if share:
             print(f"{share:.0%} of {member.name}'s arithmetic stays in fp32, for accuracy.")
+    if buildings:
+        helper = "with its speaker" if "speaker_error" in manifest.provenance else "without a speaker"
+        print(f"It plans in {some_of(graphs)}, {helper}.")
     if spec := bundled_encoder(manifest):
         print(f"It takes pictures: {spec.name}, within {manifest.provenance['encoder_error']:.1e} of torch.")
 

@@ -1,7 +1,8 @@
 """Fitting an ensemble's confidence to episodes whose outcomes are known, and judging it on others."""
 
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from itertools import compress
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,16 @@ FOLDS, BINS = 5, 10
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _BEYOND_CHANCE = 1.645  # standard errors, which guessing passes one time in twenty
 _RIDGE = 30  # on standardised inputs, for each step of an average episode, since its steps share one outcome
+
+
+class Grouped(Protocol):
+    @property
+    def group(self) -> str: ...
+    @property
+    def familiar(self) -> bool: ...
+
+
+G = TypeVar("G", bound=Grouped)
 
 
 class Case(NamedTuple):
@@ -66,6 +77,8 @@ class Quality(Record):
     auroc: float | None  # None unless there are both successes and failures
     calibration_error: float
     thresholds: list[Threshold]
+    # The nth is the percentage of all episodes that failed, and yet ended with a confidence of n% or more.
+    false_arrivals: list[float]
 
     def require_skill(self) -> None:
         """A confidence that cannot tell failure from success would only make a robot seem careful."""
@@ -101,16 +114,20 @@ def walk_cases(
         advance=advance,
         on_step=lambda row, outcome: evidence[row].append(outcome.evidence()),
     )
-    by_building = len(split.scans) >= FOLDS
-    groups = [each.scan if by_building else f"{each.scan}/{each.path_id}" for each in split.episodes]
+    groups = groups_of(split)
     return [
         Case(own, bool(scores.sr), group, episode.scan in trained_on).under_limit(ensemble.spec.max_moves)
         for own, scores, group, episode in zip(evidence, walked.scores(), groups, split.episodes, strict=True)
     ]
 
 
-def calibrate(cases: Sequence[Case]) -> tuple[Calibration, Quality]:
-    """Refuses a fit that is no better than chance.
+def groups_of(split: Split) -> list[str]:
+    by_building = len(split.scans) >= FOLDS
+    return [each.scan if by_building else f"{each.scan}/{each.path_id}" for each in split.episodes]
+
+
+def folds_of(cases: Sequence[G]) -> tuple[Sequence[G], Sequence[G], list[tuple[list[G], list[int]]]]:
+    """The cases to judge, the helpers, and for each fold the cases outside it and the places of its own.
 
     Beside episodes in new buildings, familiar ones help to weigh the signs, and are not judged.
     """
@@ -123,10 +140,20 @@ def calibrate(cases: Sequence[Case]) -> tuple[Calibration, Quality]:
             f"hundred to be good. There are {len(cases)}, along {len(names)}"
             + (" in buildings where no member was trained." if helpers else ".")
         )
-    folds, traces = groups % FOLDS, [np.empty(0)] * len(cases)
-    for fold in range(FOLDS):
-        fitted = fit([case for case, own in zip(cases, folds, strict=True) if own != fold], helpers)
-        for place in np.flatnonzero(folds == fold).tolist():
+    folds = [
+        (list(compress(cases, groups % FOLDS != fold)), np.flatnonzero(groups % FOLDS == fold).tolist())
+        for fold in range(FOLDS)
+    ]
+    return cases, helpers, folds
+
+
+def calibrate(cases: Sequence[Case]) -> tuple[Calibration, Quality]:
+    """Refuses a fit that is no better than chance."""
+    cases, helpers, folds = folds_of(cases)
+    traces = [np.empty(0)] * len(cases)
+    for others, places in folds:
+        fitted = fit(others, helpers)
+        for place in places:
             traces[place] = cases[place].confidences(fitted)
     quality = judge(traces, np.array([case.success for case in cases]))
     quality.require_skill()
@@ -146,7 +173,7 @@ def fit(cases: Sequence[Case], helpers: Sequence[Case]) -> Calibration:
         ]
         table, steps = np.array(rows, float).reshape(-1, INPUTS + 2), len(rows) / (len(cases) + len(helpers))
         ridges = np.array([*[_RIDGE * max(1, steps)] * INPUTS, 1])
-        *slopes, _, constant = _logistic_regression(table[:, :-1], table[:, -1], ridges)
+        *slopes, _, constant = logistic_regression(table[:, :-1], table[:, -1], ridges)
         return [*slopes, constant]
 
     return Calibration(walking=weights(False), stopping=weights(True))
@@ -173,10 +200,11 @@ def judge(traces: Sequence[Doubles], succeeded: Bools) -> Quality:
             Threshold(confidence=least, at_end=cost(last >= least), at_any_step=cost(lowest >= least))
             for least in THRESHOLDS
         ],
+        false_arrivals=[100 * (failures >= percent / 100).sum() / len(last) for percent in range(101)],
     )
 
 
-def _logistic_regression(inputs: Doubles, outcomes: Doubles, ridges: Doubles) -> list[float]:
+def logistic_regression(inputs: Doubles, outcomes: Doubles, ridges: Doubles) -> list[float]:
     """By Newton's method. One made-up success and one failure keep it short of certainty."""
     middle, spread = (inputs.mean(0), np.maximum(inputs.std(0), 0.05)) if len(inputs) else (0 * ridges, 1)
     design = np.pad((inputs - middle) / spread, ((0, 2), (0, 1)))
@@ -190,23 +218,28 @@ def _logistic_regression(inputs: Doubles, outcomes: Doubles, ridges: Doubles) ->
     return [*slopes.tolist(), float(weights[-1] - slopes @ middle)]
 
 
-def as_text(quality: Quality) -> str:
-    def cells(cost: Cost) -> str:
-        rest = "-" if cost.success_of_rest is None else f"{cost.success_of_rest:.1f}"
-        return f"{cost.handed_over:16.1f}{rest:>16}"
+def as_text(quality: Quality, planned: bool = False) -> str:
+    """A plan has one chance, before the first move. A run has a confidence at each step."""
 
+    def line(row: Threshold) -> str:
+        cells = [f"{row.confidence:5.1f}"]
+        for cost in [row.at_end] if planned else [row.at_end, row.at_any_step]:
+            rest = "-" if cost.success_of_rest is None else f"{cost.success_of_rest:.1f}"
+            cells.append(f"{cost.handed_over:16.1f}{rest:>16}")
+        cells.insert(2, f"{quality.false_arrivals[round(100 * row.confidence)]:18.1f}")
+        return "".join(cells)
+
+    when, name = ("Before the first move", "chance") if planned else ("At an episode's end", "confidence")
+    costs = f"{'handed over %':>16}{'rest succeed %':>16}"
     return "\n".join(
         [
-            f"{quality.episodes:,} episodes, of which {quality.sr:.1f}% succeeded. At an episode's end, the "
-            f"confidence's AUROC is {quality.auroc:.3f}, and its calibration error is "
+            f"{quality.episodes:,} episodes, of which {quality.sr:.1f}% succeeded. {when}, the "
+            f"{name}'s AUROC is {quality.auroc:.3f}, and its calibration error is "
             f"{quality.calibration_error:.3f}.",
-            "Each was judged by a fit that had not seen it. Asking a person when the confidence is low:",
+            f"Each was judged by a fit that had not seen it. Asking a person when the {name} is low:",
             "",
-            f"{'':5}{'at the end':>32}{'at any step':>32}",
-            "below" + f"{'handed over %':>16}{'rest succeed %':>16}" * 2,
-            *(
-                f"{row.confidence:5.1f}{cells(row.at_end)}{cells(row.at_any_step)}"
-                for row in quality.thresholds
-            ),
+            *([] if planned else [f"{'':5}{'at the end':>50}{'at any step':>32}"]),
+            f"below{costs}{'false arrivals %':>18}{'' if planned else costs}",
+            *map(line, quality.thresholds),
         ]
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from vlnse.base.errors import InputError
 from vlnse.ensemble.engine import Ensemble, EpisodeState, Outcome
 from vlnse.ensemble.instruction import Instruction
-from vlnse.evaluation.walks import Evaluation, check_familiar, final_confidence, follow, instruction_text
+from vlnse.evaluation.walks import Evaluation, final_confidence, follow, read_instructions
 from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
@@ -26,9 +26,7 @@ def evaluate(
     """`advance` hears of finished episodes, and `on_step` of every step, by the episode's place."""
     check_features(ensemble.spec.features, features, split)
     world = Simulator(split.graphs, features, split.episodes)
-    instructions = [ensemble.tokenize(instruction_text(episode), truncate=True) for episode in split.episodes]
-    unfamiliar = [(row, each.unfamiliar) for row, each in enumerate(instructions) if each.unfamiliar]
-    check_familiar(split, unfamiliar)
+    instructions = read_instructions(ensemble, split)
     max_moves = ensemble.spec.max_moves
     # Like lengths share batches, which spares padding. New episodes take the places of finished ones.
     waiting = sorted(range(len(instructions)), key=lambda row: instructions[row].length)
@@ -56,7 +54,7 @@ def evaluate(
         split,
         world.walks,
         sum(instruction.truncated for instruction in instructions),
-        len(unfamiliar),
+        sum(bool(instruction.unfamiliar) for instruction in instructions),
         confidences,
     )
 

@@ -11,6 +11,8 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import atomic, check_output
 from vlnse.ensemble.action_space import best_unvisited
 from vlnse.ensemble.confidence import cut_short
+from vlnse.ensemble.engine import Ensemble
+from vlnse.ensemble.instruction import Instruction
 from vlnse.world.episodes import Episode
 from vlnse.world.json_stream import json_entries
 from vlnse.world.metrics import Scores, score_walk, summarise
@@ -18,7 +20,12 @@ from vlnse.world.simulator import Pose, Simulator
 from vlnse.world.splits import Split
 
 MOST_UNFAMILIAR = 0.1  # of a split's instructions. In R2R's and RxR's English ones it is far less
-_ROW = {"instr_id", "episodes", *Scores._fields, "confidence"}
+_ROW = {"instr_id", "episodes", *Scores._fields, "confidence", "setting"}
+PLANNED = {"setting": "planned"}  # goes into all JSON of plans' figures, as the label goes above their text
+PLANNED_LABEL = (
+    "Setting: planned in a known building, where routes are tried before the first move. "
+    "Do not compare these figures with a single run's."
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,12 @@ class Evaluation:
     walks: list[list[Pose]]  # in the split's order
     truncated: int  # how many instructions were cut
     unfamiliar: int  # and how many a server would refuse, as the members know too few of their words
-    confidences: Sequence[float | None]  # at each episode's end
+    confidences: Sequence[float | None]  # at each episode's end, or its plan's chance
+    planned: bool = False
+
+    @property
+    def setting(self) -> dict[str, str]:
+        return PLANNED if self.planned else {}
 
     def scores(self) -> list[Scores]:
         self.split.require_goals()
@@ -46,7 +58,7 @@ class Evaluation:
             [summarise([own]) for own in self.scores()] if self.split.has_goals else [{}] * len(episodes)
         )
         return [
-            {"instr_id": episode.id, **own, "confidence": confidence}
+            {"instr_id": episode.id, **own, "confidence": confidence, **self.setting}
             for episode, own, confidence in zip(episodes, metrics, self.confidences, strict=True)
         ]
 
@@ -69,6 +81,14 @@ def instruction_text(episode: Episode) -> str:
     if not episode.instruction:
         raise InputError(f"Episode {episode.id} has token ids but no text. Such files are only for training.")
     return episode.instruction
+
+
+def read_instructions(ensemble: Ensemble, split: Split) -> list[Instruction]:
+    instructions = [ensemble.tokenize(instruction_text(episode), truncate=True) for episode in split.episodes]
+    check_familiar(
+        split, [(row, each.unfamiliar) for row, each in enumerate(instructions) if each.unfamiliar]
+    )
+    return instructions
 
 
 def check_familiar(split: Split, reasons: Sequence[tuple[int, str]]) -> None:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, ValidationError
 
@@ -13,28 +13,23 @@ from vlnse.base.files import Record, check_version, key_of, parse, read_json, sh
 from vlnse.base.terminal import note
 from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.vote import Vote
+from vlnse.planning.ranking import PlanCalibration
 
-VERSION = 3  # 2 added the calibration and a member's no_lang_ca, and 3 a member's pretraining
+# 2 added the calibration and a member's no_lang_ca, 3 a member's pretraining, and 4 all that planning needs.
+VERSION = 4
 SETTINGS = {"arch", "subout", "no_lang_ca", "max_tokens", "max_moves"}  # of an entry, that set up its model
 
 
-class MemberEntry(Record):
+class FileEntry(Record):
     path: str
     sha256: str | None = None  # of the file as it was when it was chosen
     vocab: str | None = None
-    arch: str | None = None
-    subout: Literal["max", "tanh"] | None = None
-    no_lang_ca: bool | None = None
-    max_tokens: PositiveInt | None = None
-    max_moves: PositiveInt | None = None
-    features: str | None = None
-    pretraining: bool | None = None  # true lets it be a file that was never fine-tuned
 
     def digest(self) -> str:
         """The recorded checksum, or else that of the file as it is now."""
         return self.sha256 or sha256(Path(self.path))
 
-    def resolved(self, folder: Path) -> "MemberEntry":
+    def resolved(self, folder: Path) -> Self:
         """With paths relative to `folder` made absolute. A `vocab` that is no path is a hub name."""
         update = {"path": str((folder / Path(self.path).expanduser()).absolute())}
         if self.vocab and (
@@ -43,7 +38,7 @@ class MemberEntry(Record):
             update["vocab"] = str(vocab.absolute())
         return self.model_copy(update=update)
 
-    def relative_to(self, folder: Path) -> "MemberEntry":
+    def relative_to(self, folder: Path) -> Self:
         """The inverse of `resolved`."""
         paths = {"path": self.path, "vocab": self.vocab}
         return self.model_copy(
@@ -53,6 +48,16 @@ class MemberEntry(Record):
                 if path and Path(path).is_absolute()
             }
         )
+
+
+class MemberEntry(FileEntry):
+    arch: str | None = None
+    subout: Literal["max", "tanh"] | None = None
+    no_lang_ca: bool | None = None
+    max_tokens: PositiveInt | None = None
+    max_moves: PositiveInt | None = None
+    features: str | None = None
+    pretraining: bool | None = None  # true lets it be a file that was never fine-tuned
 
 
 def _entry(value: Any) -> Any:
@@ -74,6 +79,11 @@ class StoredCalibration(Record):
     quality: dict[str, JsonValue]
 
 
+class StoredPlanCalibration(StoredCalibration):
+    weights: PlanCalibration  # type: ignore[assignment]
+    speaker: str | None = None  # the checksum of its file
+
+
 class EnsembleFile(Record):
     """In memory, its members' paths are absolute."""
 
@@ -84,6 +94,8 @@ class EnsembleFile(Record):
     metrics: dict[str, JsonValue] = {}
     provenance: dict[str, JsonValue] = {}
     calibration: StoredCalibration | None = None
+    speaker: Annotated[FileEntry, BeforeValidator(_entry)] | None = None  # it helps to rank a plan's routes
+    plan_calibration: StoredPlanCalibration | None = None
 
     def key(self) -> str:
         """Of all that decides the ensemble's walks, and not of where its files are."""
@@ -95,6 +107,12 @@ class EnsembleFile(Record):
             note("The members have changed since `vlnse calibrate`, so there is no confidence. Run it again.")
             return None
         return self.calibration.weights if self.calibration else None
+
+    @property
+    def false_arrivals(self) -> list[float]:
+        """As the calibration measured them. Release 0.2 did not."""
+        measured = self.calibration.quality.get("false_arrivals", []) if self.calibration else []
+        return parse(list[float], measured, "The calibration's false_arrivals")
 
     def recording_choice(self, buildings: list[str] | None) -> "EnsembleFile":
         choice = Choice(digests=[entry.sha256 for entry in self.members], vote=self.vote, buildings=buildings)
@@ -137,39 +155,45 @@ def read_ensemble_file(path: Path) -> EnsembleFile:
         entry.resolved(path.parent).model_copy(update={"features": entry.features or file.features})
         for entry in file.members
     ]
-    return file.model_copy(update={"members": members})
+    speaker = file.speaker and file.speaker.resolved(path.parent)
+    return file.model_copy(update={"members": members, "speaker": speaker})
 
 
 def write_ensemble_file(path: Path, file: EnsembleFile) -> None:
-    stored = file.model_copy(update={"members": [entry.relative_to(path.parent) for entry in file.members]})
+    members = [entry.relative_to(path.parent) for entry in file.members]
+    speaker = file.speaker and file.speaker.relative_to(path.parent)
+    stored = file.model_copy(update={"members": members, "speaker": speaker})
     write_json(path, stored.model_dump(exclude_none=True))
 
 
 def write_chosen(path: Path, file: EnsembleFile) -> None:
-    """Write the result of a choice. If the file there has the same members, it passes on its calibration."""
+    """Write the result of a choice. The file there passes on its speaker, and any fit of the same members."""
     earlier = None
     with suppress(InputError, OSError):
         earlier = read_ensemble_file(path)
-    if earlier and (calibration := earlier.calibration):
-        # Their order changes no walk, but it is part of the key.
-        identity = partial(MemberEntry.model_dump_json, include={"sha256", *SETTINGS})
-        places = {identity(entry): place for place, entry in enumerate(earlier.members)}
-        in_order = sorted(file.members, key=lambda entry: places.get(identity(entry), 0))
-        if file.model_copy(update={"members": in_order}).key() == calibration.members:
-            file = file.model_copy(
-                update={"calibration": calibration.model_copy(update={"members": file.key()})}
-            )
+    if earlier is None:
+        return write_ensemble_file(path, file)
+    kept: dict[str, Any] = {"speaker": file.speaker or earlier.speaker}
+    # Their order changes no walk, but it is part of the key.
+    identity = partial(MemberEntry.model_dump_json, include={"sha256", *SETTINGS})
+    places = {identity(entry): place for place, entry in enumerate(earlier.members)}
+    in_order = sorted(file.members, key=lambda entry: places.get(identity(entry), 0))
+    for field, command in (
+        ("calibration", "vlnse calibrate"),
+        ("plan_calibration", "vlnse calibrate --plan"),
+    ):
+        if (fit := getattr(earlier, field)) is None:
+            continue
+        if file.model_copy(update={"members": in_order}).key() == fit.members:
+            kept[field] = fit.model_copy(update={"members": file.key()})
         else:
-            note(
-                f"The calibration in {path} was of other members, so it is gone. Run `vlnse calibrate` again."
-            )
-    write_ensemble_file(path, file)
+            note(f"The calibration in {path} was of other members, so it is gone. Run `{command}` again.")
+    write_ensemble_file(path, file.model_copy(update=kept))
 
 
 def store_calibration(path: Path, calibration: StoredCalibration) -> None:
     """All else in the file stays as its owner wrote it."""
     if read_ensemble_file(path).key() != calibration.members:
         raise InputError(f"{path} or its members changed during the calibration. Run it again.")
-    write_json(
-        path.resolve(), read_json(path) | {"version": VERSION, "calibration": calibration.model_dump()}
-    )
+    field = "plan_calibration" if isinstance(calibration, StoredPlanCalibration) else "calibration"
+    write_json(path.resolve(), read_json(path) | {"version": VERSION, field: calibration.model_dump()})

@@ -13,7 +13,7 @@ from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.ensemble.vote import Vote
 from vlnse.members.checkpoint import load_checkpoint
-from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry
+from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, FileEntry, MemberEntry
 from vlnse.members.member import History, Member, shared_history, union
 from vlnse.members.snapshot import SUFFIX, is_safetensors, load_snapshot
 from vlnse.world.feature_identity import FeatureIdentity
@@ -26,7 +26,7 @@ def member_names(entries: Sequence[MemberEntry]) -> list[str]:
     return [str(Path(entry.path).relative_to(shared)).removesuffix(SUFFIX) for entry in entries]
 
 
-def check_unchanged(entry: MemberEntry) -> None:
+def check_unchanged(entry: FileEntry) -> None:
     if entry.sha256 and sha256(Path(entry.path)) != entry.sha256:
         raise InputError(
             f"{entry.path} has changed since the ensemble was chosen; training may have overwritten it. "

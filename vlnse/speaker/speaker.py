@@ -109,10 +109,13 @@ class Speaker:
         write_tensor_file(path, header, weights)
 
 
+def speaker_file(path: Path) -> Path:
+    return path / SPEAKER if path.is_dir() else path
+
+
 def load_speaker(path: Path, vocab: Path | None = None) -> Speaker:
     """From a speaker's run or file, or from the authors' checkpoint and the vocabulary that it lacks."""
-    path = path / SPEAKER if path.is_dir() else path
-    refuse_placeholder(path)
+    refuse_placeholder(path := speaker_file(path))
     if is_safetensors(path):
         header = read_tensor_header(path, SpeakerHeader, VERSION)
         network = fill(SpeakerNetwork(header.config), load_file(path), path)

@@ -14,8 +14,9 @@ from torch.nn import functional
 from vlnse.base.distributed import Group
 from vlnse.base.errors import InputError
 from vlnse.base.files import parse
+from vlnse.planning.speaker import MOST_TOKENS, Paths
 from vlnse.speaker.bleu import bleu
-from vlnse.speaker.model import MOST_WORDS, Paths, SpeakerConfig, SpeakerNetwork, look_along
+from vlnse.speaker.model import MOST_WORDS, SpeakerConfig, SpeakerNetwork, look_along
 from vlnse.speaker.speaker import SPEAKER, Speaker, load_speaker
 from vlnse.training import run_folder
 from vlnse.training.config import RunConfig, check_names, merged
@@ -33,7 +34,6 @@ from vlnse.world.graph import Graph
 from vlnse.world.splits import Split, load_split
 from vlnse.world.text import tokenizer_from_texts
 
-_MOST_TOKENS = 80
 _BATCH = 128  # paths at once, to validate
 _IGNORED = -100  # by cross_entropy
 
@@ -205,13 +205,13 @@ class SpeakerTrainer(Trainer[SpeakerTraining]):
         if self.best and not self.best_weights:  # 0.2.0 kept them in the speaker's file, and not in the state
             self.best_weights = load_speaker(self.run).network.state_dict()
 
-    def _look_along(self, split: Split, episodes: Iterable[Episode]) -> Paths:
+    def _look_along(self, split: Split, episodes: Iterable[Episode]) -> Paths[Tensor]:
         return look_along(_with_graphs(split, episodes), self.features, self.speaker.device)
 
-    def _surprise(self, paths: Paths, episodes: Sequence[Episode]) -> Tensor:
+    def _surprise(self, paths: Paths[Tensor], episodes: Sequence[Episode]) -> Tensor:
         """The cross-entropy of each token of these episodes' instructions, in one row."""
         encode = self.speaker.tokenizer.encode
-        rows = [torch.from_numpy(encode(each.instruction, _MOST_TOKENS).ids) for each in episodes]
+        rows = [torch.from_numpy(encode(each.instruction, MOST_TOKENS).ids) for each in episodes]
         tokens = torch.nn.utils.rnn.pad_sequence(rows, True, _IGNORED).to(paths.mask.device)
         scores, _ = self.network(tokens[:, :-1].clamp(min=0), self.network.read(paths), paths.mask)
         targets = tokens[:, 1:].flatten()

@@ -134,12 +134,11 @@ def features_for(
         features = source.at_width(wanted.width)
     else:
         features = open_features(source, name=name, width=wanted.width, drop_logits=drop_logits)
-    for split in splits:
-        check_features(wanted, features, split)
+    check_features(wanted, features, *splits)
     return features
 
 
-def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split) -> None:
+def check_features(wanted: FeatureIdentity, features: ViewFeatures, *splits: Split) -> None:
     """Find out before a run, not an hour into it."""
     if reason := wanted.conflict(features.identity):
         raise InputError(
@@ -152,7 +151,8 @@ def check_features(wanted: FeatureIdentity, features: ViewFeatures, split: Split
         _note_once(
             f"Assumed that {features.path.name} holds the members' {wanted.name} features. It does not say."
         )
-    features.require(split)
+    for split in splits:
+        features.require(split)
 
 
 def check_told_apart(who: str, wanted: FeatureIdentity, offered: FeatureIdentity) -> None:

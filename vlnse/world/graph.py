@@ -74,13 +74,14 @@ class Graph:
         """The viewpoints from `start` to `goal`, both included, or None if there is no way."""
         path = [goal]
         while path[-1] != start:
-            if (previous := self._predecessors.item(start, path[-1])) < 0:
+            if (previous := self.predecessors.item(start, path[-1])) < 0:
                 return None
             path.append(previous)
         return path[::-1]
 
     @cached_property
-    def _predecessors(self) -> Ints:
+    def predecessors(self) -> Ints:
+        """(V, V): the viewpoint before the second on the shortest path from the first; negative if none."""
         return self._search(unweighted=False)[1]
 
     def _search(self, unweighted: bool) -> tuple[Doubles, Ints]:
@@ -106,6 +107,15 @@ class _Node(BaseModel):
 
 def graph_file(data: Path, scan: str) -> Path:
     return data / "connectivity" / f"{scan}_connectivity.json"
+
+
+def load_graphs(data: Path) -> dict[str, Graph]:
+    """Of every building in a data folder."""
+    pattern = graph_file(data, "*")
+    scans = [path.name.removesuffix(pattern.name[1:]) for path in pattern.parent.glob(pattern.name)]
+    if not scans:
+        raise InputError(f"There is no {pattern}, so {data} holds no building. Check --data.")
+    return {scan: load_graph(data, scan) for scan in sorted(scans)}
 
 
 def load_graph(data: Path, scan: str) -> Graph:

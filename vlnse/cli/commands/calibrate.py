@@ -1,5 +1,7 @@
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -29,6 +31,9 @@ def command(
     outcomes: Annotated[
         Path | None, Option(help="For --recordings: a CSV file with the columns id and success (1 or 0).")
     ] = None,
+    plan: Annotated[
+        bool, Option("--plan", help="Fit how a plan ranks its destinations, and their chances, instead.")
+    ] = False,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
     language: Language = None,
@@ -39,20 +44,35 @@ def command(
     given = [bool(each) for each in (data, features_file, split_names, recordings, outcomes)]
     if given not in ([True] * 3 + [False] * 2, [False] * 3 + [True] * 2):
         raise InputError("Give either --data, --features and --split, or --recordings and --outcomes.")
+    if plan and recordings:
+        raise InputError("Recordings hold single runs. With --plan, give --data, --features and --split.")
     from vlnse.base.devices import choose_device
     from vlnse.evaluation import calibration
+    from vlnse.evaluation.planned import calibrate_plans, plan_cases
     from vlnse.evaluation.recorded import read_outcomes, recorded_cases
-    from vlnse.members.ensemble_file import StoredCalibration, read_ensemble_file, store_calibration
+    from vlnse.evaluation.walks import PLANNED, PLANNED_LABEL
+    from vlnse.members.ensemble_file import (
+        StoredCalibration,
+        StoredPlanCalibration,
+        read_ensemble_file,
+        store_calibration,
+    )
     from vlnse.members.loading import load_members
     from vlnse.recordings.episodes import Recordings
     from vlnse.runtimes.choice import torch_ensemble
+    from vlnse.speaker.planning import speaker_digest, torch_planner
     from vlnse.world.features import features_for
     from vlnse.world.routes import routes_of
     from vlnse.world.splits import load_split
 
     file = read_ensemble_file(ensemble)
     members, key = load_members(file.members), file.key()
-    engine = torch_ensemble(members, file.vote, choose_device(device), calibration=calibration.UNDECIDED)
+    chosen, cases = choose_device(device), list[Any]()
+    engine = torch_ensemble(members, file.vote, chosen, calibration=None if plan else calibration.UNDECIDED)
+    gather: Callable[..., list[Any]] = partial(calibration.walk_cases, engine)
+    if plan:
+        speaker, unfitted = speaker_digest(file), file.model_copy(update={"plan_calibration": None})
+        gather = partial(plan_cases, torch_planner(unfitted, engine, chosen))
     if recordings and outcomes:
         succeeded, recorded = read_outcomes(outcomes), Recordings(recordings)
         cases, fitted_on = recorded_cases(engine, recorded, succeeded), recorded.name
@@ -70,10 +90,10 @@ def command(
             engine.spec.features, features_file, *splits, name=features_name, drop_logits=drop_logits
         )
         trained_on = {scan for member in members for scan in member.history.trained_on or ()}
-        cases, fitted_on = [], " and ".join(split.name for split in splits)
+        fitted_on = " and ".join(split.name for split in splits)
         for split in splits:
             with progress(split.name, len(split.episodes)) as advance:
-                cases += calibration.walk_cases(engine, split, features, trained_on, advance)
+                cases += gather(split, features, trained_on, advance)
         if trained_on.issuperset(scans):
             note("The members were trained in these buildings, so in others the confidence will be too high.")
         elif familiar := sum(case.familiar for case in cases):
@@ -88,13 +108,19 @@ def command(
             note(
                 f"In one building, only routes are held out of each fit. {known} or selected on these routes."
             )
-    weights, quality = calibration.calibrate(cases)
-    stored = StoredCalibration(
-        members=key, weights=weights, fitted_on=fitted_on, quality=quality.model_dump()
+    weights, quality = calibrate_plans(cases) if plan else calibration.calibrate(cases)
+    fit: dict[str, Any] = {
+        "members": key,
+        "weights": weights,
+        "fitted_on": fitted_on,
+        "quality": quality.model_dump(),
+    }
+    store_calibration(
+        ensemble, StoredPlanCalibration(**fit, speaker=speaker) if plan else StoredCalibration(**fit)
     )
-    store_calibration(ensemble, stored)
 
     if as_json:
-        print_json(quality.model_dump())
-    else:
-        print(f"{calibration.as_text(quality)}\n\nStored it in {ensemble}. Export that again to serve it.")
+        return print_json((PLANNED if plan else {}) | quality.model_dump())
+    if plan:
+        print(PLANNED_LABEL)
+    print(f"{calibration.as_text(quality, plan)}\n\nStored it in {ensemble}. Export that again to serve it.")

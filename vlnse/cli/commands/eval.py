@@ -1,3 +1,5 @@
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +11,7 @@ from vlnse.base.terminal import note, print_json, progress
 from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
 
 if TYPE_CHECKING:
-    from vlnse.ensemble.engine import Ensemble
+    from vlnse.planning.planner import Planner
 
 
 def command(
@@ -25,6 +27,12 @@ def command(
     per_episode: Annotated[
         Path | None, Option(help="Write each episode's metrics and last confidence here, as JSON Lines.")
     ] = None,
+    plan: Annotated[
+        bool, Option("--plan", help="Choose the destination before moving, as in a known building.")
+    ] = False,
+    no_speaker: Annotated[
+        bool, Option("--no-speaker", help="With --plan: leave out the ensemble's speaker.")
+    ] = False,
     no_revisit: Annotated[bool, Option("--no-revisit", help="Never move to a visited viewpoint.")] = False,
     concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 64,
     features_name: FeaturesName = None,
@@ -35,7 +43,8 @@ def command(
 ) -> None:
     """Walk a split under an ensemble, and print its metrics."""
     from vlnse.evaluation.local import evaluate
-    from vlnse.evaluation.walks import check_per_episode_output
+    from vlnse.evaluation.planned import evaluate_plans
+    from vlnse.evaluation.walks import PLANNED_LABEL, Evaluation, check_per_episode_output
     from vlnse.world.features import features_for
     from vlnse.world.metrics import print_metrics
     from vlnse.world.splits import NO_MIDSTOP, load_split
@@ -43,6 +52,12 @@ def command(
 
     if sum(source is not None for source in (ensemble, bundle, server)) != 1:
         raise InputError("Give exactly one of --ensemble, --bundle and --server.")
+    if plan and no_revisit:
+        raise InputError("A plan never comes back to a viewpoint. Omit --no-revisit.")
+    if no_speaker and (server or not plan):
+        raise InputError("--no-speaker goes with --plan, and with --ensemble or --bundle.")
+    if plan and server:
+        raise InputError("Give --plan with --ensemble or --bundle.")
     split = load_split(data, split_name, language)
     if not split.has_goals and out is None:
         out = Path(f"submission_{split.name.replace(':', '_')}.json")
@@ -55,19 +70,28 @@ def command(
     if split.has_midstops:
         note(f"{split.name} is R2R-Back. {NO_MIDSTOP}")
 
+    walk: Callable[..., Evaluation]
     if server is not None:
         from vlnse.evaluation.remote import RemoteEnsemble
         from vlnse_client.tuning import tune_for_messages
 
         tune_for_messages()
         remote = RemoteEnsemble(server)
-        wanted, walk = remote.features, partial(remote.evaluate, concurrency=concurrency)
+        wanted, walk = (
+            remote.features,
+            partial(remote.evaluate, concurrency=concurrency, no_revisit=no_revisit),
+        )
     else:
-        engine = _load(ensemble, bundle, device)
-        wanted, walk = engine.spec.features, partial(evaluate, engine)
+        planner = _load(ensemble, bundle, device, plan)
+        wanted, walk = (
+            planner.ensemble.spec.features,
+            partial(evaluate, planner.ensemble, no_revisit=no_revisit),
+        )
+        if plan:
+            walk = partial(evaluate_plans, replace(planner, speaker=None) if no_speaker else planner)
     features = features_for(wanted, features_file, split, name=features_name, drop_logits=drop_logits)
     with progress(split.name, len(split.episodes)) as advance:
-        evaluation = walk(split, features, no_revisit=no_revisit, advance=advance)
+        evaluation = walk(split, features, advance=advance)
 
     if evaluation.truncated:
         note(
@@ -85,27 +109,38 @@ def command(
         note(
             f"Wrote {out}." if split.has_goals else f"{split.name} has no goals, so no metrics. Submit {out}."
         )
+    if plan and None in evaluation.confidences:
+        note("These plans have no chances and a default ranking. `vlnse calibrate --plan` fits both.")
+    if plan and not as_json:
+        print(PLANNED_LABEL)
     if as_json:
         metrics = evaluation.metrics() if split.has_goals else {"episodes": len(split.episodes)}
-        print_json(metrics | {"truncated": evaluation.truncated, "unfamiliar": evaluation.unfamiliar})
+        counts = {"truncated": evaluation.truncated, "unfamiliar": evaluation.unfamiliar}
+        print_json(evaluation.setting | metrics | counts)
     elif split.has_goals:
         print_metrics(evaluation.metrics())
 
 
-def _load(ensemble: Path | None, bundle: Path | None, device: str) -> "Ensemble":
+def _load(ensemble: Path | None, bundle: Path | None, device: str, plan: bool) -> "Planner":
+    """Unless `plan`, only its members are loaded."""
+    from vlnse.planning.planner import Planner
+
     if bundle is not None:
         from vlnse.bundle.loading import load_bundle
+        from vlnse.bundle.planning import open_planner
         from vlnse.runtimes.ort import silence_log
 
         silence_log()
-        return load_bundle(bundle, device).ensemble
+        loaded = load_bundle(bundle, device)
+        return open_planner(loaded) if plan else Planner(loaded.ensemble)
     from vlnse.base.devices import choose_device
     from vlnse.members.ensemble_file import read_ensemble_file
     from vlnse.members.loading import load_members
     from vlnse.runtimes.choice import torch_ensemble
+    from vlnse.speaker.planning import torch_planner
 
     assert ensemble is not None
-    file = read_ensemble_file(ensemble)
-    return torch_ensemble(
-        load_members(file.members), file.vote, choose_device(device), calibration=file.valid_calibration()
-    )
+    file, chosen = read_ensemble_file(ensemble), choose_device(device)
+    calibration = None if plan else file.valid_calibration()
+    engine = torch_ensemble(load_members(file.members), file.vote, chosen, calibration=calibration)
+    return torch_planner(file, engine, chosen) if plan else Planner(engine)
