@@ -30,7 +30,9 @@ _OWN_SHARE = 0.1  # counts again, so that of places with the same support the li
 class Ranking(Record):
     weights: dict[Sign, FiniteFloat]
     # A logistic regression on `Pick.evidence`, with its constant last. None if it was not fitted.
-    chance: list[FiniteFloat] | None = Field(None, min_length=CHANCE_INPUTS + 1, max_length=CHANCE_INPUTS + 1)
+    chance: list[FiniteFloat] | None = Field(
+        default=None, min_length=CHANCE_INPUTS + 1, max_length=CHANCE_INPUTS + 1
+    )
 
     def chances(self, picks: Sequence["Pick"]) -> list[float | None]:
         """No destination is given a better chance than those before it."""
