@@ -110,7 +110,7 @@ class MapActionSpace(ActionSpace):
         following = super().after(seen)
         following.map, following.known_before = self.map.after(seen), len(self.map.numbers)
         following.before = None  # the map has all that matters of it
-        following.unvisited = np.flatnonzero(following.map.last_steps == 0).tolist()
+        following.unvisited = (following.map.last_steps == 0).nonzero()[0].tolist()
         following.options = following._ids(following.unvisited)
         return following
 

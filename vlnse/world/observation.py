@@ -142,6 +142,9 @@ def _fields_of(batch: Any) -> Iterable[tuple[str, Any]]:
 
 
 def packing_of(lengths: Sequence[int] | Ints) -> Packing[np.ndarray]:
+    if len(lengths) == 1:  # a lone robot's batch, in a third of the time
+        cells = np.arange(lengths[0])
+        return Packing(cells[None].copy(), cells[None] >= 0, cells)
     counts = np.asarray(lengths)
     columns = np.arange(counts.max())
     mask = columns < counts[:, None]

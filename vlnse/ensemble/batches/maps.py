@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from vlnse.base.arrays import Doubles, Ints
+from vlnse.base.arrays import Floats, Ints
 from vlnse.ensemble.action_space import MapActionSpace
 from vlnse.ensemble.batches.kind import BatchKind
 from vlnse.ensemble.batches.view_rows import view_rows
@@ -72,22 +72,23 @@ def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndar
 
     # Each candidate's episode, its place among that episode's candidates, and its node.
     seers, columns = asked.mask[:, 1:].nonzero()
+    columns += 1  # after STOP's
     around = stops[seers] + 1 + np.array([s.map.numbers[name] for s in spaces for name in s.seen.ids], int)
     is_new = step_ids[around] == 0
     carried[rows] = np.where(numbers < known_before[owners], numbers + 1, 0)
-    added[around[is_new]] = 1 + count + views.slots[seers, columns][is_new]
+    added[around[is_new]] = count + (views.slots[seers, 0] + columns)[is_new]
     carried[here], added[here] = 0, np.arange(1, count + 1)
 
     local_places = np.zeros((len(local_rows), 14), np.float32)
     local_places[:, :7] = places[start[local.mask.nonzero()[0]]]
-    local_places[local.slots[seers, columns + 1], 7:] = places[around]
+    local_places[local.slots[seers, columns], 7:] = places[around]
 
     # A candidate has its own local score. A far node has those of the candidates that lead back.
     is_option = options.mask[:, 1:]  # STOP's column follows each episode's options
     option_rows = stops[:, None].repeat(options.mask.shape[1], 1)
     option_rows[:, :-1][is_option] = rows[last_steps == 0]
     candidates, leads_back = np.full(asked.mask.shape, -1), np.zeros(asked.mask.shape, bool)
-    candidates[seers, columns + 1], leads_back[seers, columns + 1] = around, ~is_new
+    candidates[seers, columns], leads_back[seers, columns] = around, ~is_new
     is_own = option_rows[:, :, None] == candidates[:, None]
     fusion = np.where(is_own.any(2, keepdims=True), is_own, leads_back[:, None]).astype(np.float32)
     fusion[:, :-1][~is_option] = fusion[:, -1] = 0
@@ -117,20 +118,18 @@ def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndar
     )
 
 
-def _places(spaces: Sequence[MapActionSpace], owners: Ints) -> Doubles:
+def _places(spaces: Sequence[MapActionSpace], owners: Ints) -> Floats:
     """(all the episodes' nodes, 7): where each lies from its agent. `owners` are their episodes."""
     maps = [(space.map, space.map.trail[-1]) for space in spaces]
     offsets = np.concatenate([known.positions - known.positions[here] for known, here in maps])
     heading, elevation = direction(offsets)
     poses = np.array([(space.seen.heading, space.seen.elevation) for space in spaces])[owners]
-    return np.column_stack(
-        [
-            angle_features(heading - poses[:, 0], elevation - poses[:, 1]),
-            np.linalg.norm(offsets, axis=1) / _FAR_METRES,
-            np.concatenate([known.distances[here] for known, here in maps]) / _FAR_METRES,
-            np.concatenate([known.hops[here] for known, here in maps]) / _FAR_HOPS,
-        ]
-    )
+    places = np.empty((len(owners), 7), np.float32)
+    places[:, :4] = angle_features(heading - poses[:, 0], elevation - poses[:, 1])
+    places[:, 4] = np.sqrt((offsets * offsets).sum(1)) / _FAR_METRES
+    places[:, 5] = np.concatenate([known.distances[here] for known, here in maps]) / _FAR_METRES
+    places[:, 6] = np.concatenate([known.hops[here] for known, here in maps]) / _FAR_HOPS
+    return places
 
 
 MAPS = BatchKind(
