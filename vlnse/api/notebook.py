@@ -84,14 +84,13 @@ def find_ensemble(
     findings = run.search(
         paths,
         chosen,
-        features.path,
+        features,
         Path(out),
         parse(strategy.Settings, settings, "Search settings"),
         Group(),
         holdout=other,
         memory=memory,
         device=device,
-        features_name=features.identity.name,
     )
     return summary.as_json(findings, Path(out))
 

@@ -24,14 +24,14 @@ from vlnse.search.results import VERSION, Work
 from vlnse.search.sources import earlier_choices, find_contenders
 from vlnse.search.strategy import Settings, choose, demand_of, explore, in_turn, ranked
 from vlnse.search.walking import Team
-from vlnse.world.features import features_for
+from vlnse.world.features import ViewFeatures, features_for
 from vlnse.world.splits import Split
 
 
 def search(
     sources: Sequence[Path],
     split: Split,
-    feature_file: Path,
+    views: Path | ViewFeatures,
     out: Path,
     settings: Settings,
     group: Group,
@@ -54,7 +54,7 @@ def search(
         room = resident_weights(memory * GB)
         contenders = Contenders(entries, group.device(device, may_share=True), room, home)
         features = features_for(
-            contenders.features, feature_file, *splits, name=features_name, drop_logits=drop_logits
+            contenders.features, views, *splits, name=features_name, drop_logits=drop_logits
         )
         key = key_of(
             VERSION, __version__, contenders.key, features.digest, split.digest, settings.model_dump()
