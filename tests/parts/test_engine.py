@@ -12,7 +12,7 @@ from tests.members import make_bundle, make_member
 from tests.parts.support import RANGES, SIGNS, architectures
 from vlnse.base.devices import choose_device
 from vlnse.base.errors import InputError
-from vlnse.bundle.loading import load_bundle
+from vlnse.bundle.loading import load_bundle, open_graphs
 from vlnse.bundle.manifest import MANIFEST, SELF_CHECK, read_manifest, write_manifest
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import record, step_errors
@@ -76,12 +76,13 @@ def test_parts_count_in_an_episodes_memory(members):
     assert larger > smaller + SIGNS.nbytes
 
 
-def test_stacked_members_pad_parts_and_give_the_same_outputs(members, device):
+def test_stacked_members_and_graphs_bound_to_a_device_give_the_same_outputs(members, bundle, device):
     plain = torch_ensemble(members)
     expected = record(plain, scripts := varied_scripts(plain.spec))
     stacked = torch_ensemble(members, "sum", choose_device(device), stacked=True)
     assert len(stacked.runtimes) == 2
-    assert step_errors(stacked, scripts, expected, states_too=True).max() < 1e-4
+    for ours in (stacked, open_graphs(bundle, plain.spec, device, on_device=True)):
+        assert step_errors(ours, scripts, expected, states_too=True).max() < 1e-4
 
 
 @pytest.mark.parametrize(
