@@ -1,1 +1,1 @@
-"""The paper's claims, tested on R2R: `python -m study --help`."""
+"""Which policy to make of a run's snapshots, tested on R2R: `python -m study --help`."""

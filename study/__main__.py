@@ -7,9 +7,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from benchmarks.servers import serving
-from study import jobs, presentation, results, rules
-from study.design import SEEDS, Study
-from vlnse.base.files import write_json
+from study import jobs, results
+from study.design import FRESH_SEEDS, SEEDS, Study
+from vlnse.base.errors import InputError
+from vlnse.base.files import read_json, write_json
 from vlnse.base.machine import usable_cores
 from vlnse.base.terminal import new_app, note, run
 from vlnse.cli.options import Assignments, Data, Features
@@ -22,31 +23,38 @@ def main(
     data: Data,
     features_file: Features,
     out: Annotated[Path, Option(help="The study's folder. The same command resumes it.")],
+    seeds: Annotated[
+        list[int] | None, Option("--seed", help="Of the runs; repeatable. Default: 51, 52 and 53.")
+    ] = None,
+    recipes: Annotated[
+        bool, Option("--recipes", help="Also try a decaying rate, back-translation, distillation and R4R.")
+    ] = False,
     preset: str = "small",
     assignments: Assignments = None,
     workers: Annotated[int, Option(min=1, help="Commands at once, each on one core.")] = usable_cores(),
 ) -> None:
-    """Test the paper's claims. It writes results.json, table.md and gains.svg."""
-    study = Study(data.absolute(), features_file.absolute(), out.absolute(), preset, assignments or [])
+    """Compare the ways to get a policy from snapshots. It writes results.json and table.md."""
+    paths = data.absolute(), features_file.absolute(), out.absolute()
+    study = Study(*paths, preset, assignments or [], sorted(set(seeds or FRESH_SEEDS)))
+    if recipes and not {0, 1, 2}.isdisjoint(study.seeds):
+        raise InputError("--recipes has runs of its own with seeds 0 to 2. Give --seed others.")
     features, split = open_features(features_file), load_split(data, "val_unseen")
-    study.write_r4r_sample()
-    jobs.run_all(study.jobs(), study.logs, workers)
+    if recipes:
+        study.write_r4r_sample()
+    jobs.run_all([*study.choice_jobs(), *(study.recipe_jobs() if recipes else [])], study.logs, workers)
 
     note("Walking each policy through the held-out half.")
-    r2r, r4r = (
-        results.Judge(each, features, out / "scores")
-        for each in (split, load_split(data, str(study.r4r_split)))
-    )
-    rows = results.table(study, r2r, r4r)
-    claims = results.claims(study, r2r) | {"held_out_half": served(study, halves(split)[1], features)}
-    walked = {name: rules.Walked(study.run(name), split, features, out / "scores") for name in SEEDS}
-    by_rule = rules.compare(list(walked.values()), split)
-    claims["what_a_search_could_choose"] = {name: rules.spread(run, split) for name, run in walked.items()}
-    listed = [row.model_dump() for row in rows]
-    write_json(out / "results.json", {"claims": claims, "rules": by_rule, "rows": listed})
-    table = f"{presentation.as_markdown(rows)}\n{presentation.rules_as_markdown(by_rule)}"
-    (out / "table.md").write_text(table)
-    presentation.draw(rows, out / "gains.svg")
+    r2r = results.Judge(split, features, out / "scores")
+    rows, claims = results.choice_table(study, r2r), {}
+    if recipes:
+        r4r = results.Judge(load_split(data, str(study.r4r_split)), features, out / "scores")
+        rows += results.recipe_table(study, r2r, r4r)
+        claims = results.claims(study, r2r) | {"held_out_half": served(study, halves(split)[1], features)}
+    claims["cpu_minutes"] = {
+        file.stem: read_json(file)["cpu_seconds"] / 60 for file in study.logs.glob("*.json")
+    }
+    write_json(out / "results.json", {"claims": claims, "rows": [row.model_dump() for row in rows]})
+    (out / "table.md").write_text(table := results.as_markdown(rows))
     print(table, json.dumps(claims, indent=2), sep="\n")
 
 

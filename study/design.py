@@ -7,9 +7,14 @@ from pathlib import Path
 from study.jobs import Job
 from vlnse.base.files import write_json
 from vlnse.data.r4r import join_paths
+from vlnse.members.snapshot import snapshot_path
 from vlnse.training.config import TrainConfig, chosen_settings, resolve_config
 from vlnse.world.splits import load_split
 
+ARCHS = ("prevalent", "duet")
+FRESH_SEEDS = (51, 52, 53)  # nothing was tuned on these
+
+# The runs of --recipes, whose ensembles the paper's rule chooses.
 SEEDS = ("prevalent-0", "prevalent-1", "prevalent-2")
 CONTROL = "decaying-rate"
 RUNS = {
@@ -35,6 +40,7 @@ class Study:
     out: Path
     preset: str
     assignments: Sequence[str]
+    seeds: Sequence[int]
 
     @property
     def inputs(self) -> list[object]:
@@ -64,12 +70,41 @@ class Study:
     def per_episode(self, name: str) -> Path:
         return self.out / "ensembles" / f"{name}.held-out.jsonl"
 
-    def jobs(self) -> list[Job]:
+    def runs_of(self, arch: str) -> list[str]:
+        return [f"{arch}-{seed}" for seed in self.seeds]
+
+    def last_four(self, name: str, arch: str) -> list[Path]:
+        periods = range(1, self._config(arch).periods + 1)
+        return [snapshot_path(self.run(name), period) for period in periods[-4:]]
+
+    def choice_jobs(self) -> list[Job]:
+        """It also writes the lists of each run's last four snapshots, which these jobs read."""
+        trainings, jobs = [], []
+        for arch in ARCHS:
+            for seed, name in zip(self.seeds, self.runs_of(arch), strict=True):
+                listed = self.ensemble(f"{name}-last")
+                write_json(listed, {"members": list(map(str, self.last_four(name, arch)))})
+                trainings.append(self._train(name, "--arch", arch, "--seed", seed))
+                jobs += [
+                    self._search(name, [name]),
+                    self._search(f"{name}-paper", [name], "--rule", "paper"),
+                    Job(
+                        f"average-{name}-last", ["vlnse", "average", "--ensemble", listed], [f"train-{name}"]
+                    ),
+                ]
+            if len(self.seeds) > 1:
+                jobs.append(self._search(f"{arch}-all", self.runs_of(arch)))
+        return trainings + jobs
+
+    def recipe_jobs(self) -> list[Job]:
         jobs = [self._train(name, *flags.split()) for name, flags in RUNS.items()]
         jobs += [*self._back_translation(), *self._r4r()]
         for name in (*RUNS, *BACK_TRANSLATED):
             average = ["vlnse", "average", "--ensemble", self.ensemble(name)]
-            jobs += [self._search(name, "val_unseen"), Job(f"average-{name}", average, [f"search-{name}"])]
+            jobs += [
+                self._search(name, [name], "--rule", "paper"),
+                Job(f"average-{name}", average, [f"search-{name}"]),
+            ]
         for name in SEEDS:
             given = ["--ensemble", self.ensemble(name), *self.inputs, "--split"]
             judge = ["vlnse", "eval", *given, "val_unseen:b", "--per-episode", self.per_episode(name)]
@@ -120,7 +155,7 @@ class Study:
         return [
             Job("r4r", ["vlnse", "data", "r4r", "--data", self.data, "--split", "train", "--out", self.out]),
             self._train("r4r", "--arch", "prevalent", *splits, preset=preset)._replace(needs=["r4r"]),
-            self._search("r4r", self.r4r_split, "--size", 3),
+            self._search("r4r", ["r4r"], "--rule", "paper", "--size", 3, split=self.r4r_split),
         ]
 
     def _config(self, arch: str) -> TrainConfig:
@@ -131,6 +166,15 @@ class Study:
         start = ["vlnse", "train", *self.inputs, "--preset", preset or self.preset, "--out", self.run(name)]
         return Job(f"train-{name}", [*start, *settings, *flags])
 
-    def _search(self, name: str, split: object, *flags: object) -> Job:
-        start = ["vlnse", "search", self.run(name), *self.inputs, "--out", self.ensemble(name), "--json"]
-        return Job(f"search-{name}", [*start, "--split", split, "--holdout", *flags], [f"train-{name}"])
+    def _search(self, name: str, runs: Sequence[str], *flags: object, split: object = "val_unseen") -> Job:
+        start = [
+            "vlnse",
+            "search",
+            *map(self.run, runs),
+            *self.inputs,
+            "--out",
+            self.ensemble(name),
+            "--json",
+        ]
+        needs = [f"train-{run}" for run in runs]
+        return Job(f"search-{name}", [*start, "--split", split, "--holdout", *flags], needs)

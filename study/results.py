@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from study.design import BACK_TRANSLATED, CONTROL, RUNS, SEEDS, Study
+from study.design import ARCHS, BACK_TRANSLATED, CONTROL, RUNS, SEEDS, Study
 from vlnse.base.files import Record, key_of, read_json, read_text, sha256, write_json
 from vlnse.evaluation.calibration import judge
 from vlnse.evaluation.local import evaluate
@@ -22,20 +24,21 @@ from vlnse.world.metrics import Scores, summarise
 from vlnse.world.splits import Split, halves
 
 Team = Sequence[Path]
-MEAN = "mean of the three seeds"
 
 
 class Row(Record):
     group: str
     policy: str
     members: float
-    metrics: dict[str, float]
-    gain: Interval | None  # in success, over the group's first row
+    metrics: dict[str, float]  # the mean over the runs
+    successes: list[float]  # of each run
+    gains: list[float]  # in success, of each run, over the group's first row
+    gain: Interval | None  # their mean
 
 
 class Searched(NamedTuple):
     team: Team
-    single: Team  # the best contender alone, on the episodes that chose the team
+    single: Team  # the best snapshot alone, on the episodes that chose the team
 
 
 class Judge:
@@ -59,20 +62,27 @@ class Judge:
     def gain(self, ours: Sequence[Team], theirs: Sequence[Team]) -> Interval:
         return paired_gain(self.half, self.scores(*ours), self.scores(*theirs))["sr"]
 
+    def row(
+        self, group: str, policy: str, teams: Sequence[Team], singles: Sequence[Team], across: bool = False
+    ) -> Row:
+        """Each team is set against its own run's single, or, if it is `across` runs, against their mean."""
+        successes = [summarise(self.scores(team))["sr"] for team in teams]
+        before = np.array([summarise(self.scores(single))["sr"] for single in singles])
+        return Row(
+            group=group,
+            policy=policy,
+            members=sum(map(len, teams)) / len(teams),
+            metrics=summarise(self.scores(*teams)),
+            successes=successes,
+            gains=(successes - (before.mean() if across else before)).tolist(),
+            gain=None if teams is singles else self.gain(teams, singles),
+        )
+
     def rows(self, group: str, runs: Sequence[dict[str, Team]]) -> list[Row]:
         """Each run has the same policies, and the one to compare with first."""
         teams = {policy: [run[policy] for run in runs] for policy in runs[0]}
         first = next(iter(teams.values()))
-        return [
-            Row(
-                group=group,
-                policy=policy,
-                members=sum(map(len, own)) / len(own),
-                metrics=summarise(self.scores(*own)),
-                gain=None if own is first else self.gain(own, first),
-            )
-            for policy, own in teams.items()
-        ]
+        return [self.row(group, policy, own, first) for policy, own in teams.items()]
 
 
 def searched(study: Study, name: str) -> Searched:
@@ -82,26 +92,68 @@ def searched(study: Study, name: str) -> Searched:
     return Searched([Path(entry.path) for entry in file.members], [path.parent / found.single.path])
 
 
-def policies(study: Study, name: str) -> dict[str, Team]:
-    team, single = searched(study, name)
-    found = {"best snapshot": single, "ensemble": team, "its weights averaged": [study.average(name)]}
-    return found | ({"distilled": snapshots_of(study.run(f"{name}-student"))[-1:]} if name in SEEDS else {})
+def choice_table(study: Study, judge: Judge) -> list[Row]:
+    rows = []
+    for arch in ARCHS:
+        runs = [
+            {
+                "best snapshot": searched(study, name).single,
+                "the paper's search": searched(study, f"{name}-paper").team,
+                "last four, voting": study.last_four(name, arch),
+                "last four, averaged": [study.average(f"{name}-last")],
+                "the default search": searched(study, name).team,
+            }
+            for name in study.runs_of(arch)
+        ]
+        rows += judge.rows(arch, runs)
+        if len(runs) > 1:
+            singles = [run["best snapshot"] for run in runs]
+            across: dict[str, Sequence[Team]] = {
+                "two runs' averages": list(combinations([run["last four, averaged"][0] for run in runs], 2)),
+                "all runs' best snapshots": [[single[0] for single in singles]],
+                "the default search of all runs": [searched(study, f"{arch}-all").team],
+            }
+            rows += [judge.row(arch, policy, teams, singles, across=True) for policy, teams in across.items()]
+    return rows
 
 
-def table(study: Study, r2r: Judge, r4r: Judge) -> list[Row]:
-    others = [name for name in (*RUNS, *BACK_TRANSLATED) if name not in SEEDS]
-    groups = (
-        {name: [name] for name in SEEDS} | {MEAN: list(SEEDS)} | {name: [name] for name in sorted(others)}
-    )
-    rows = [
-        row for group, runs in groups.items() for row in r2r.rows(group, [policies(study, n) for n in runs])
-    ]
+def recipe_table(study: Study, r2r: Judge, r4r: Judge) -> list[Row]:
+    def policies(name: str) -> dict[str, Team]:
+        team, single = searched(study, name)
+        found = {"best snapshot": single, "ensemble": team, "its weights averaged": [study.average(name)]}
+        student = {"distilled": snapshots_of(study.run(f"{name}-student"))[-1:]} if name in SEEDS else {}
+        return found | student
+
+    rows = r2r.rows("prevalent, seeds 0 to 2", list(map(policies, SEEDS)))
+    for name in sorted({*RUNS, *BACK_TRANSLATED} - {*SEEDS}):
+        rows += r2r.rows(f"{name}, seed 0", [policies(name)])
     team, single = searched(study, "r4r")
     return rows + r4r.rows("R4R", [{"best snapshot": single, "ensemble": team}])
 
 
+def as_markdown(rows: Sequence[Row]) -> str:
+    def spread(values: Sequence[float], sign: str = "") -> str:
+        mean, low, high = (f"{each(values):{sign}.1f}" for each in (fmean, min, max))
+        return f"{mean} ({low} to {high})" if len(values) > 1 else mean
+
+    head = ["Runs", "Policy", "Members", "SR", "SPL", "Gain in SR", "95% interval"]
+    lines = [
+        [
+            "" if row.gain else row.group,
+            row.policy,
+            f"{row.members:.2g}",
+            spread(row.successes),
+            f"{row.metrics['spl']:.1f}",
+            spread(row.gains, "+") if row.gain else "",
+            f"{row.gain.low:+.1f} to {row.gain.high:+.1f}" if row.gain else "",
+        ]
+        for row in rows
+    ]
+    return "".join(f"| {' | '.join(line)} |\n" for line in [head, ["---"] * len(head), *lines])
+
+
 def claims(study: Study, r2r: Judge) -> dict[str, Any]:
-    """The figures that are not rows of the table."""
+    """The figures of --recipes that are not rows of its table."""
     differing, confidence = {}, {}
     for name in (*SEEDS, CONTROL):
         best = _by_validation(snapshots_of(study.run(name)))[:2]
@@ -122,14 +174,7 @@ def claims(study: Study, r2r: Judge) -> dict[str, Any]:
             name: r2r.gain([searched(study, name).team], [searched(study, plain).team]).model_dump()
             for name, (plain, _) in BACK_TRANSLATED.items()
         },
-        "success_of_all_of_a_runs_snapshots_together": {
-            name: summarise(r2r.scores(snapshots_of(study.run(name))))["sr"] for name in SEEDS
-        },
-        "success_of_the_seeds_best_snapshots_together": summarise(
-            r2r.scores([searched(study, name).single[0] for name in SEEDS])
-        )["sr"],
         "confidence": confidence,
-        "cpu_minutes": {file.stem: read_json(file)["cpu_seconds"] / 60 for file in study.logs.glob("*.json")},
     }
 
 

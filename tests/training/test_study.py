@@ -28,15 +28,20 @@ def test_the_whole_study_runs_on_generated_houses(tmp_path):
     world = write_world(tmp_path, houses=6, unseen=2)
     inputs = "--data", world.data, "--features", world.features, "--out", tmp_path / "study"
     brief = "--preset", "tiny", "--set", "iterations=10", "--set", "periods=5", "--set", "batch=4"
-    subprocess.run([sys.executable, "-m", "study", *inputs, *brief], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "study", *inputs, *brief, "--seed=7", "--seed=8", "--recipes"], check=True
+    )
     results = json.loads((tmp_path / "study" / "results.json").read_text())
-    assert {row["policy"] for row in results["rows"]} == {
-        "best snapshot",
-        "ensemble",
-        "its weights averaged",
-        "distilled",
-    }
-    assert "the paper's" in results["rules"]["from half a to half b"]
+    rows = {(row["group"], row["policy"]): row for row in results["rows"]}
+    assert {("duet", "the default search of all runs"), ("R4R", "ensemble")} <= rows.keys()
+    assert ("prevalent, seeds 0 to 2", "distilled") in rows
+    for arch in ("prevalent", "duet"):
+        searches = [
+            json.loads(record_of(f"search-{arch}-{seed}", tmp_path / "study" / "logs")["output"])
+            for seed in (7, 8)
+        ]
+        gains = [search["holdout"]["gain"]["sr"]["gain"] for search in searches]
+        assert rows[arch, "the default search"]["gains"] == pytest.approx(gains)
     half = results["claims"]["held_out_half"]
     assert half["server"] == pytest.approx(half["search"])
-    assert "<svg" in (tmp_path / "study" / "gains.svg").read_text()
+    assert "| last four, averaged | 1 |" in (tmp_path / "study" / "table.md").read_text()
