@@ -115,6 +115,7 @@ class Study:
                     f"calibrate-{name}",
                     ["vlnse", "calibrate", *given, "val_unseen:a", "--split", "val_seen"],
                     [f"average-{name}"],
+                    finding="no better than chance",
                 ),
                 Job(f"confidence-{name}", judge, [f"calibrate-{name}"]),
             ]

@@ -154,13 +154,15 @@ def as_markdown(rows: Sequence[Row]) -> str:
 
 def claims(study: Study, r2r: Judge) -> dict[str, Any]:
     """The figures of --recipes that are not rows of its table."""
-    differing, confidence = {}, {}
+    differing, confidence = {}, dict.fromkeys(SEEDS)  # None where it was no better than chance
     for name in (*SEEDS, CONTROL):
         best = _by_validation(snapshots_of(study.run(name)))[:2]
         first, second = (np.array([scores.sr for scores in r2r.scores([path])]) for path in best)
         differing[name] = 100 * float(np.mean(first != second))
     for name in SEEDS:
         lines = list(map(json.loads, read_text(study.per_episode(name)).splitlines()))
+        if lines[0].get("confidence") is None:
+            continue
         ends = [np.array([line["confidence"]]) for line in lines]
         confidence[name] = judge(ends, np.array([line["sr"] > 0 for line in lines])).model_dump(
             include={"auroc": True, "calibration_error": True, "thresholds": {4: {"confidence", "at_end"}}}

@@ -21,6 +21,9 @@ def test_jobs_wait_for_their_needs_and_only_changed_ones_run_again(tmp_path):
     assert record_of("first", tmp_path)["cpu_seconds"] > 0
     with pytest.raises(InputError, match=r"(?s)third failed.*no luck"):
         run_all([Job("third", ["python", "-c", "exit('no luck')"])], tmp_path, workers=1)
+    run_all([Job("fourth", ["python", "-c", "exit('no luck')"], finding="no luck")], tmp_path, workers=1)
+    with pytest.raises(InputError, match="fifth failed"):
+        run_all([Job("fifth", ["python", "-c", "exit('a bug')"], finding="no luck")], tmp_path, workers=1)
 
 
 @pytest.mark.slow
