@@ -22,6 +22,8 @@ class Noise:
         views = np.random.default_rng(0).random((len(graph.viewpoints), 36, 32), np.float32)
         self.graph, self.views = graph, views * np.float32(size)
 
+    parts = {}
+
     def panorama(self, scan, viewpoint):
         return self.views[self.graph.index[viewpoint]]
 

@@ -4,8 +4,9 @@ These are only more files under the manifest's checksums, so a release that cann
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Index(Record):
 class _Panoramas:
     rows: Mapping[str, int]  # by viewpoint
     views: Floats  # (V, 36, D)
+    parts: Mapping[str, Any] = field(default_factory=dict)  # a bundle stores none
 
     def panorama(self, scan: str, viewpoint: str) -> Floats:
         views: Floats = self.views[self.rows[viewpoint]]

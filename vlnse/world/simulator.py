@@ -1,12 +1,12 @@
 """Walks a graph as the Matterport3D simulator does with discretised views."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from vlnse.base.arrays import Floats
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
-from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, nearest_view
+from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, Part, nearest_view
 
 _HEADINGS: list[float] = VIEW_HEADINGS.tolist()
 _ELEVATIONS: list[float] = VIEW_ELEVATIONS.tolist()
@@ -14,6 +14,9 @@ _ELEVATIONS: list[float] = VIEW_ELEVATIONS.tolist()
 
 class Panoramas(Protocol):
     """A file of view features, or those that a bundle carries."""
+
+    @property
+    def parts(self) -> Mapping[str, Callable[[str, Observation], Part]]: ...
 
     def panorama(self, scan: str, viewpoint: str) -> Floats: ...
 
@@ -50,7 +53,8 @@ def observe(graph: Graph, features: Panoramas, pose: Pose) -> Observation:
     neighbours, views, headings, elevations = graph.neighbours[viewpoint]
     names, around = graph.viewpoints, neighbours.tolist()
     panorama = features.panorama(graph.scan, names[viewpoint])
-    return Observation(
+    parts: dict[str, Part] = {}
+    seen = Observation(
         _HEADINGS[view],
         _ELEVATIONS[view],
         [names[each] for each in around],
@@ -60,7 +64,11 @@ def observe(graph: Graph, features: Panoramas, pose: Pose) -> Observation:
         panorama,
         names[viewpoint],
         graph.positions.take([viewpoint, *around], axis=0),
+        parts,
     )
+    for name, source in features.parts.items():
+        parts[name] = source(graph.scan, seen)
+    return seen
 
 
 class Simulator:
