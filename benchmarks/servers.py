@@ -30,8 +30,9 @@ class RunningServer:
         env: Mapping[str, str] | None = None,
         program: Sequence[str] = SERVER,
     ) -> None:
-        """`bundle` may be an ensemble file instead. Later flags win, so `flags` may name the ports."""
-        source = "--ensemble" if Path(bundle).suffix == ".json" else "--bundle"
+        """`bundle` may be an ensemble file, or a folder of bundles. `flags` may name other ports."""
+        is_folder = any(Path(bundle).glob("*.bundle"))
+        source = "--ensemble" if Path(bundle).suffix == ".json" else "--bundles" if is_folder else "--bundle"
         command = [*program, source, bundle, "--port", 0, "--metrics-port", 0, *flags]
         self.process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, env=env)
         self.lines: list[str] = []

@@ -14,7 +14,7 @@ from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
 from vlnse_client.errors import UsageError
 from vlnse_client.observation import Observation, has_pictures, with_pictures_read
-from vlnse_client.transport import DESCRIBE, NAVIGATE, Ended, Metadata, Stream, Transport
+from vlnse_client.transport import LIST_MODELS, NAVIGATE, Ended, Metadata, Stream, Transport
 
 
 class AsyncEpisode(EpisodeBase):
@@ -50,6 +50,9 @@ class AsyncClient(Transport):
 
     async def describe(self, timeout: float | None = None, wait: bool = False) -> Description:
         return await self._describe(timeout, wait)
+
+    async def models(self, timeout: float | None = None) -> list[str]:
+        return await self._models(timeout)
 
     def episode(
         self,
@@ -94,15 +97,15 @@ class AsyncClient(Transport):
 
     def _navigate(self, channel: Any, address: str, metadata: Metadata) -> Stream:
         call = channel.stream_stream(NAVIGATE)(metadata=metadata)
-        return _TaskStream(call, lambda: self._call(address, DESCRIBE, self.stall_timeout))
+        return _TaskStream(call, lambda: self._call(address, LIST_MODELS, b"", self.stall_timeout))
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
+    async def _call(self, address: str, method: str, request: bytes, seconds: float) -> bytes | Ended:
         call = self._channel(address).unary_unary(method)
         try:
-            return cast(bytes, await call(b"", timeout=seconds, metadata=self._metadata))
+            return cast(bytes, await call(request, timeout=seconds, metadata=self._metadata))
         except grpc.aio.AioRpcError as error:
             return Ended(error.code(), error.details() or "")
 

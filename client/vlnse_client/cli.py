@@ -9,7 +9,7 @@ import sys
 from dataclasses import asdict, fields
 from typing import Callable
 
-from vlnse_client import Client, Description, UsageError, VlnseError, __version__
+from vlnse_client import Client, Description, InvalidInput, UsageError, VlnseError, __version__
 from vlnse_client.load.run import Report, measure, sweep
 from vlnse_client.load.traffic import LoadSettings
 from vlnse_client.tuning import tune_for_messages
@@ -31,8 +31,15 @@ def main() -> None:
 
 
 def _describe(options: argparse.Namespace) -> None:
-    with Client(options.address) as client:
-        described = client.describe()
+    with Client(options.address, model=options.model) as client:
+        try:
+            described = client.describe()
+        except InvalidInput:  # it has several, and none was named
+            names = client.models()
+            print(
+                json.dumps({"models": names}) if options.json else "\n".join(["Give --model one of:", *names])
+            )
+            return
     served = asdict(described)
     if options.json:
         print(json.dumps(served))
@@ -44,7 +51,7 @@ def _describe(options: argparse.Namespace) -> None:
     served["each_step_needs"] = _needs(described)
     served.update(served.pop("limits"))
     for name, value in served.items():
-        print(f"{name.replace('_', ' '):<23}{'-' if value is None else value}")
+        print(f"{name.replace('_', ' '):<23}{'-' if value in (None, '') else value}")
 
 
 def _needs(described: Description) -> str:
@@ -118,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, help=summary, description=summary, epilog=SECURITY)
         command.add_argument("address", metavar="ADDR", help="HOST:PORT, or several with commas")
+        command.add_argument("--model", metavar="NAME", help="one of the server's bundles (VLNSE_MODEL)")
         command.add_argument("--json", action="store_true", help="print one JSON object")
         command.set_defaults(run=run)
 

@@ -47,6 +47,10 @@ class Client(Transport):
         """It fails at once where nothing listens, unless it is to `wait` for a server that is loading."""
         return _complete(self._describe(timeout, wait))
 
+    def models(self, timeout: float | None = None) -> list[str]:
+        """The names that `model` may have."""
+        return _complete(self._models(timeout))
+
     def episode(
         self,
         instruction: str,
@@ -98,10 +102,10 @@ class Client(Transport):
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
+    async def _call(self, address: str, method: str, request: bytes, seconds: float) -> bytes | Ended:
         with self._lock:
             call = self._channel(address).unary_unary(method)
-            future = call.future(b"", timeout=seconds, metadata=self._metadata)
+            future = call.future(request, timeout=seconds, metadata=self._metadata)
         return _ended(future) if future.code() != grpc.StatusCode.OK else cast(bytes, future.result())
 
 

@@ -13,7 +13,6 @@ from vlnse_client.errors import (
     BundleMismatch,
     DeadlineExceeded,
     InvalidInput,
-    ServerFull,
     Unavailable,
     UsageError,
     VlnseError,
@@ -58,6 +57,7 @@ class EpisodeBase:
             instruction, truncate, max_moves, bundle, attention, allow_unfamiliar, episode_id
         )
         self.id, self._start.sends_pieces = self._start.episode_id, True
+        self._start.model = transport.model
         self._home = wire.Started()  # of the stream that gave the last decision, or else of the first
         self._transport = transport
         self._wait = is_on("wait", wait)
@@ -175,8 +175,6 @@ class EpisodeBase:
                 raise Unavailable(f"{stream.address} answered a step before the start.")
             if answered == START:
                 self._adopt(stream, stream.started)
-            elif reply.refusal.cause == "memory":  # as a 0.1 server says it. Another may have room
-                raise ServerFull(reply.refusal.message)
             elif answered <= last_kept and reply.HasField("refusal"):
                 raise BundleMismatch(
                     f"Bundle {self.bundle} cannot replay this episode. {reply.refusal.message}"
@@ -186,6 +184,7 @@ class EpisodeBase:
 
     def _adopt(self, stream: EpisodeStream, started: wire.Started) -> None:
         self._transport.reached = True
+        self._transport.check_model(stream.address, started.model)
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
         self.unknown_words, self.unfamiliar = started.unknown_words[:], started.unfamiliar or None
         if self._begun:
@@ -195,6 +194,7 @@ class EpisodeBase:
         else:
             self._begun, self._home = True, started
             self._start.max_moves = started.max_moves  # a newer bundle may have another default
+            self._start.model = started.model  # the server may have gained another since
             self._start.replay.features_identity = started.features_identity
 
     def _drop(self) -> None:

@@ -42,11 +42,13 @@ class DeadlineExceeded(VlnseError):
 
 
 class Unauthenticated(VlnseError):
+    """The token is missing, wrong or revoked, or is not for this model."""
+
     cause = "unauthenticated"
 
 
 class BundleMismatch(VlnseError):
-    """No server has the pinned bundle, or one that can take over the episode."""
+    """No server has the model, the pinned bundle, or one that can take over the episode."""
 
     cause = "bundle_mismatch"
 
@@ -62,12 +64,12 @@ _BY_STATUS: dict[StatusCode, type[VlnseError]] = {
     StatusCode.RESOURCE_EXHAUSTED: ServerFull,
     StatusCode.FAILED_PRECONDITION: BundleMismatch,
     StatusCode.UNAUTHENTICATED: Unauthenticated,
+    StatusCode.PERMISSION_DENIED: Unauthenticated,
     StatusCode.DATA_LOSS: ModelFailure,
 }
 _BY_CAUSE: dict[str, type[VlnseError]] = {
     "invalid_input": InvalidInput,
     "model_failure": ModelFailure,
-    "memory": ServerFull,
     "bundle_mismatch": BundleMismatch,
 }
 # gRPC has no status of their own for these.

@@ -42,21 +42,34 @@ def read_file(path: File) -> bytes:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def find_tokens(token: str | None, token_file: File | None) -> list[str]:
-    """From the arguments, or else from VLNSE_TOKEN_FILE or VLNSE_TOKEN. A file holds one a line."""
-    token_file = token_file or os.environ.get("VLNSE_TOKEN_FILE")
+def find_tokens(token: str | None, token_file: File | None) -> dict[int, str]:
+    """From the arguments, or else from VLNSE_TOKEN_FILE or VLNSE_TOKEN, by the number of their line.
+
+    In a file, settings for the server may follow a token.
+    """
+    token_file, form = token_file or os.environ.get("VLNSE_TOKEN_FILE"), "[!-~]+"
     if token is not None:
-        source, text = "The token", token
+        source, lines = "The token", _numbered(token)
     elif token_file:
-        source, text = str(token_file), read_file(token_file).decode("utf-8-sig", "replace")
+        source, lines, form = str(token_file), token_lines(token_file), rf"{form}(\s+(\w+=|#).*)?"
     elif os.environ.get("VLNSE_TOKEN"):
-        source, text = "VLNSE_TOKEN", os.environ["VLNSE_TOKEN"]
+        source, lines = "VLNSE_TOKEN", _numbered(os.environ["VLNSE_TOKEN"])
     else:
-        return []
-    tokens = [line.strip() for line in text.splitlines() if line.strip()]
-    if not tokens or not all(re.fullmatch("[!-~]+", each) for each in tokens):
-        raise UsageError(f"{source} must hold a token of printable ASCII without spaces.")
-    return tokens
+        return {}
+    faulty = [number for number, line in lines.items() if not re.fullmatch(form, line)]
+    if faulty or not lines:
+        where = f"{source}, line {faulty[0]}," if len(lines) > 1 else source
+        raise UsageError(f"{where} must hold a token of printable ASCII without spaces.")
+    return lines
+
+
+def token_lines(path: File) -> dict[int, str]:
+    lines = _numbered(read_file(path).decode("utf-8-sig", "replace"))
+    return {number: line for number, line in lines.items() if not line.startswith("#")}
+
+
+def _numbered(text: str) -> dict[int, str]:
+    return {number: line.strip() for number, line in enumerate(text.splitlines(), 1) if line.strip()}
 
 
 def channel_credentials(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import random
 import threading
 import time
@@ -21,10 +22,11 @@ import grpc
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Description, decode_description
 from vlnse_client.connections import Connection, Connections
-from vlnse_client.errors import Unavailable, UsageError, from_status
+from vlnse_client.errors import BundleMismatch, Unavailable, UsageError, VlnseError, from_status
 from vlnse_client.security import File, channel_credentials, find_tokens, is_local, is_on, switched_on
 
 DESCRIBE = "/vlnse.v1.Navigator/Describe"
+LIST_MODELS = "/vlnse.v1.Navigator/ListModels"
 NAVIGATE = "/vlnse.v1.Navigator/Navigate"
 READS_ENDING, REFUSED = "vlnse-reads-ending", "vlnse-refused"  # metadata: see navigator.proto
 Metadata = tuple[tuple[str, str], ...]
@@ -72,6 +74,7 @@ class Transport(ABC):
         self,
         address: str | Sequence[str],
         *,
+        model: str | None = None,
         timeout: float = 30.0,
         stall_timeout: float = 5.0,
         retries: int | None = None,
@@ -83,7 +86,8 @@ class Transport(ABC):
         key_file: File | None = None,
         insecure: bool = False,
     ) -> None:
-        """`address` is HOST:PORT, or several as a list or with commas between them.
+        """`address` is HOST:PORT, or several as a list or with commas between them. `model` names one of
+        the server's bundles, where it has several. It defaults to VLNSE_MODEL.
 
         `timeout` is every call's default deadline, in seconds. A server that says nothing for
         `stall_timeout` is left for another, and a call goes on trying until its deadline. If `retries` is
@@ -95,15 +99,17 @@ class Transport(ABC):
         self.addresses = list(dict.fromkeys(each.strip() for each in listed if each.strip()))
         if not self.addresses or any(each.startswith(("http://", "https://")) for each in self.addresses):
             raise UsageError(f"Give the server's address as HOST:PORT, not {address!r}.")
+        self.model = os.environ.get("VLNSE_MODEL", "") if model is None else model
+        if not (isinstance(self.model, str) and self.model.isprintable()):
+            raise UsageError(f"model must be the name of one of the server's bundles, not {self.model!r}.")
         self.timeout = checked_seconds("timeout", timeout)
         self.stall_timeout = checked_seconds("stall_timeout", stall_timeout)
         self.retries = retries
         self.closed = False
         self.reached = False  # whether any server has ever answered
         self._credentials = channel_credentials(tls, ca_file, cert_file, key_file)
-        self._metadata = tuple(
-            ("authorization", f"Bearer {each}") for each in find_tokens(token, token_file)[:1]
-        )
+        lines = list(find_tokens(token, token_file).values())
+        self._metadata = tuple(("authorization", f"Bearer {line.split()[0]}") for line in lines[:1])
         insecure = is_on("insecure", insecure) or switched_on("VLNSE_INSECURE")
         if self._metadata and self._credentials is None and not insecure:
             for each in self.addresses:
@@ -171,18 +177,40 @@ class Transport(ABC):
             self._connections[address] = Connections(connect, self._disconnect)
         return self._connections[address]
 
+    def check_model(self, address: str, answered: str) -> None:
+        """A server before 0.3 ignores the name, and its one bundle may be for another building."""
+        if self.model and answered != self.model:
+            raise BundleMismatch(f"{address} does not know models by name. Upgrade it, or give no model.")
+
     async def _describe(self, timeout: float | None, wait: bool) -> Description:
+        request = wire.DescribeRequest(model=self.model).SerializeToString()
+        address, reply = await self._ask(DESCRIBE, request, timeout, wait)
+        described = wire.Description.FromString(reply)
+        self.check_model(address, described.model)
+        return decode_description(described)
+
+    async def _models(self, timeout: float | None) -> list[str]:
+        _, reply = await self._ask(LIST_MODELS, b"", timeout, False)
+        return wire.Models.FromString(reply).names[:]
+
+    async def _ask(self, method: str, request: bytes, timeout: float | None, wait: bool) -> tuple[str, bytes]:
+        """The first address that answers a unary call, and its reply."""
         self.check_open()
         deadline = self.deadline(timeout)
         while True:
+            errors: list[VlnseError] = []
             for address in self.rotation():
                 seconds = min(self.stall_timeout, deadline - time.monotonic())
-                if not isinstance(reply := await self._call(address, DESCRIBE, seconds), Ended):
+                if not isinstance(reply := await self._call(address, method, request, seconds), Ended):
                     self.reached = True
-                    return decode_description(wire.Description.FromString(reply))
-                if not isinstance(error := from_status(address, *reply), Unavailable):
+                    return address, reply
+                errors.append(error := from_status(address, *reply))
+                if isinstance(error, Unavailable):
+                    self.shun(address)
+                elif not isinstance(error, BundleMismatch):  # another replica may have the model
                     raise error
-                self.shun(address)
+            if refusals := [each for each in errors if not isinstance(each, Unavailable)]:
+                raise refusals[0]
             if not wait or time.monotonic() + 2 * DESCRIBE_PAUSE > deadline:
                 raise error
             await self.sleep(DESCRIBE_PAUSE)
@@ -198,8 +226,8 @@ class Transport(ABC):
     async def sleep(self, seconds: float) -> None: ...
 
     @abstractmethod
-    async def _call(self, address: str, method: str, seconds: float) -> bytes | Ended:
-        """A unary call with an empty request."""
+    async def _call(self, address: str, method: str, request: bytes, seconds: float) -> bytes | Ended:
+        """A unary call."""
 
 
 def checked_seconds(name: str, seconds: float) -> float:

@@ -44,7 +44,7 @@ groups:
 
       - alert: VlnseRefusingEpisodes
         expr: |
-          sum(rate(vlnse_refusals_total{job="vlnse", cause=~"episodes|memory|queue"}[5m]))
+          sum(rate(vlnse_refusals_total{job="vlnse", cause=~"episodes|memory|queue|share"}[5m]))
             > 0.05 * sum(rate(vlnse_episodes_total{job="vlnse"}[5m]))
         for: 10m
         labels: { severity: critical }
@@ -69,7 +69,7 @@ groups:
           summary: "The p99 step on {{ $labels.instance }} takes over a second. Add replicas or cores."
 
       - alert: VlnseClientsRejected
-        expr: sum by (cause) (rate(vlnse_refusals_total{job="vlnse", cause=~"unauthenticated|invalid_input|message_size|bundle_mismatch"}[5m])) > 0
+        expr: sum by (cause) (rate(vlnse_refusals_total{job="vlnse", cause=~"unauthenticated|forbidden|invalid_input|message_size|bundle_mismatch"}[5m])) > 0
         for: 15m
         labels: { severity: warning }
         annotations:
@@ -88,7 +88,7 @@ groups:
           summary: "{{ $labels.instance }} is losing recordings. Check the disk of its --record folder."
 
       - alert: VlnseMixedBundles
-        expr: count(count by (bundle) (vlnse_bundle_info{job="vlnse"})) > 1
+        expr: count by (model) (count by (model, bundle) (vlnse_bundle_info{job="vlnse"})) > 1
         for: 30m
         labels: { severity: warning }
         annotations:

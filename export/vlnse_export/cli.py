@@ -9,7 +9,7 @@ from typer import Option
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import Version, new_app, run
-from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement, Recorded
+from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement, Recorded, RecordedModel
 
 
 def export(
@@ -27,6 +27,7 @@ def export(
     features: Annotated[Path | None, Option(help="Their view features, as TSV or HDF5.")] = None,
     split: Annotated[str | None, Option(help="Their split's name, such as val_unseen, or file.")] = None,
     recordings: Recorded = None,
+    model: RecordedModel = None,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
     language: Language = None,
@@ -71,14 +72,14 @@ def export(
     from vlnse_export.trial import RecordedTrial, SplitTrial, Trial
 
     silence_log()
-    trial: Trial | None = RecordedTrial(Recordings(recordings)) if recordings else None
+    out = out or ensemble.with_suffix(".bundle")
+    trial: Trial | None = RecordedTrial(Recordings(recordings).of_model(model, out)) if recordings else None
     if data and features and split:
         trial = SplitTrial(load_split(data, split, language), features, features_name, drop_logits)
     buildings = None
     if plan and data and features:
         graphs = trial.split.graphs if isinstance(trial, SplitTrial) else load_graphs(data)
         buildings = partial(read_buildings, graphs, features, features_name, drop_logits)
-    out = out or ensemble.with_suffix(".bundle")
     manifest = export_ensemble(
         ensemble,
         out.resolve(),

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from vlnse.base.device_names import demands_gpu
 from vlnse.base.errors import InputError
@@ -21,14 +21,19 @@ from vlnse_server.workers.shares import VARIABLE, Share, gpus_for
 
 if TYPE_CHECKING:
     from vlnse.protocol.sources import Source
+    from vlnse_server.bundles import BundleFolder
 
 app = new_app()
 
 
 @app.command(context_settings={"auto_envvar_prefix": "VLNSE"})
 def serve(
+    context: Context,
     bundle: Annotated[
         list[Path] | None, Option(help="A folder from vlnse-export. SIGHUP loads it again.")
+    ] = None,
+    bundles: Annotated[
+        list[Path] | None, Option(help="In its place, a folder. Each NAME.bundle in it is served as NAME.")
     ] = None,
     ensemble: Annotated[
         list[Path] | None, Option(help="In its place, an ensemble file, run by torch.")
@@ -61,7 +66,9 @@ def serve(
     tls_cert: Annotated[Path | None, Option(help="The server's certificate chain, as PEM.")] = None,
     tls_key: Annotated[Path | None, Option(help="Its key, as PEM.")] = None,
     client_ca: Annotated[Path | None, Option(help="Require client certificates from this CA.")] = None,
-    token_file: Annotated[Path | None, Option(help="Bearer tokens, one a line; or set VLNSE_TOKEN.")] = None,
+    token_file: Annotated[
+        Path | None, Option(help="Bearer tokens, one a line, with any names and limits; or set VLNSE_TOKEN.")
+    ] = None,
     insecure: Annotated[
         bool,
         # VLNSE_INSECURE is the client's, and allows far less. It must not open a server in the same shell.
@@ -102,7 +109,7 @@ def serve(
     ] = "info",
     version: Version = False,
 ) -> None:
-    """Serve a bundle, or an ensemble file, over gRPC.
+    """Serve a bundle, a folder of bundles, or an ensemble file, over gRPC.
 
     Each option can come from the environment instead: VLNSE_MEMORY_MB for --memory-mb, and so on.
     """
@@ -114,7 +121,8 @@ def serve(
             os.sched_setaffinity(0, share.cpus)
     if cores := share.cores if share else threads:
         limit_cores(cores)
-    if any((each / "encoder").exists() for each in bundle or []):  # its requests are photos
+    option, path = _what_to_serve(context, precision, bundle=bundle, bundles=bundles, ensemble=ensemble)
+    if option == "bundles" or (path / "encoder").exists():  # its requests are photos, or may come to be
         limit_heaps()
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
@@ -130,8 +138,6 @@ def serve(
     # For a name, gRPC is content with any one of its addresses, and would miss a taken port.
     host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     security = configure_security(host, tls_cert, tls_key, client_ca, token_file, insecure)
-    served, ensemble_file = _only(bundle, "--bundle"), _only(ensemble, "--ensemble")
-    _check_source(served, ensemble_file, precision)
     limits = Limits(
         memory_mb=memory_mb,
         max_episodes=max_episodes,
@@ -152,43 +158,49 @@ def serve(
     if workers > 1 and not share:
         gpus = gpus_for(device)
         on_cpu = not (gpus or demands_gpu(device))
-        supervise(
-            workers, gpus, share_weights and on_cpu and bool(bundle), ports, limits, bool(early_reloads)
-        )
+        shares_weights = share_weights and on_cpu and option != "ensemble"
+        supervise(workers, gpus, shares_weights, ports, limits, bool(early_reloads))
     else:
-        source = _source(served, ensemble_file, device, precision, min_agreement)
-        launch(source, limits, ports, security, recording, share, early_reloads)
+        served = _sources(option, path, device, precision, min_agreement)
+        launch(served, limits, ports, security, recording, share, early_reloads)
 
 
-def _only(paths: list[Path] | None, option: str) -> Path | None:
-    if paths and len(paths) > 1:
+def _what_to_serve(
+    context: Context, precision: Precision | None, **options: list[Path] | None
+) -> tuple[str, Path]:
+    """A flag wins over another's variable, such as the image's VLNSE_BUNDLE."""
+    given = {name: paths for name, paths in options.items() if paths}
+    sources = {name: context.get_parameter_source(name) for name in given}
+    flags = {name: given[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+    if len(given := flags or given) != 1:
+        raise InputError("Give exactly one of --bundle, --bundles and --ensemble.")
+    [(option, paths)] = given.items()
+    if len(paths) > 1:
         raise InputError(
-            f"{option} was given {len(paths)} times. A server serves one: start a server for each."
+            f"--{option} was given {len(paths)} times. To serve several bundles, put them in one folder, and "
+            "give that to --bundles."
         )
-    return paths[0] if paths else None
-
-
-def _check_source(bundle: Path | None, ensemble: Path | None, precision: Precision | None) -> None:
-    if bool(bundle) == bool(ensemble):
-        raise InputError("Give exactly one of --bundle and --ensemble.")
-    if bundle and precision:
+    if option != "ensemble" and precision:
         raise InputError("A bundle's precision is chosen at export. --precision goes with --ensemble.")
-    if ensemble and not find_spec("torch"):
+    if option == "ensemble" and not find_spec("torch"):
         raise InputError("--ensemble needs torch, which this install lacks. Export it, and give --bundle.")
+    return option, paths[0]
 
 
-def _source(
-    bundle: Path | None, ensemble: Path | None, device: str, precision: Precision | None, min_agreement: float
-) -> "Source":
-    if bundle:
-        from vlnse.protocol.sources import BundleSource
+def _sources(
+    option: str, path: Path, device: str, precision: Precision | None, min_agreement: float
+) -> "BundleFolder | dict[str, Source]":
+    from vlnse.protocol.sources import BundleSource, Encoders
+    from vlnse_server.bundles import SUFFIX, BundleFolder
 
-        return BundleSource(bundle, device)
-    assert ensemble
+    if option == "bundles":
+        return BundleFolder(path, device, Encoders())
+    if option == "bundle":
+        return {path.absolute().name.removesuffix(SUFFIX): BundleSource(path, device)}
     from vlnse.protocol.torch_source import TorchSource
     from vlnse_server.logs import log
 
-    return TorchSource(ensemble, device, precision or "fp32", min_agreement, log)
+    return {path.stem: TorchSource(path, device, precision or "fp32", min_agreement, log)}
 
 
 def main() -> None:

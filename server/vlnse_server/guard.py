@@ -6,11 +6,13 @@ import math
 import time
 
 from vlnse.base.machine import return_freed_memory
+from vlnse.protocol.limits import Limits
 from vlnse_server.allowance import Allowance
 from vlnse_server.bundles import Bundles
 from vlnse_server.logs import log
 from vlnse_server.memory import MB, resident_bytes
-from vlnse_server.scheduler import Scheduler
+from vlnse_server.runner import Runner
+from vlnse_server.served import unused_picture_bytes
 from vlnse_server.stream import ClientStream
 
 NO_ROOM = "The server has no memory left for the requests that are arriving. Replay the episode."
@@ -21,8 +23,8 @@ FULL_SECONDS = 30.0  # for which streams that begin after an overflow are read i
 
 
 class MemoryGuard:
-    def __init__(self, bundles: Bundles, scheduler: Scheduler, streams: set[ClientStream]) -> None:
-        self._bundles, self._scheduler, self._streams = bundles, scheduler, streams
+    def __init__(self, limits: Limits, bundles: Bundles, runner: Runner, streams: set[ClientStream]) -> None:
+        self._limits, self._bundles, self._runner, self._streams = limits, bundles, runner, streams
         self.requests = Allowance(lambda: bundles.request_budget)  # bytes of large requests
         self._full_at = self._trimmed_at = -math.inf
 
@@ -32,7 +34,7 @@ class MemoryGuard:
 
     @property
     def usual_request_bytes(self) -> int:
-        return self._bundles.current.limits.max_message_bytes // 4
+        return self._bundles.max_message_bytes // 4
 
     def note_full(self) -> None:
         self._full_at = time.monotonic()
@@ -44,9 +46,9 @@ class MemoryGuard:
     def check(self) -> int:
         """Returns the bytes that are free. If there are none, it ends the streams that may be the cause."""
         bundles = self._bundles
-        ceiling = (
-            bundles.limit - bundles.slack - bundles.current.unused_bytes(*self._scheduler.picture_work())
-        )
+        ceiling = bundles.limit - bundles.slack
+        if bundles.takes_pictures:
+            ceiling -= unused_picture_bytes(self._limits, *self._runner.picture_work())
         if (free := ceiling - resident_bytes()) > 0 or time.monotonic() < self._trimmed_at + TRIM_SECONDS:
             return free
         return_freed_memory()

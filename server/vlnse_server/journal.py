@@ -22,7 +22,9 @@ _OUTCOMES = {
 class Journal:
     def __init__(self, replica: Replica, peer: str) -> None:
         self._replica, self._peer, self._opened_at = replica, peer, time.monotonic()
-        self.episode_id: str | None = None
+        self.episode_id: str | None = None  # these three are set as they become known
+        self.client: str | None = None
+        self.model: str | None = None
         self._bundle: str | None = None  # once the episode has started
         self._transcript: Transcript | None = None
         self._start = b""
@@ -79,7 +81,9 @@ class Journal:
 
     def refused(self, refusal: Refused, step: int | None = None) -> None:
         self._refused += 1
-        self._replica.note(refusal, episode=self.episode_id, step=step, peer=self._peer)
+        self._replica.note(
+            refusal, episode=self.episode_id, step=step, model=self.model, client=self.client, peer=self._peer
+        )
 
     def ended(self, refusal: Refused | None) -> None:
         """`refusal` is why the server ended the stream, if it did."""
@@ -93,6 +97,7 @@ class Journal:
         log(
             "episode",
             episode=self.episode_id,
+            model=self.model,
             bundle=self._bundle,
             outcome=outcome,
             steps=self._steps,
@@ -102,5 +107,6 @@ class Journal:
             start_ms=round(1000 * self._start_seconds, 1),
             mean_step_ms=round(1000 * self._step_seconds / max(self._answers, 1), 1),
             slowest_step_ms=round(1000 * self._slowest_seconds, 1),
+            client=self.client,
             peer=self._peer,
         )

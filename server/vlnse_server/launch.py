@@ -1,6 +1,7 @@
 """One serving process, from loading to its exit: the whole server, or one of its workers."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from vlnse.protocol.sources import Source
 from vlnse.runtimes.ort import silence_log
 from vlnse.runtimes.shared_weights import share_weights
 from vlnse_client.tuning import tune_for_messages
+from vlnse_server.bundles import BundleFolder
 from vlnse_server.logs import flush_logs
 from vlnse_server.ports import Ports
 from vlnse_server.recording import Recording
@@ -23,7 +25,7 @@ from vlnse_server.workers.shares import Share
 
 
 def launch(
-    source: Source,
+    served: BundleFolder | Mapping[str, Source],
     limits: Limits,
     ports: Ports,
     security: Security,
@@ -39,15 +41,12 @@ def launch(
         share_weights(Path(share.weights))
 
     async def serve(replica: Replica) -> NoReturn:
-        await Server(replica, ports, security, link).run(reload_at_once=bool(early_reloads))
+        await Server(replica, ports, link).run(reload_at_once=bool(early_reloads))
         _exit(0)
 
     try:
-        replica = (
-            Replica(source, share.of(limits), recording, share.index)
-            if share
-            else Replica(source, limits, recording)
-        )
+        own = share.of(limits) if share else limits
+        replica = Replica(served, own, security, recording, share.index if share else 0)
         uvloop.run(serve(replica))  # asyncio's own loop costs a tenth of a small model's step more
     except (InputError, OSError) as error:
         if not link:

@@ -1,26 +1,42 @@
 """Prometheus metrics, and the HTTP port that serves them and /ready."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from socket import AF_INET, AF_INET6
 from threading import Thread
+from typing import TYPE_CHECKING, NamedTuple
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, make_wsgi_app
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import ThreadingWSGIServer
+from prometheus_client.registry import Collector
 
 from vlnse.base.errors import InputError
 from vlnse.protocol.refusals import FAULTS, STATUS
 from vlnse.recordings.writer import LOSSES
-from vlnse_server.policy import KINDS
+from vlnse_server.scheduler import KINDS
+
+if TYPE_CHECKING:
+    from vlnse_server.served import ServedBundle
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 SHARES = (0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 1)
 
 
+class ModelMetrics(NamedTuple):
+    episodes: dict[str, Counter]  # by kind
+    start_seconds: Histogram
+    step_seconds: Histogram
+    picture_step_seconds: Histogram
+    disagreement: Histogram
+
+
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, by_model: bool) -> None:
+        """Only `by_model` have a model's own series a label for it."""
+        self._model = model = ("model",) * by_model
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -43,11 +59,11 @@ class Metrics:
         self.workers = gauge("workers", "Serving processes that are ready.")
         worker_restarts(registry)  # only a supervisor counts any
         self.hung = gauge("hung", "1 while work is running and none ends.")
-        self.sick = gauge("sick", "1 while the bundle fails its self-check.")
-        self.bundle = gauge(
-            "bundle_info", "The bundle that new episodes get.", "bundle", "provider", "precision"
+        self.sick = gauge("sick", "1 while a bundle fails its self-check.")
+        self._bundles = gauge(
+            "bundle_info", "The bundles that new episodes get.", *model, "bundle", "provider", "precision"
         )
-        self.loaded_bundles = gauge("loaded_bundles", "That one, and old ones with open episodes.")
+        self.loaded_bundles = gauge("loaded_bundles", "Those, and old ones with open episodes.")
         self.open_episodes = gauge("open_episodes", "Episodes admitted and not yet ended.")
         self.max_episodes = gauge("max_episodes", "The limit on open episodes, replays aside.")
         self.waiting_episodes = gauge("waiting_episodes", "Clients in line for a place.")
@@ -57,17 +73,43 @@ class Metrics:
         self.queue_depth = gauge("queue_depth", "Jobs waiting for a batch.", "kind")
         self.queue_wait = histograms("queue_wait_seconds", "Waiting for a batch.", SECONDS)
         self.batch_size = histograms("batch_size", "Episodes, pictures or views in a batch.", SIZES)
-        self.start_seconds = histogram("start_seconds", "From admission to Started.", SECONDS)
-        self.step_seconds = histogram("step_seconds", "From a Step to its Decision.", SECONDS)
-        self.picture_step_seconds = histogram("picture_step_seconds", "The same, with pictures.", SECONDS)
-        self.disagreement = histogram("member_disagreement", "Share of members outvoted in a step.", SHARES)
-        self.episodes = counter("episodes", "Episodes started.", "kind", ("new", "replay"))
-        self.reloads = counter("reloads", "Reloads.", "result", ("loaded", "unchanged", "failed"))
+        self._histograms = (
+            histogram("start_seconds", "From admission to Started.", SECONDS, *model),
+            histogram("step_seconds", "From a Step to its Decision.", SECONDS, *model),
+            histogram("picture_step_seconds", "The same, with pictures.", SECONDS, *model),
+            histogram("member_disagreement", "Share of members outvoted in a step.", SHARES, *model),
+        )
+        self._episodes = Counter("vlnse_episodes", "Episodes started.", [*model, "kind"], registry=registry)
+        results = ("loaded", "unchanged", "retired", "failed")
+        self.reloads = counter("reloads", "What reloads did with each model.", "result", results)
         self.recordings_lost = counter("recordings_lost", "Recordings that end early.", "cause", LOSSES)
         self.refused = {
             **counter("refusals", "Requests turned away.", "cause", sorted(set(STATUS) - set(FAULTS))),
             **counter("errors", "Requests that the server failed.", "cause", FAULTS),
         }
+
+    def of(self, model: str) -> ModelMetrics:
+        label = [model] * len(self._model)
+        episodes = {kind: self._episodes.labels(*label, kind) for kind in ("new", "replay")}
+        return ModelMetrics(episodes, *(each.labels(model) if label else each for each in self._histograms))
+
+    def publish_bundles(self, bundles: Iterable["ServedBundle"]) -> None:
+        self._bundles.clear()
+        for each in bundles:
+            label = [each.model] * len(self._model)
+            self._bundles.labels(*label, each.id, each.ensemble.provider, each.loaded.precision).set(1)
+
+    def count_open_episodes(self, label: str, counts: Callable[[], Mapping[str, int]]) -> None:
+        """Models and clients come and go, so their series are made at each scrape."""
+
+        class OpenEpisodes(Collector):
+            def collect(self) -> Iterable[GaugeMetricFamily]:
+                family = GaugeMetricFamily(f"vlnse_{label}_episodes", "Its open episodes.", labels=[label])
+                for name, count in counts().items():
+                    family.add_metric([name], count)
+                yield family
+
+        self.registry.register(OpenEpisodes())
 
 
 def worker_restarts(registry: CollectorRegistry) -> Counter:

@@ -2,27 +2,21 @@
 
 import asyncio
 from collections.abc import Hashable
-from functools import partial
-
-import numpy as np
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
-from vlnse.bundle.encoder import OnnxEncoder
-from vlnse.ensemble.engine import Work
 from vlnse.pictures.decoding import Picture
-from vlnse.pictures.spec import Pixels
 from vlnse.protocol.pictures import SentPicture
 from vlnse.protocol.refusals import invalid
 from vlnse_server.allowance import Allowance
-from vlnse_server.policy import Job
-from vlnse_server.scheduler import Scheduler
+from vlnse_server.runner import Runner
+from vlnse_server.scheduler import Job
 from vlnse_server.served import CUTTING_PIXELS, WAITING_VIEWS, ServedBundle
 
 
 class PicturePipeline:
-    def __init__(self, scheduler: Scheduler, max_pixels: int) -> None:
-        self._scheduler, self._max_pixels = scheduler, max_pixels
+    def __init__(self, runner: Runner, max_pixels: int) -> None:
+        self._runner, self._max_pixels = runner, max_pixels
         self._views = Allowance(lambda: WAITING_VIEWS)
 
     async def features(
@@ -49,30 +43,9 @@ class PicturePipeline:
     async def _features(
         self, bundle: ServedBundle, episode: Hashable, sent: SentPicture, picture: Picture
     ) -> list[Floats]:
-        run, encoder = self._scheduler.run, bundle.loaded.encoder
-        assert encoder
-        decoding = Job(bundle.decodes, episode, picture.width * picture.height + CUTTING_PIXELS, alone=True)
-        views, _ = await run(decoding, partial(_decode_work, encoder), (sent, picture))
+        run, pixels = self._runner.run, picture.width * picture.height + CUTTING_PIXELS
+        views, _ = await run(Job(bundle.decodes, episode, pixels, (sent, picture), alone=True))
         if isinstance(views, str):
             raise invalid(views)
-        encoding = (
-            run(Job(bundle.encodes, episode, 1), partial(_encode_work, encoder), view) for view in views
-        )
+        encoding = (run(Job(bundle.encodes, episode, 1, view)) for view in views)
         return [features for features, _ in await asyncio.gather(*encoding)]
-
-
-def _decode_work(encoder: OnnxEncoder, items: list[tuple[SentPicture, Picture]]) -> Work[list[Pixels] | str]:
-    [(sent, picture)] = items
-
-    def decode() -> list[Pixels] | str:
-        """Its views, or why it is refused: a damaged file is no failure of the server's."""
-        try:
-            return sent.cut(picture, encoder.spec.preprocessing)
-        except InputError as error:
-            return str(error)
-
-    return Work([decode], list)
-
-
-def _encode_work(encoder: OnnxEncoder, views: list[Pixels]) -> Work[Floats]:
-    return Work([lambda: encoder.encode(np.stack(views))], lambda results: list(results[0]))

@@ -1,196 +1,264 @@
-"""Runs what the policy chooses on worker threads, and answers on the event loop."""
+"""What runs next. There are no tensors, threads or clocks here: the runner says what time it is.
 
-import asyncio
-import logging
-import time
-from collections.abc import Callable
+A job is one episode's step or start, one picture to decode, or one view to encode. Waiting jobs form a
+batch, and a batch runs as parts, one for each member. The rules are:
+
+1. Steps never wait for other kinds of work. They get all the cores, even those on which a part of another
+   kind is still running. The operating system shares such a core until that part ends.
+2. Starts and pictures get all the cores while there are no steps. Beside steps they run one part at a time,
+   with a bounded rest after each. Their kinds get equal time.
+3. Within a kind, workloads take turns, a batch each, so a busy bundle does not hold up another. Within a
+   workload, owners take turns, a job each.
+4. A batch takes jobs until, at the speed lately measured, a part of it will take PART_SECONDS.
+5. Every batch reads all the weights, so a small batch of steps waits for the running one to end, and then
+   briefly for the episodes that were just answered and are expected to come straight back.
+6. While a full batch of starts waits, and only such episodes are stepping, starts get all the cores beside
+   the steps. That fills the moments in which steps gather, and makes their batches larger.
+"""
+
+from asyncio import Future
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from queue import SimpleQueue
-from threading import Lock, Thread
-from typing import Any, NamedTuple
+from threading import Lock
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from vlnse.ensemble.engine import Work
-from vlnse.protocol.refusals import Refused
-from vlnse_server.logs import log
-from vlnse_server.metrics import Metrics
-from vlnse_server.policy import Batch, Job, Part, Policy
+if TYPE_CHECKING:
+    from vlnse.ensemble.engine import Work
 
-HUNG = "The server's runtime is hung."
+Kind = Literal["step", "start", "decode", "encode"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
-
-class Timing(NamedTuple):
-    queue_seconds: float
-    compute_seconds: float
-    batch_size: int
-
-
-class _Order(NamedTuple):
-    """A job's payload."""
-
-    make_work: Callable[[list[Any]], Work[Any]]  # from the items of a batch
-    item: Any
-    answer: asyncio.Future[tuple[Any, Timing]]
-    queued_at: float
+PART_SECONDS = 0.2  # long enough for reading a full-size member's weights to be a small share of it
+GATHER_SHARE = 0.25  # of the last batch's time, for rule 5
+QUICK_GATHER_SHARE = 2  # for a small model, whose time goes on the batch's own cost, and on the messages
+QUICK_GATHER, LONGEST_GATHER = 0.004, 0.015  # seconds: the most for a small model, and for any
+REST_FACTOR, LONGEST_REST = 4, 0.3  # for rule 2: times the part's own time, and seconds
+HARMLESS_SECONDS = 0.01  # a part this short holds no step up, so its batch's next follows without a rest
+MOST_PADDED = 4  # times a batch's `max_size`, once each of its jobs is padded to the largest
+STUCK_PATIENCE = 4  # one part may take this many times as long as a standstill, if others go on ending
 
 
-@dataclass(slots=True)
-class _Progress:
-    """A batch's payload."""
+@dataclass(eq=False)
+class Workload:
+    """One kind and size of work on one bundle. Only jobs of the same workload share a batch."""
 
-    work: Work[Any] | None = None
+    kind: Kind
+    parts: int  # of a batch
+    cores: float  # that a part keeps busy
+    max_size: int  # of a batch, for memory's sake. For "decode", of all that run at once
+    make_work: Callable[[list[Any]], "Work[Any]"]  # from the items of a batch's jobs
+    recent_seconds: float = 0.0  # that recent parts took, and the sizes of their batches
+    recent_size: float = 0.0
+
+    @property
+    def batch_size(self) -> float:
+        if not self.recent_seconds:
+            return 1
+        return min(self.max_size, PART_SECONDS * self.recent_size / self.recent_seconds)
+
+    def measure(self, size: int, seconds: float) -> None:
+        if self.recent_seconds:  # one pause must not shrink the batches, or shut the door on new episodes
+            seconds = min(seconds, 3 * self.recent_seconds * max(1, size / self.recent_size))
+        self.recent_seconds = 0.8 * self.recent_seconds + seconds
+        self.recent_size = 0.8 * self.recent_size + size
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    workload: Workload
+    owner: Hashable
+    size: int  # in steps, tokens, pixels or views
+    item: Any = None  # the step, instruction, picture or view
+    alone: bool = False  # it shares no batch
+    returns: bool = False  # its episode is expected to send a step as soon as this one is answered
+    answer: Future[tuple[Any, Any]] = field(init=False)  # the runner sets these two
+    queued_at: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    workload: Workload
+    jobs: list[Job]
+    size: int
+    began: float
+    parts_begun: int = 0
+    parts_ended: int = 0
+    # The runner's. The first part to begin makes the work, and the last to end finishes it.
+    making: Lock = field(default_factory=Lock)
+    work: "Work[Any] | None" = None
     results: dict[int, Any] = field(default_factory=dict)  # by part
     error: Exception | None = None
-    parts_left: int = 0
-    making: Lock = field(default_factory=Lock)
+
+
+@dataclass(eq=False, slots=True)
+class Part:
+    batch: Batch
+    index: int
+    began: float
+    watched_seconds: float = 0.0
+
+
+@dataclass
+class Queue:
+    """The waiting jobs of one kind, by workload and then by owner, in the order of their turns."""
+
+    turns: OrderedDict[Workload, OrderedDict[Hashable, deque[Job]]] = field(default_factory=OrderedDict)
+    count: int = 0
+    size: int = 0
+    batch: Batch | None = None  # one with parts that have not begun
+    served_seconds: float = 0.0  # that this kind has had
+
+    def add(self, job: Job) -> None:
+        if (owners := self.turns.get(job.workload)) is None:
+            owners = self.turns[job.workload] = OrderedDict()
+        owners.setdefault(job.owner, deque()).append(job)
+        self.count += 1
+        self.size += job.size
+
+    def remove(self, job: Job) -> None:
+        if (owners := self.turns.get(job.workload)) and job in (own := owners.get(job.owner) or deque()):
+            own.remove(job)
+            self.count -= 1
+            self.size -= job.size
+            if not own:
+                del owners[job.owner]
+            if not owners:
+                del self.turns[job.workload]
+
+    @property
+    def first(self) -> Job:
+        return next(iter(next(iter(self.turns.values())).values()))[0]
+
+    def take(self, now: float) -> Batch:
+        """The first job, and as many more of its workload as fit."""
+        workload, owners = next(iter(self.turns.items()))
+        self.turns.move_to_end(workload)
+        batch, limit, most, largest = Batch(workload, [], 0, now), workload.batch_size, workload.max_size, 0
+        while owners and batch.size < limit:
+            job = next(iter(owners.values()))[0]
+            if batch.jobs and (
+                batch.jobs[0].alone
+                or job.alone
+                or batch.size + job.size > most
+                or (len(batch.jobs) + 1) * max(largest, job.size) > MOST_PADDED * most
+            ):
+                break
+            owners.move_to_end(job.owner)
+            self.remove(job)
+            batch.jobs.append(job)
+            batch.size, largest = batch.size + job.size, max(largest, job.size)
+        return batch
 
 
 class Scheduler:
-    def __init__(self, cores: int, metrics: Metrics) -> None:
-        self._policy, self._metrics = Policy(cores), metrics
-        self._lock = Lock()  # for the policy
-        self._parts: SimpleQueue[Part] = SimpleQueue()
-        self._threads = 0
-        self._dispatch_due = False
-        self.hung = False
-        for kind, queue in self._policy.queues.items():
-            metrics.queue_depth.labels(kind).set_function(lambda queue=queue: queue.count)  # type: ignore[misc]
+    def __init__(self, cores: int) -> None:
+        self._cores = cores + 1e-6  # parts' shares of them are rounded
+        self.queues = {kind: Queue() for kind in KINDS}
+        self._steps, *self._others = self.queues.values()
+        self.running: list[Part] = []
+        self.gather_until = 0.0  # ask `next_part` again then
+        self._returning = 0
+        self._rest_until = 0.0
+        self._least_served_seconds = 0.0
+        self._standstill_seconds = 0.0
 
-    async def run(
-        self, job: Job, make_work: Callable[[list[Any]], Work[Any]], item: Any
-    ) -> tuple[Any, Timing]:
-        """The item's result. Cancelling this withdraws the job."""
-        loop = asyncio.get_running_loop()
-        answer: asyncio.Future[tuple[Any, Timing]] = loop.create_future()
-        job.payload = _Order(make_work, item, answer, time.monotonic())
-        with self._lock:
-            self._policy.add(job)
-        self._dispatch_soon()
-        try:
-            return await answer
-        except BaseException:
-            with self._lock:
-                self._policy.withdraw(job)
-            raise
+    def add(self, job: Job) -> None:
+        self.queues[job.workload.kind].add(job)
+        self._returning -= job.workload.kind == "step"
 
     def expect_one_fewer(self) -> None:
-        with self._lock:
-            self._policy.expect_one_fewer()
-        self._dispatch_soon()
+        """An episode whose last job `returns` has ended instead."""
+        self._returning -= 1
 
-    def picture_work(self) -> tuple[int, int]:
-        """The pixels that are being decoded, and the views that are being encoded."""
-        with self._lock:
-            return self._policy.running_size("decode"), self._policy.running_size("encode")
+    def withdraw(self, job: Job) -> None:
+        self.queues[job.workload.kind].remove(job)
 
-    def watch(self, seconds: float, hang_seconds: float) -> None:
-        """Time is counted in calls of this, so that a process that was paused does not seem hung."""
-        self._dispatch()  # a rest may have ended during a long step
-        with self._lock:
-            self.hung = self._policy.is_hung(seconds, hang_seconds)
-            if not self.hung:
-                return
-            jobs = [job for part in self._policy.running for job in part.batch.jobs]
-            for queue in self._policy.queues.values():
-                jobs += queue.batch.jobs if queue.batch else []
-                jobs += [job for own in queue.turns.values() for job in own]
-        for job in jobs:
-            _fail(job, Refused("hung", HUNG))
+    def next_part(self, now: float) -> Part | None:
+        """Call it until it gives None, whenever a job has been added or a part has ended."""
+        gathering = self._returning > 0 and now < self.gather_until
+        queue = self._steps if self._steps_may_run(gathering) else self._other_that_may_run(gathering, now)
+        if queue is None:
+            return None
+        batch = queue.batch or queue.take(now)
+        self.running.append(part := Part(batch, batch.parts_begun, now))
+        batch.parts_begun += 1
+        queue.batch = batch if batch.parts_begun < batch.workload.parts else None
+        return part
 
-    def _dispatch_soon(self) -> None:
-        """After the other requests that have already arrived."""
-        if not self._dispatch_due:
-            self._dispatch_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+    def end(self, part: Part, now: float) -> None:
+        batch, workload = part.batch, part.batch.workload
+        self.running.remove(part)
+        self._standstill_seconds = 0.0
+        workload.measure(batch.size, now - part.began)
+        self.queues[workload.kind].served_seconds += now - part.began
+        batch.parts_ended += 1
+        is_last = batch.parts_ended == workload.parts
+        if workload.kind != "step" and (is_last or now - part.began > HARMLESS_SECONDS):
+            self._rest_until = now + min(REST_FACTOR * (now - part.began), LONGEST_REST)
+        returning = sum(job.returns for job in batch.jobs) if is_last else 0
+        if returning:
+            took = now - batch.began
+            seconds = max(GATHER_SHARE * took, min(QUICK_GATHER_SHARE * took, QUICK_GATHER))
+            self._returning = returning + (max(self._returning, 0) if now < self.gather_until else 0)
+            self.gather_until = now + min(seconds, LONGEST_GATHER)
 
-    def _dispatch(self) -> None:
-        self._dispatch_due = False
-        with self._lock:
-            self._hand_out(self._due_parts())
+    def is_hung(self, passed_seconds: float, hang_seconds: float) -> bool:
+        """Whether parts are running and none ends. However long the queues are, that is no hang."""
+        self._standstill_seconds = self._standstill_seconds + passed_seconds if self.running else 0.0
+        for part in self.running:
+            part.watched_seconds += passed_seconds
+        return self._standstill_seconds > hang_seconds or any(
+            part.watched_seconds > STUCK_PATIENCE * hang_seconds for part in self.running
+        )
 
-    def _due_parts(self) -> list[Part]:
-        parts = list(iter(lambda: self._policy.next_part(time.monotonic()), None))
-        for part in parts:
-            if part.index == 0:
-                part.batch.payload = _Progress(parts_left=part.batch.workload.parts)
-        return parts
+    def unfinished_jobs(self) -> list[Job]:
+        jobs = [job for part in self.running for job in part.batch.jobs]
+        for queue in self.queues.values():
+            jobs += queue.batch.jobs if queue.batch else []
+            jobs += [job for owners in queue.turns.values() for own in owners.values() for job in own]
+        return jobs
 
-    def _hand_out(self, parts: list[Part]) -> None:
-        while self._threads < len(self._policy.running):
-            self._threads += 1
-            Thread(target=self._work, name="worker", daemon=True).start()
-        for part in parts:
-            self._parts.put(part)
+    def running_size(self, kind: Kind) -> int:
+        return sum(part.batch.size for part in self.running if part.batch.workload.kind == kind)
 
-    def _work(self) -> None:
-        while True:
-            part: Part | None = self._parts.get()
-            while part:
-                part = self._run_part(part)
+    def _busy_cores(self, steps: bool) -> float:
+        workloads = (part.batch.workload for part in self.running)
+        return sum(each.cores for each in workloads if (each.kind == "step") == steps)
 
-    def _run_part(self, part: Part) -> Part | None:
-        """Returns this thread's next part, so that its core does not wait for the event loop."""
-        batch, progress = part.batch, part.batch.payload
-        orders: list[_Order] = [job.payload for job in batch.jobs]
-        try:
-            with progress.making:
-                progress.work = progress.work or orders[0].make_work([order.item for order in orders])
-            progress.results[part.index] = progress.work.parts[part.index]()
-        except Exception as error:
-            progress.error = error
-        with self._lock:
-            progress.parts_left -= 1
-            if progress.parts_left:
-                self._policy.end(part, time.monotonic())
-                due = self._due_parts()
-                self._hand_out(due[1:])
-                return due[0] if due else None
-        results = []
-        try:
-            if progress.error is None:
-                results = progress.work.finish([result for _, result in sorted(progress.results.items())])
-        except Exception as error:
-            progress.error = error
-        orders[0].answer.get_loop().call_soon_threadsafe(self._finish, part, results)
-        return None
+    def _steps_may_run(self, gathering: bool) -> bool:
+        queue = self._steps
+        if not (queue.batch or queue.count):
+            return False
+        workload, busy = (queue.batch or queue.first).workload, self._busy_cores(steps=True)
+        if busy + workload.cores > self._cores:
+            return False
+        return bool(queue.batch) or queue.size >= workload.batch_size or not (busy or gathering)
 
-    def _finish(self, last: Part, results: list[Any]) -> None:
-        batch, now = last.batch, time.monotonic()
-        with self._lock:
-            self._policy.end(last, now)
-        if batch.payload.error is None:
-            self._answer(batch, results, now)
-        else:
-            self._retry(batch, batch.payload.error)
-        batch.payload = None  # an error's traceback leads back to the batch
-        self._dispatch()
-        if self._policy.gather_until > now:
-            asyncio.get_running_loop().call_later(self._policy.gather_until - now + 1e-4, self._dispatch)
+    def _other_that_may_run(self, gathering: bool, now: float) -> Queue | None:
+        if not (waiting := [queue for queue in self._others if queue.batch or queue.count]):
+            return None
+        for queue in waiting:  # a kind saves up no time while it has no work
+            queue.served_seconds = max(queue.served_seconds, self._least_served_seconds)
+        queue = min(waiting, key=lambda each: each.served_seconds)
+        self._least_served_seconds = queue.served_seconds
+        busy = self._busy_cores(steps=False)
+        if (gathering or self._busy_cores(steps=True)) and not self._starts_hold_up_simulators(queue):
+            return None if busy or now < self._rest_until else queue
+        following = queue.batch or queue.first
+        workload = following.workload
+        if busy + workload.cores > self._cores:
+            return None
+        pixels = self.running_size("decode")
+        if workload.kind == "decode" and pixels and pixels + following.size > workload.max_size:
+            return None
+        return queue
 
-    def _answer(self, batch: Batch, results: list[Any], now: float) -> None:
-        kind, count = batch.workload.kind, len(batch.jobs)
-        self._metrics.batch_size[kind].observe(count)
-        for job, result in zip(batch.jobs, results, strict=True):
-            order: _Order = job.payload
-            waited = max(0.0, batch.began - order.queued_at)
-            self._metrics.queue_wait[kind].observe(waited)
-            if not order.answer.done():
-                order.answer.set_result((result, Timing(waited, now - batch.began, count)))
-
-    def _retry(self, batch: Batch, error: Exception) -> None:
-        """One job at a time, so that only the episode at fault gets the error."""
-        kind = batch.workload.kind
-        log("batch_failed", logging.ERROR, error, kind=kind, size=len(batch.jobs))
-        for job in batch.jobs:
-            if len(batch.jobs) == 1:
-                _fail(
-                    job, Refused("model_failure", f"The model raised {type(error).__name__} on this {kind}.")
-                )
-            elif not job.payload.answer.done():
-                job.alone = True
-                with self._lock:
-                    self._policy.add(job)
-
-
-def _fail(job: Job, refusal: Refused) -> None:
-    if not job.payload.answer.done():
-        job.payload.answer.set_exception(refusal)
+    def _starts_hold_up_simulators(self, queue: Queue) -> bool:
+        workload, begun = (queue.batch or queue.first).workload, queue.batch.size if queue.batch else 0
+        steps = (part.batch for part in self.running if part.batch.workload.kind == "step")
+        return (
+            workload.kind == "start"
+            and begun + queue.size >= workload.batch_size
+            and all(job.returns for batch in steps for job in batch.jobs)
+        )

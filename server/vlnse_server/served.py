@@ -2,24 +2,30 @@
 
 import time
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vlnse.base.arrays import Floats
+from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
+from vlnse.bundle.encoder import OnnxEncoder
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import TOLERANCE, play, worst_errors
-from vlnse.ensemble.action_space import ActionSpace
-from vlnse.ensemble.engine import USUAL_LENGTH, EpisodeState, Outcome, Work, size_class
+from vlnse.ensemble.engine import USUAL_LENGTH, Work, size_class
 from vlnse.ensemble.topological_map import MAX_NODES
-from vlnse.pictures.spec import sample_views
+from vlnse.pictures.decoding import Picture
+from vlnse.pictures.spec import Pixels, sample_views
 from vlnse.protocol.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES, Limits
-from vlnse.protocol.sources import LoadedEnsemble
+from vlnse.protocol.navigation import step_work
+from vlnse.protocol.pictures import SentPicture
+from vlnse.protocol.sources import Contents, LoadedEnsemble
 from vlnse.world.observation import VIEWS
 from vlnse_server.admission import GpuTables, Reservation
 from vlnse_server.memory import MB, free_gpu_bytes
-from vlnse_server.policy import Workload
+from vlnse_server.metrics import Metrics
+from vlnse_server.scheduler import Workload
 
 STEP_BATCH, START_BATCH, ENCODE_BATCH = 32, 320, 4  # the most steps, tokens and views, however quick they are
 WAITING_VIEWS = 96  # between decoding and encoding
@@ -30,10 +36,23 @@ PIXEL_BYTES = 10  # while a picture is decoded, converted and cut
 CUTTING_PIXELS = 1_000_000  # cutting views takes as much memory as decoding this many more
 USUAL_CANDIDATES = 8
 GPU_SHARE = 0.8  # of what is free on the GPU, for episodes' tables
+MEMBER_BYTES = 4 * MB  # beyond its weights: ONNX Runtime's sessions and threads
+TOKEN_BYTES = 256  # for each token of a vocabulary
+
+
+class Cost(NamedTuple):
+    """A bundle's memory. It outlives the bundle, whose memory counts until it is really gone."""
+
+    contents: Contents
+    overhead_bytes: int
+    batch_bytes: int  # while its work runs
 
 
 class ServedBundle:
-    def __init__(self, loaded: LoadedEnsemble, limits: Limits, gpu: int = 0) -> None:
+    def __init__(
+        self, model: str, loaded: LoadedEnsemble, limits: Limits, metrics: Metrics, gpu: int
+    ) -> None:
+        self.model, self.metrics = model, metrics.of(model)
         self.loaded, self.id, self.ensemble, spec = loaded, loaded.id, loaded.ensemble, loaded.spec
         self.episodes = 0
         self.sick = False  # whether it failed its last self-check
@@ -45,13 +64,16 @@ class ServedBundle:
         # By Ensemble.size_class. A map or history of twice the length takes up to four times the memory.
         longest = MAX_NODES if spec.keeps_map else limits.max_steps if self.ensemble.keeps_history else 1
         self.steps = [
-            Workload("step", parts, cores / side_by_side, max(1, STEP_BATCH // 4**size))
+            Workload(
+                "step", parts, cores / side_by_side, max(1, STEP_BATCH // 4**size), partial(step_work, loaded)
+            )
             for size in range(1 + size_class(longest))
         ]
-        self.starts = Workload("start", parts, cores / side_by_side, START_BATCH)
-        self.decodes = Workload("decode", 1, 1, limits.max_picture_pixels + CUTTING_PIXELS)
-        self.encodes = Workload("encode", 1, cores, ENCODE_BATCH)
-        self.checks = Workload("start", 1, cores, START_BATCH)
+        self.starts = Workload("start", parts, cores / side_by_side, START_BATCH, self.ensemble.start_work)
+        self.checks = Workload("start", 1, cores, START_BATCH, self._check_work)
+        if encoder := loaded.encoder:
+            self.decodes = Workload("decode", 1, 1, _most_pixels(limits), partial(_decode_work, encoder))
+            self.encodes = Workload("encode", 1, cores, ENCODE_BATCH, partial(_encode_work, encoder))
         self._script = varied_scripts(spec)[0]
         self._checked_results = self._play_check()
 
@@ -70,14 +92,17 @@ class ServedBundle:
         # A usual batch pads and copies its episodes' memory of the text. In one of large maps or long
         # histories, which has few episodes, attention takes more than that.
         text_bytes = self.bytes_per_token * max(member.max_tokens for member in spec.members)
-        batch_bytes = STEP_BATCH * (text_bytes + spec.part_bytes)
+        self.longest_text_bytes, batch_bytes = text_bytes, STEP_BATCH * (text_bytes + spec.part_bytes)
         for size, workload in enumerate(self.steps[1:], 1):
             part = self.ensemble.activation_bytes(state, USUAL_LENGTH << size) + text_bytes // parts
             batch_bytes = max(batch_bytes, side_by_side * workload.max_size * part)
-        self.nbytes = loaded.weight_bytes + batch_bytes + self.unused_bytes(0, 0)
-        if loaded.encoder:
-            width, height = loaded.encoder.spec.preprocessing.crop
-            self.nbytes += WAITING_VIEWS * 3 * width * height
+        picture_bytes = 0
+        if encoder:
+            width, height = encoder.spec.preprocessing.crop
+            picture_bytes = unused_picture_bytes(limits, 0, 0) + WAITING_VIEWS * 3 * width * height
+        tokens = sum(each.size for each in set(self.ensemble.tokenizers))
+        overhead = MEMBER_BYTES * len(spec.members) + TOKEN_BYTES * tokens
+        self.cost = Cost(loaded.contents, overhead, batch_bytes + picture_bytes)
         self.tables = GpuTables()
         if self.ensemble.on_device and (free := free_gpu_bytes(gpu)) is not None:
             self.tables.limit = GPU_SHARE * free / limits.gpu_sharers - batch_bytes
@@ -86,6 +111,7 @@ class ServedBundle:
     def described(self) -> dict[str, Any]:
         """For the log."""
         return {
+            "model": self.model,
             "bundle": self.id,
             "members": len(self.loaded.spec.members),
             "provider": self.ensemble.provider,
@@ -103,15 +129,6 @@ class ServedBundle:
         self._start_seconds = 0.97 * self._start_seconds + seconds
         self._start_tokens = 0.97 * self._start_tokens + tokens
 
-    def step_work(self, steps: list[tuple[EpisodeState, ActionSpace]]) -> Work[Outcome]:
-        return self.ensemble.step_work(*zip(*steps, strict=True))
-
-    def unused_bytes(self, pixels: int, views: int) -> int:
-        """What is kept for pictures beyond those being decoded and encoded now."""
-        if self.loaded.encoder is None:
-            return 0
-        return PIXEL_BYTES * (self.decodes.max_size - pixels) + VIEW_BYTES * (ENCODE_BATCH - views)
-
     def reservation(self, tokens: int, replay: bool) -> Reservation:
         host, gpu = self.charge(tokens * self.bytes_per_token + 2 * self.state_bytes, 0)
         return Reservation(host, tokens * self.seconds_per_token, replay, gpu, self.tables)
@@ -121,7 +138,7 @@ class ServedBundle:
         host = STREAM_BYTES + max(observations, self.observation_bytes)
         return (host, tensors) if self.ensemble.on_device else (host + tensors, 0)
 
-    def check_work(self, askers: list[None]) -> Work[bool]:
+    def _check_work(self, askers: list[None]) -> Work[bool]:
         """The self-check. One run answers all who have asked."""
         return Work([self._is_sound], lambda verdict: verdict * len(askers))
 
@@ -137,3 +154,29 @@ class ServedBundle:
         if encoder := self.loaded.encoder:
             results.append(encoder.encode(np.stack([encoder.spec.preprocessing.prepare(*sample_views(1))])))
         return results
+
+
+def unused_picture_bytes(limits: Limits, pixels: int, views: int) -> int:
+    """What is kept for pictures beyond those being decoded and encoded now."""
+    return PIXEL_BYTES * (_most_pixels(limits) - pixels) + VIEW_BYTES * (ENCODE_BATCH - views)
+
+
+def _most_pixels(limits: Limits) -> int:
+    return limits.max_picture_pixels + CUTTING_PIXELS
+
+
+def _decode_work(encoder: OnnxEncoder, items: list[tuple[SentPicture, Picture]]) -> Work[list[Pixels] | str]:
+    [(sent, picture)] = items
+
+    def decode() -> list[Pixels] | str:
+        """Its views, or why it is refused: a damaged file is no failure of the server's."""
+        try:
+            return sent.cut(picture, encoder.spec.preprocessing)
+        except InputError as error:
+            return str(error)
+
+    return Work([decode], list)
+
+
+def _encode_work(encoder: OnnxEncoder, views: list[Pixels]) -> Work[Floats]:
+    return Work([lambda: encoder.encode(np.stack(views))], lambda results: list(results[0]))

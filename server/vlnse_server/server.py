@@ -18,7 +18,7 @@ from vlnse_server.logs import log
 from vlnse_server.metrics import serve_http
 from vlnse_server.ports import Ports, address_of, check_free, port_taken
 from vlnse_server.replica import Replica
-from vlnse_server.security import Security, TokenGate
+from vlnse_server.security import TokenGate
 from vlnse_server.service import SERVICE, navigator
 from vlnse_server.workers.link import Link
 
@@ -41,9 +41,9 @@ OPTIONS = [
 
 
 class Server:
-    def __init__(self, replica: Replica, ports: Ports, security: Security, link: Link | None = None) -> None:
+    def __init__(self, replica: Replica, ports: Ports, link: Link | None = None) -> None:
         """With a `link` it is one of several workers, whose supervisor has the metrics and gives the port."""
-        self._replica, self._ports, self._security, self._link = replica, ports, security, link
+        self._replica, self._ports, self._link = replica, ports, link
         self._listening = False
         self._health = health.aio.HealthServicer()
         self._reload_wanted = asyncio.Event()
@@ -62,6 +62,7 @@ class Server:
         if link := self._link:
             link.status, link.registry = self._status, replica.metrics.registry
             self._ports = replace(self._ports, port=await asyncio.wrap_future(link.port), metrics_port=None)
+            replica.security.reread(quietly=True)  # it has heard of no SIGHUP that came while it loaded
         elif self._ports.port:
             check_free(self._ports)
 
@@ -73,7 +74,8 @@ class Server:
         if link:
             replica.rooms = link.rooms
             replica.publish_room()
-            log("worker_ready", pid=os.getpid(), threads=usable_cores(), bundle=replica.bundles.current.id)
+            bundle = self._described().get("bundle")
+            log("worker_ready", pid=os.getpid(), threads=usable_cores(), bundle=bundle)
         else:
             log("ready", address=address, metrics=metrics_address, **self._described())
         chores = [
@@ -83,19 +85,20 @@ class Server:
         await self._watch_until_drained(server)
         for chore in chores:
             chore.cancel()
-        log("stopped", episodes_cut_off=replica.admission.episodes)
+        log("stopped", episodes_cut_off=replica.admission.total.episodes)
         await server.stop(TICK_SECONDS)  # lets the last replies out
         if replica.recorder:
             await asyncio.to_thread(replica.recorder.flush, FLUSH_SECONDS)
 
     def _described(self) -> dict[str, Any]:
-        bundle, security = self._replica.bundles.current, self._security
-        recording = self._replica.recording
+        replica = self._replica
+        bundles, security, recording = replica.bundles.current, replica.security, replica.recording
+        models = [each.described for each in bundles.values()]
         return {
-            **bundle.described,
+            **({"models": models} if replica.has_folder else models[0]),
             "tls": security.credentials is not None,
             "mutual_tls": security.mutual,
-            "token": bool(security.tokens),
+            "token": security.asks_for_token,
             "record": str(recording.folder.absolute()) if recording else None,
             "record_pictures": bool(recording and recording.pictures),
         }
@@ -107,24 +110,22 @@ class Server:
         """For the supervisor, from another thread."""
         return {
             "ready": self._is_ready(),
-            "hung": self._replica.scheduler.hung,
-            "sick": self._replica.bundles.current.sick,
+            "hung": self._replica.runner.hung,
+            "sick": self._replica.sick,
             "ticked_at": self._ticked_at,
             "described": self._described(),
-            "bundle": self._replica.bundles.current.id,
+            "bundle": self._replica.bundles.listing,
         }
 
     def _listen(self) -> tuple[grpc.aio.Server, str]:
-        replica, security, ports = self._replica, self._security, self._ports
+        replica, security, ports = self._replica, self._replica.security, self._ports
         server = grpc.aio.server(
             handlers=[navigator(replica)],
-            interceptors=[TokenGate(security.tokens, replica.note)] if security.tokens else [],
+            interceptors=[TokenGate(security, replica.note)] if security.asks_for_token else [],
             options=[
                 *OPTIONS,
-                (
-                    "grpc.so_reuseport",
-                    int(bool(self._link)),
-                ),  # or a second server would silently share the port
+                # Or a second server would silently share the port.
+                ("grpc.so_reuseport", int(bool(self._link))),
                 # This cannot change later, so it is the most that any bundle takes. Each checks its own.
                 ("grpc.max_receive_message_length", replica.limits.max_picture_message_bytes),
             ],
@@ -159,7 +160,9 @@ class Server:
             if replica.ready != published:
                 published = replica.ready
                 await self._publish_health()
-            elif replica.draining and (not replica.admission.episodes or self._ticked_at > self._drain_until):
+            elif replica.draining and (
+                not replica.admission.total.episodes or self._ticked_at > self._drain_until
+            ):
                 return
             if self._ticked_at > self._close_door_at:
                 # GOAWAY, so that a client behind a TCP balancer opens its next connection elsewhere.
@@ -176,6 +179,7 @@ class Server:
         agree = self._link.agree if self._link else None
         while await self._reload_wanted.wait():
             self._reload_wanted.clear()
+            self._replica.reread_security()
             await self._replica.bundles.reload(self._replica.admission.committed_bytes, agree)
 
     def _drain(self) -> None:
@@ -185,7 +189,7 @@ class Server:
         replica.draining, self._drain_until = True, time.monotonic() + seconds
         self._close_door_at = time.monotonic() + NOTICE_SECONDS
         replica.publish_room()
-        log("draining", episodes=replica.admission.episodes, seconds=seconds)
+        log("draining", episodes=replica.admission.total.episodes, seconds=seconds)
 
     def _drain_once(self) -> None:
         """A worker may get one signal twice: from its supervisor, and as one of a group of processes."""

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -19,6 +19,10 @@ ABORT_SECONDS = 1.0  # for a status to get out, to a client that may not be read
 T = TypeVar("T")
 
 
+def header(metadata: Iterable[Any] | None, name: str) -> str:
+    return str(dict(metadata or ()).get(name, ""))
+
+
 class StreamEnded(Exception):
     """The client has closed the stream, or has gone."""
 
@@ -29,6 +33,7 @@ class ClientStream:
     def __init__(self, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         self._context = context
         self._handler = asyncio.current_task()
+        self.model: str | None = None  # once it has chosen one
         self.reading = False
         self.unannounced = False  # whether a large message may arrive for which no memory is set aside
         self._patience = self._seconds_left = math.inf  # finite while it is the client's turn
@@ -36,6 +41,9 @@ class ClientStream:
         self._interruption: tuple[str, str] | None = None  # its cause and message
         self._abort: asyncio.Task[None] | None = None
         self._notice: asyncio.Task[None] | None = None
+
+    def header(self, name: str) -> str:
+        return header(self._context.invocation_metadata(), name)
 
     async def write(self, reply: bytes, seconds: float) -> None:
         """A client that does not read counts as idle too."""
@@ -64,7 +72,7 @@ class ClientStream:
         """A balancer may drop the status, so a client that asks is first told it in a message."""
         self._context.set_code(status := STATUS[refusal.cause])
         self._context.set_details(str(refusal))
-        if self._interruption or READS_ENDING not in dict(self._context.invocation_metadata() or ()):
+        if self._interruption or not self.header(READS_ENDING):
             return
         ending.code, ending.message = status.value[0], str(refusal)
         with suppress(TimeoutError, grpc.aio.BaseError):
@@ -75,9 +83,10 @@ class ClientStream:
                 await asyncio.Future()  # until the client hangs up
 
     def interrupt(self, cause: str, message: str) -> None:
-        """End a stream that is being read. Cancelling the read would leak a message that had arrived."""
-        if self.reading:
-            self._interruption, self.reading = (cause, message), False
+        """End it now if it is being read, and otherwise at its next message."""
+        self._interruption = cause, message
+        if self.reading:  # cancelling the read would leak a message that had arrived
+            self.reading = False
             self._patience = self._seconds_left = ABORT_SECONDS
             self._abort = asyncio.create_task(self._send_status(cause, message))
 
@@ -92,7 +101,7 @@ class ClientStream:
             self._handler.cancel()
 
     async def _wait_for_client(self, event: Awaitable[T], seconds: float) -> T:
-        self._patience = self._seconds_left = seconds
+        self._patience = self._seconds_left = ABORT_SECONDS if self._interruption else seconds
         try:
             result = await event
             if self._interruption is None:

@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 
 import pytest
 
@@ -53,3 +54,18 @@ def server(bundle):
 def client(server):
     with Client(server.address) as connected:
         yield connected
+
+
+@pytest.fixture(scope="session")
+def pems(tmp_path_factory):
+    """Self-signed, so each certificate is its own authority."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    folder = tmp_path_factory.mktemp("pems")
+    for name in ("server", "robot", "stranger"):
+        command = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
+            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder

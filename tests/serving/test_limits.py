@@ -36,10 +36,11 @@ from vlnse_client.observation import encode_step
 from vlnse_client.transport import NAVIGATE
 from vlnse_server import served
 from vlnse_server.admission import Admission, GpuTables, Reservation
-from vlnse_server.episode import Episode
 from vlnse_server.journal import Journal
 from vlnse_server.memory import MB, memory_limit
 from vlnse_server.replica import Replica
+from vlnse_server.security import Security
+from vlnse_server.service import NavigateCall
 
 SCRIPT = make_script(0)
 
@@ -92,14 +93,14 @@ def test_each_limit_leaves_headroom_for_replays_and_is_given_back(limits, cause,
     with pytest.raises(Refused) as refusal:
         for place in places:
             admission.admit(place, wait=False)
-    assert (refusal.value.cause, admission.episodes) == (cause, admitted)
+    assert (refusal.value.cause, admission.total.episodes) == (cause, admitted)
     places.append(Reservation(MB, 0.01, replay=True))
     admission.admit(places[-1], wait=False)
     with pytest.raises(Refused, match="no memory left"):
         admission.resize(places[0], 100 * MB, 0)
     for place in places:
         admission.release(place)
-    assert (admission.episodes, admission.nbytes) == (0, 0)
+    assert (admission.total.episodes, admission.total.nbytes) == (0, 0)
 
 
 def test_an_episode_that_can_never_fit_holds_up_no_line():
@@ -120,7 +121,7 @@ def test_an_episode_that_can_never_fit_holds_up_no_line():
         budget[0], lent[0] = 50 * MB, 50 * MB  # as in a reload
         admission.call_next()
         assert large.exception().cause != "invalid_input" and not small.done()
-        assert [each[1] for each in admission.line] == [small]
+        assert admission.waiting == 1
         with pytest.raises(Refused, match="full"):
             come(60)
 
@@ -166,11 +167,11 @@ def test_what_is_counted_for_the_gpu_covers_its_real_tables(bundle, monkeypatch)
     stores = [runtime.memories for runtime in ensemble.runtimes]
 
     async def fill():
-        replica = Replica(source, Limits())
+        replica = Replica({"": source}, Limits(), Security(None, None))
         stream = SimpleNamespace(write=lambda *_: asyncio.sleep(0), read=lambda *_: asyncio.Event().wait())
-        tasks, tables = [], replica.bundles.current.tables
+        tasks, tables = [], replica.bundles.current[""].tables
         for count in range(1, 121):
-            episode = Episode(
+            episode = NavigateCall(
                 replica, stream, wire.Start(instruction="go left " * 35), Journal(replica, "test")
             )
             tasks.append(asyncio.create_task(episode.run()))
@@ -181,7 +182,7 @@ def test_what_is_counted_for_the_gpu_covers_its_real_tables(bundle, monkeypatch)
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-        assert (replica.admission.nbytes, replica.admission.committed_bytes) == (0, tables.peak)
+        assert (replica.admission.total.nbytes, replica.admission.committed_bytes) == (0, tables.peak)
 
     asyncio.run(fill())
 

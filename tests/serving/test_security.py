@@ -1,8 +1,6 @@
 import asyncio
 import json
 import os
-import shutil
-import subprocess
 
 import grpc
 import pytest
@@ -17,21 +15,6 @@ from vlnse_server.security import configure_security
 
 SCRIPT = make_script(0, steps=1)
 TOKEN = "s3cret-for-this-test"
-
-
-@pytest.fixture(scope="module")
-def pems(tmp_path_factory):
-    """Self-signed, so each certificate is its own authority."""
-    if not shutil.which("openssl"):
-        pytest.skip("openssl is not installed")
-    folder = tmp_path_factory.mktemp("pems")
-    for name in ("server", "robot", "stranger"):
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
-            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 def tls_flags(pems):

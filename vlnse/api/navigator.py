@@ -12,10 +12,9 @@ import vlnse_client
 from vlnse.base.device_names import check_device
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
-from vlnse.ensemble.engine import EpisodeState
-from vlnse.protocol import replies, requests
+from vlnse.protocol import replies
 from vlnse.protocol.limits import Limits
-from vlnse.protocol.pictures import encode_pictures, has_pictures
+from vlnse.protocol.navigation import Navigation, begin_together, step_together
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import BundleSource, LoadedEnsemble
 from vlnse.runtimes.onnx_backend import tied_to_process
@@ -89,9 +88,9 @@ class Navigator:
         timeout: float | None = None,
         allow_unfamiliar: bool = False,
         episode_id: str | None = None,
-    ) -> "Episode":
+    ) -> "LocalEpisode":
         """`wait` and `timeout` are taken so that a client's loop runs as it is. Nothing here has to wait."""
-        return Episode(
+        return LocalEpisode(
             self,
             encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar, episode_id),
         )
@@ -106,7 +105,7 @@ class Navigator:
         self.close()
 
 
-class Episode:
+class LocalEpisode:
     """As `vlnse_client.Episode`."""
 
     steps = replays = 0
@@ -115,11 +114,12 @@ class Episode:
         self._navigator, self._stepping, loaded = navigator, Lock(), navigator.loaded
         self.id = start.episode_id
         with _as_the_clients_errors(self.id):
-            instruction = requests.read_start(start, loaded, _LIMITS)
-        self._started = started = replies.started(start, instruction, loaded, _LIMITS)
+            navigation = Navigation(start, loaded, _LIMITS)
+        started, instruction = navigation.started, navigation.instruction
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
         self.unknown_words, self.unfamiliar = instruction.unknown_words, instruction.unfamiliar
-        self._state: EpisodeState | None = loaded.ensemble.start([instruction])[0]
+        begin_together([navigation])
+        self._navigation: Navigation | None = navigation
 
     def step(
         self, observation: vlnse_client.Observation, timeout: float | None = None
@@ -134,7 +134,7 @@ class Episode:
             self._stepping.release()
 
     def close(self) -> None:
-        self._state = None
+        self._navigation = None
 
     def __enter__(self) -> Self:
         return self
@@ -143,26 +143,18 @@ class Episode:
         self.close()
 
     def _step(self, observation: vlnse_client.Observation) -> vlnse_client.Decision:
-        if (state := self._state) is None:
+        if (navigation := self._navigation) is None:
             raise vlnse_client.UsageError("The episode is closed.")
-        loaded, began, seen, message = (
-            self._navigator.loaded,
-            time.monotonic(),
-            wire.Observation(),
-            wire.Decision(),
-        )
+        navigation.loaded = self._navigator.loaded  # another one, after a fork
+        began, seen = time.monotonic(), wire.Observation()
         fill_observation(seen, observation)
-        if has_pictures(seen):
-            seen = encode_pictures(seen, loaded, _LIMITS)
-            message.encoded.CopyFrom(seen)
-        space = requests.advance(state.space, requests.read_observation(seen, loaded, _LIMITS))
-        [outcome] = loaded.ensemble.run(loaded.ensemble.step_work([state], [space]))
-        replies.fill_decision(message, outcome, self._started)
-        if space.steps <= _LIMITS.max_steps:  # past that, each step replaces the last, as on a server
-            self._state = outcome.state
+        [answer] = step_together([navigation], [seen])
+        if isinstance(answer, Refused):
+            raise answer
         self.steps += 1
+        message = answer.decision
         message.batch_size, message.compute_seconds = 1, time.monotonic() - began
-        return decode_decision(message, self._started, self.id, message.compute_seconds)
+        return decode_decision(message, navigation.started, self.id, message.compute_seconds)
 
 
 @contextmanager

@@ -20,6 +20,12 @@ Recorded = Annotated[
     list[Path] | None,
     Option("--recordings", help="In the place of a split, a folder from vlnse-server --record; repeatable."),
 ]
+RecordedModel = Annotated[
+    str | None,
+    Option(
+        "--model", help="Which model's recorded episodes, if there are several. Default: the one so named."
+    ),
+]
 Language = Annotated[
     str | None, Option("--language", help="For RxR: keep instructions in this language, such as en or en-IN.")
 ]

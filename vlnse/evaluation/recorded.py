@@ -45,7 +45,7 @@ def read_outcomes(path: Path) -> dict[str, bool]:
 
 def recorded_cases(ensemble: Ensemble, recordings: Recordings, outcomes: Mapping[str, bool]) -> list[Case]:
     """`ensemble` must be calibrated, if only as UNDECIDED."""
-    judged = (each for each in recordings if each.name in outcomes)
+    judged = (each for each in recordings if each.name in outcomes and each.outcome)
     if not outcomes.keys() & set(recordings.ids):
         raise InputError(f"No recorded episode has an outcome. Their ids look like {recordings.ids[0]}.")
     cases, changed = [], 0

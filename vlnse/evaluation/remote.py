@@ -27,10 +27,10 @@ LOADING_SECONDS = 120  # for which a server that does not answer yet is waited f
 class RemoteEnsemble:
     """Pinned to the bundle that is served now, so that a reload cannot mix two into one result."""
 
-    def __init__(self, address: str):
-        self.address = address
+    def __init__(self, address: str, model: str | None = None):
+        self.address, self.model = address, model
         try:
-            with vlnse_client.Client(address) as client:
+            with vlnse_client.Client(address, model=model) as client:
                 self.description = _describe_when_ready(client, address)
         except vlnse_client.VlnseError as error:
             raise InputError(str(error)) from None
@@ -82,7 +82,7 @@ class RemoteEnsemble:
                 advance(1)
 
         async def fleet() -> None:
-            async with vlnse_client.AsyncClient(self.address) as client:
+            async with vlnse_client.AsyncClient(self.address, model=self.model) as client:
                 try:
                     async with asyncio.TaskGroup() as robots:
                         for _ in range(concurrency):

@@ -57,6 +57,7 @@ class Pictures:
                 "members' own would give confident nonsense. Send features, or serve a bundle whose members "
                 "were trained on a file from `vlnse features` and exported with their encoder."
             )
+        self._encoder, self._max_pixels = loaded.encoder, limits.max_picture_pixels
         self.sent: list[SentPicture] = []
         self._own: list[int] = []  # the candidates with pictures
         self._cut: list[int] = []  # those that the panorama must show
@@ -98,6 +99,17 @@ class Pictures:
         seen.DiscardUnknownFields()
         self._rest = seen.SerializeToString()
 
+    def encode(self) -> list[Floats]:
+        """A row of features for each view of `sent`, on this thread. A server schedules the work instead."""
+        try:
+            read = [(each, each.read(self._max_pixels)) for each in self.sent]
+            preprocessing = self._encoder.spec.preprocessing
+            views = [view for each, picture in read for view in each.cut(picture, preprocessing)]
+        except InputError as error:
+            raise invalid(str(error)) from None
+        batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
+        return [row for batch in batches for row in self._encoder.encode(batch)]
+
     def encoded(self, features: list[Floats]) -> wire.Observation:
         """The observation, given a row of `features` for each view of `sent`."""
         seen = wire.Observation.FromString(self._rest)
@@ -128,18 +140,3 @@ def _panorama_heading(seen: wire.Observation) -> float:
             "degrees? Send radians."
         )
     return seen.panorama_heading
-
-
-def encode_pictures(seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits) -> wire.Observation:
-    """The observation with features in its pictures' place, on this thread. A server schedules the work."""
-    pictures = Pictures(seen, loaded, limits)
-    assert loaded.encoder
-    try:
-        read = [(each, each.read(limits.max_picture_pixels)) for each in pictures.sent]
-        views = [
-            view for each, picture in read for view in each.cut(picture, loaded.encoder.spec.preprocessing)
-        ]
-    except InputError as error:
-        raise invalid(str(error)) from None
-    batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
-    return pictures.encoded([row for batch in batches for row in loaded.encoder.encode(batch)])

@@ -1,28 +1,34 @@
 """Where the members come from. A server's reload asks the same source again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from vlnse.base.files import key_of
 from vlnse.base.precisions import Precision
-from vlnse.bundle.encoder import OnnxEncoder, open_encoder
+from vlnse.bundle.encoder import OnnxEncoder, bundled_encoder, open_encoder
 from vlnse.bundle.loading import load_bundle
-from vlnse.bundle.manifest import read_manifest, verify_files
+from vlnse.bundle.manifest import Manifest, read_manifest, verify_files
 from vlnse.ensemble.engine import Ensemble
+
+Encoders = WeakValueDictionary[str | None, OnnxEncoder]  # those that are loaded, by Contents.encoder
 
 
 class Contents(NamedTuple):
     id: str  # equal only if the scores would be
     nbytes: int  # of the weights
+    encoder: str | None = None  # equal only if the picture encoders are
+    encoder_bytes: int = 0  # its part of `nbytes`
 
 
 class LoadedEnsemble:
     def __init__(
         self, contents: Contents, precision: Precision, ensemble: Ensemble, encoder: OnnxEncoder | None
     ):
-        self.id, self.weight_bytes = contents
+        self.id, self.contents = contents.id, contents
         self.precision, self.ensemble, self.encoder, self.spec = precision, ensemble, encoder, ensemble.spec
         self.needs_panorama, self.needs_viewpoint = self.spec.needs_panorama, self.spec.needs_viewpoint
         self.parts = self.spec.parts
@@ -51,17 +57,26 @@ class Source(Protocol):
 class BundleSource:
     path: Path
     device: str
+    encoders: Encoders = field(default_factory=Encoders)  # sources that share these load each encoder once
 
     def contents(self) -> Contents:
-        manifest = read_manifest(self.path)
-        return Contents(manifest.id, manifest.nbytes)
+        return _contents_of(read_manifest(self.path))
 
     def verify(self) -> None:
         verify_files(self.path, read_manifest(self.path))
 
     def load(self) -> LoadedEnsemble:
         bundle = load_bundle(self.path.resolve(), self.device)
-        manifest, encoder = bundle.manifest, open_encoder(bundle.path, bundle.manifest, self.device)
-        return LoadedEnsemble(
-            Contents(manifest.id, manifest.nbytes), manifest.precision, bundle.ensemble, encoder
-        )
+        manifest, contents = bundle.manifest, _contents_of(bundle.manifest)
+        if encoder := self.encoders.get(contents.encoder) or open_encoder(bundle.path, manifest, self.device):
+            self.encoders[contents.encoder] = encoder
+        return LoadedEnsemble(contents, manifest.precision, bundle.ensemble, encoder)
+
+
+def _contents_of(manifest: Manifest) -> Contents:
+    if (spec := bundled_encoder(manifest)) is None:
+        return Contents(manifest.id, manifest.nbytes)
+    files = {name: each for name, each in manifest.files.items() if name.startswith("encoder/")}
+    weights = {name: each.sha256 for name, each in files.items() if not name.endswith(".npz")}
+    key = key_of(weights, spec.model_dump(mode="json", exclude={"source"}))
+    return Contents(manifest.id, manifest.nbytes, key, sum(each.bytes for each in files.values()))

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
@@ -59,6 +60,7 @@ class RecordedEpisode:
 
 class _Stream(NamedTuple):
     opening: Opening
+    model: str  # empty unless the client named it, or the server had a folder of bundles
     entries: list[Entry]
 
 
@@ -83,6 +85,21 @@ class Recordings:
             note(each)
         if self.headless:
             note(f"Episodes left out because their beginning is gone: {self.headless:,}.")
+
+    def of_model(self, model: str | None, policy: Path) -> Self:
+        """Those that can judge the bundle or ensemble file `policy`. By default, the model of its name."""
+        names = {stream.model for own in self._by_id.values() for stream in own} - {""}
+        if model is None and len(names) < 2:
+            return self
+        if (chosen := model or policy.absolute().stem) not in names:
+            raise InputError(
+                f"No recorded episode is of the model {chosen!r}. The recordings name these: "
+                f"{', '.join(sorted(names)) or 'none'}. Choose one with --model."
+            )
+        kept = copy(self)
+        by_id = ((name, [each for each in own if each.model == chosen]) for name, own in self._by_id.items())
+        kept._by_id = {name: own for name, own in by_id if own}
+        return kept
 
     @property
     def ids(self) -> list[str]:
@@ -127,16 +144,17 @@ def _join(streams: list[_Stream]) -> Iterator[RecordedEpisode]:
 
 def _open(entries: list[Entry]) -> _Stream | None:
     try:
-        [(_, data)] = read_entries(entries[:1])
-        return _Stream(Opening.model_validate_json(data), entries)
+        opening, *messages = (data for _, data in read_entries(entries[:3]))  # then the Start, and Started
+        model = wire.Reply.FromString(messages[1]).started.model if len(messages) > 1 else ""
+        return _Stream(Opening.model_validate_json(opening), model, entries)
     except FileNotFoundError:
         return None
-    except ValidationError:
+    except (ValidationError, DecodeError):
         raise _foreign(entries[0]) from None
 
 
 def _read(stream: _Stream) -> RecordedEpisode | None:
-    opening, entries = stream
+    opening, _, entries = stream
     episode, sent = RecordedEpisode(opening.id, opening, entries[0].time), None
     if opening.resent is not None:
         episode.incidents.append(Incident(opening.resent + 1, "failover"))

@@ -1,22 +1,19 @@
 """Running recorded observations through an ensemble. They stay as recorded, whatever it decides."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import islice
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import progress
-from vlnse.ensemble.action_space import ActionSpace
-from vlnse.ensemble.engine import Ensemble, EpisodeState, Outcome
-from vlnse.ensemble.instruction import Instruction
+from vlnse.ensemble.engine import Ensemble, Outcome
 from vlnse.protocol.limits import Limits
-from vlnse.protocol.pictures import encode_pictures
+from vlnse.protocol.navigation import Navigation, begin_together, step_together
 from vlnse.protocol.refusals import Refused
-from vlnse.protocol.requests import advance, read_observation, read_start
 from vlnse.protocol.sources import Contents, LoadedEnsemble
 from vlnse.recordings.episodes import RecordedEpisode
+from vlnse_client import navigator_pb2 as wire
 
 BATCH = 32  # episodes that step together
 # The server that recorded a step has held it to limits of its own, which may be above the defaults.
@@ -30,6 +27,14 @@ class Replayed:
     outcomes: list[Outcome] = field(default_factory=list)  # of its steps, up to any that was refused
     refusal: str | None = None  # what a server with this ensemble would have said
     encodes: bool = False  # whether features come from the recorded pictures
+
+    @property
+    def goes_on(self) -> bool:
+        return self.refusal is None and len(self.outcomes) < len(self.episode.steps)
+
+    def next_observation(self) -> wire.Observation:
+        step = self.episode.steps[len(self.outcomes)]
+        return copy(step.pictures) if self.encodes and step.pictures else step.seen
 
 
 def unbundled(ensemble: Ensemble) -> LoadedEnsemble:
@@ -57,52 +62,30 @@ def replay(
 
 def replay_batch(loaded: LoadedEnsemble, episodes: list[RecordedEpisode]) -> list[Replayed]:
     batch = [Replayed(each, each.start.max_moves or loaded.spec.max_moves) for each in episodes]
-    engine, instructions = loaded.ensemble, dict[int, Instruction]()
-    for row, each in enumerate(batch):
-        with _noting_refusal(each):
-            instructions[row] = _instruction(each, loaded)
-    first = engine.start(list(instructions.values())) if instructions else []
-    states: dict[int, EpisodeState] = dict(zip(instructions, first, strict=True))
-    for step in count():
-        spaces: dict[int, ActionSpace] = {}
-        for row, state in states.items():
-            if step < len((each := batch[row]).episode.steps):
-                with _noting_refusal(each):
-                    seen, _, pictures, _ = each.episode.steps[step]
-                    if each.encodes and pictures:
-                        seen = encode_pictures(copy(pictures), loaded, _LIMITS)
-                    spaces[row] = advance(state.space, read_observation(seen, loaded, _LIMITS))
-        if not spaces:
-            break
-        outcomes: dict[int, Outcome] = {}
-        for size in set(map(engine.size_class, spaces.values())):
-            rows = [row for row, space in spaces.items() if engine.size_class(space) == size]
-            work = engine.step_work([states[row] for row in rows], [spaces[row] for row in rows])
-            outcomes.update(zip(rows, engine.run(work), strict=True))
-        states = {}
-        for row, outcome in outcomes.items():
-            if outcome.finite:
-                batch[row].outcomes.append(outcome)
-                states[row] = outcome.state
+    going: list[tuple[Replayed, Navigation]] = []
+    for each in batch:
+        try:
+            going.append((each, Navigation(_start(each, loaded), loaded, _LIMITS)))
+        except Refused as refusal:
+            each.refusal = str(refusal)
+    begin_together([navigation for _, navigation in going])
+    while going := [(each, navigation) for each, navigation in going if each.goes_on]:
+        replayed, navigations = zip(*going, strict=True)
+        answers = step_together(navigations, [each.next_observation() for each in replayed])
+        for each, answer in zip(replayed, answers, strict=True):
+            if isinstance(answer, Refused):
+                each.refusal = str(answer)
             else:
-                batch[row].refusal = "The model's scores are not finite."
+                each.outcomes.append(answer.outcome)
     return batch
 
 
-def _instruction(replayed: Replayed, loaded: LoadedEnsemble) -> Instruction:
-    """Checked as after a failover, which refuses features of another kind, but not pinned to a bundle."""
+def _start(replayed: Replayed, loaded: LoadedEnsemble) -> wire.Start:
+    """To be checked as after a failover, which refuses features of another kind, but pinned to no bundle."""
     episode, start = replayed.episode, copy(replayed.episode.start)
     start.bundle, start.replay.features_identity = "", episode.started.features_identity
     is_other = episode.started.features_identity != loaded.features_identity
     if is_other and loaded.encoder and all(step.pictures for step in episode.steps):
         replayed.encodes = True
         start.ClearField("replay")
-    return read_start(start, loaded, _LIMITS)
-
-
-@contextmanager
-def _noting_refusal(replayed: Replayed) -> Iterator[None]:
-    try:
-        yield
-    except Refused as refusal:
-        replayed.refusal = str(refusal)
+    return start

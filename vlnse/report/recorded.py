@@ -115,6 +115,7 @@ def _filters(episode: RecordedEpisode) -> list[str]:
 
 def _shown(episode: RecordedEpisode) -> RecordedShown:
     tracing, steps, first = Tracing(episode.steps), [], episode.opening
+    of_model = f" of {episode.started.model}" if episode.started.model else ""
     for number, step in enumerate(episode.steps, 1):
         tracing.add(step)
         decision = decode_decision(step.decision, episode.started, episode.name, 0.0)
@@ -134,7 +135,7 @@ def _shown(episode: RecordedEpisode) -> RecordedShown:
                 path=[tracing.numbers[each] for each in decision.path],
                 stop_reason=decision.stop_reason,
                 confidence=decision.confidence,
-                notes=[*notes, f"Bundle {decision.bundle} answered in {1000 * seconds:.1f} ms."],
+                notes=[*notes, f"Bundle {decision.bundle}{of_model} answered in {1000 * seconds:.1f} ms."],
             )
         )
     way_back = steps[-1].path or [] if steps and steps[-1].stop_reason else []

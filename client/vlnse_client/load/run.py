@@ -71,7 +71,7 @@ def _join(barrier: Any) -> None:
 
 def _drive(settings: LoadSettings) -> Samples:
     async def drive() -> Samples:
-        async with AsyncClient(settings.address, timeout=settings.timeout) as client:
+        async with AsyncClient(settings.address, model=settings.model, timeout=settings.timeout) as client:
             return await Traffic(settings, client, await client.describe()).run()
 
     _all_ready()

@@ -30,6 +30,7 @@ SMALL_MAGNITUDE = 0.01  # of features, where the bundle records no scale: small 
 @dataclass(frozen=True)
 class LoadSettings:
     address: str
+    model: str | None = None
     concurrency: int | None = None  # robots that each start an episode when their last one ends
     rate: float | None = None  # or episodes a second, as Poisson arrivals
     duration: float = 10.0  # seconds, like the next two

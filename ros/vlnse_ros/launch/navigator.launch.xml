@@ -1,6 +1,7 @@
 <launch>
   <arg name="site" description="The folder that vlnse site map wrote"/>
   <arg name="server" default="localhost:50051" description="The vlnse server, or several with commas between them"/>
+  <arg name="model" default="" description="This building's bundle, where the server has several"/>
   <arg name="namespace" default="" description="The robot's, in a fleet. Give the one that its Nav2 has"/>
   <arg name="tf_topic" default="tf" description="In the namespace, as Nav2 has it. Give /tf if the robots share one"/>
   <arg name="camera" default="panorama" description="panorama, for a 360 camera, or forward"/>
@@ -23,6 +24,7 @@
     <!-- Without a type, a value is read as YAML, in which [::1]:50051 is a broken list. -->
     <param name="site" value="$(var site)" type="str"/>
     <param name="server" value="$(var server)" type="str"/>
+    <param name="model" value="$(var model)" type="str"/>
     <param name="camera" value="$(var camera)" type="str"/>
     <param name="camera_yaw" value="$(var camera_yaw)"/>
     <param name="image_topic" value="$(var image_topic)" type="str"/>

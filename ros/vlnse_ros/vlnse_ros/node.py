@@ -43,7 +43,9 @@ class Navigator:
         )
         sources = {name: self._parameter(name, value) for name, value in _SOURCES.items()}
         self._frame = sources["map_frame"]
-        self.client = Client(self._parameter("server", "localhost:50051"))
+        self.client = Client(
+            self._parameter("server", "localhost:50051"), model=self._parameter("model", "") or None
+        )
         self.pilot = Pilot(Nav2Robot(node, **sources), self._site, settings, self._publish)
 
         self._state = node.create_publisher(String, "~/state", _LATCHED)

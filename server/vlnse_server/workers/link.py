@@ -2,7 +2,7 @@
 
 The supervisor sends {"do": "listen", "port": N}, "metrics", "reload", "drain" and "stop". The worker sends
 its status several times a second, {"metrics": ...} when asked, and {"error": ...} if it cannot start.
-It answers "reload" with {"vote": ...}, and keeps its old bundle until it hears "switch" or "keep".
+It answers "reload" with {"vote": ...}, and keeps its old bundles until it hears "switch" or "keep".
 """
 
 import asyncio
@@ -39,9 +39,9 @@ class Link:
         with self._sending:
             self._connection.send_bytes(json.dumps(message).encode())
 
-    async def agree(self, found: str | None, can_serve: bool) -> bool:
+    async def agree(self, found: str, servable: str) -> bool:
         self._verdict = Future()
-        self.send(vote=[found, can_serve])
+        self.send(vote=[found, servable])
         return await asyncio.shield(asyncio.wrap_future(self._verdict))
 
     def _converse(self) -> None:

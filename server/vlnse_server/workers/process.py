@@ -25,8 +25,8 @@ class Worker:
         self.error: str | None = None
         self.silent_seconds = 0.0
         self.has_port = self.has_served = self.is_leaving = False
-        self.bundle: str | None = None  # that it serves, once it has loaded
-        self.vote: tuple[str | None, bool] | None = None  # in a reload: see bundles.Agree
+        self.bundle: str | None = None  # the listing of those that it serves, once it has loaded
+        self.vote: tuple[str, str] | None = None  # in a reload: see bundles.Agree
         ours, theirs = socket.socketpair()
         with theirs:
             settings = {VARIABLE: json.dumps(asdict(replace(share, link=theirs.fileno())))}

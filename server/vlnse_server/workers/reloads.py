@@ -1,4 +1,4 @@
-"""Keeps one bundle behind the port: the workers all switch to a new one, or none does.
+"""Keeps the same bundles behind the port: the workers all switch to new ones, or none does.
 
 Like a server that restarts, a replacement loads whatever the bundle's path leads to. If the rest serve
 another bundle, it does not listen until they have reloaded too, or have been told to leave.
@@ -33,11 +33,11 @@ class Reloads:
     def _settle(self, staying: list[Worker]) -> None:
         voters, self._voters = self._voters, []
         votes = [each.vote for each in voters if each.vote]
-        found = votes[0][0]
-        is_agreed = set(votes) == {(found, True)}
+        found, servable = votes[0]
+        is_agreed = all(each[1] == servable for each in votes)
         for each in voters:
             each.tell("switch" if is_agreed else "keep")
-            each.bundle = found if is_agreed else each.bundle
+            each.bundle = servable if is_agreed else each.bundle
         # Where a replacement has loaded what the others had no room for, fresh workers will load it too.
         _dismiss_all_but(found if found in _bundles(staying) else voters[0].bundle, staying)
 

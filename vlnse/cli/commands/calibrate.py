@@ -16,6 +16,7 @@ from vlnse.cli.options import (
     OptionalData,
     OptionalFeatures,
     Recorded,
+    RecordedModel,
 )
 
 
@@ -28,6 +29,7 @@ def command(
         Option("--split", help="A name or a file; repeatable, as for val_unseen and val_seen."),
     ] = None,
     recordings: Recorded = None,
+    model: RecordedModel = None,
     outcomes: Annotated[
         Path | None, Option(help="For --recordings: a CSV file with the columns id and success (1 or 0).")
     ] = None,
@@ -74,7 +76,7 @@ def command(
         speaker, unfitted = speaker_digest(file), file.model_copy(update={"plan_calibration": None})
         gather = partial(plan_cases, torch_planner(unfitted, engine, chosen))
     if recordings and outcomes:
-        succeeded, recorded = read_outcomes(outcomes), Recordings(recordings)
+        succeeded, recorded = read_outcomes(outcomes), Recordings(recordings).of_model(model, ensemble)
         cases, fitted_on = recorded_cases(engine, recorded, succeeded), recorded.name
     else:
         assert data and features_file and split_names

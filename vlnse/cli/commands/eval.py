@@ -34,6 +34,7 @@ def command(
         bool, Option("--no-speaker", help="With --plan: leave out the ensemble's speaker.")
     ] = False,
     no_revisit: Annotated[bool, Option("--no-revisit", help="Never move to a visited viewpoint.")] = False,
+    model: Annotated[str | None, Option(help="Which of that server's bundles, by its name.")] = None,
     concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 64,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
@@ -58,6 +59,8 @@ def command(
         raise InputError("--no-speaker goes with --plan, and with --ensemble or --bundle.")
     if plan and server:
         raise InputError("Give --plan with --ensemble or --bundle.")
+    if model and server is None:
+        raise InputError("--model names one of a server's bundles, so it goes with --server.")
     split = load_split(data, split_name, language)
     if not split.has_goals and out is None:
         out = Path(f"submission_{split.name.replace(':', '_')}.json")
@@ -76,7 +79,7 @@ def command(
         from vlnse_client.tuning import tune_for_messages
 
         tune_for_messages()
-        remote = RemoteEnsemble(server)
+        remote = RemoteEnsemble(server, model)
         wanted, walk = (
             remote.features,
             partial(remote.evaluate, concurrency=concurrency, no_revisit=no_revisit),

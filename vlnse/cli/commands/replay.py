@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import print_json
-from vlnse.cli.options import AsJson, Device
+from vlnse.cli.options import AsJson, Device, RecordedModel
 
 LISTED = 20
 
@@ -15,6 +15,7 @@ def command(
         list[Path], Argument(help="Folders from vlnse-server --record, or one that has them inside.")
     ],
     bundle: Annotated[Path, Option(help="The bundle to try.")],
+    model: RecordedModel = None,
     min_agreement: Annotated[
         float, Option(min=0, max=1, help="Fail if a smaller share of the decisions stays the same.")
     ] = 0,
@@ -30,7 +31,7 @@ def command(
     from vlnse.recordings.changes import find_changes
     from vlnse.recordings.episodes import Recordings
 
-    recorded = Recordings(recordings)
+    recorded = Recordings(recordings).of_model(model, bundle)
     found = find_changes(BundleSource(bundle, device).load(), recorded)
     if as_json:
         print_json(found.model_dump() | {"damage": recorded.damage, "left_out": recorded.headless})
