@@ -7,8 +7,10 @@ from vlnse_export.layer_inputs import LayerInputs
 from vlnse_export.quantisation import score_variance
 from vlnse_export.rewriting import NARROWEST
 
-USUAL_ERROR = 0.025  # of a score, as a root mean square. The largest errors are about five times that
-MOST_IN_FP32 = 0.2  # of the multiply-adds
+# Errors are estimates of a score's root mean square. The largest real ones are up to three times as large.
+USUAL_ERROR = 0.025
+MOST_IN_FP32 = 0.2  # of the multiply-adds, to reach that
+MOST_ERROR = 0.1 / 3  # an estimate above this is lowered at any cost
 
 
 class Spared(NamedTuple):
@@ -27,7 +29,7 @@ def spare_layers(graphs: Sequence[LayerInputs]) -> Spared:
     left, total = sum(each[0] for each in found), sum(each[1] for each in found)
     spared, share = [set[bytes]() for _ in graphs], 0.0
     for variance, cost, graph, key in sorted(found, key=lambda each: -each[0] / each[1]):
-        if left <= USUAL_ERROR**2 or share + cost / total > MOST_IN_FP32:
+        if left <= (USUAL_ERROR if share + cost / total <= MOST_IN_FP32 else MOST_ERROR) ** 2:
             break
         spared[graph].add(key)
         left, share = left - variance, share + cost / total

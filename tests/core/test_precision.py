@@ -60,7 +60,7 @@ def test_int8_is_close_to_fp32_and_the_same_in_any_batch(members, int8):
     scripts = [*typical_scripts(ours.spec)[:12], *varied_scripts(ours.spec)]
     together = list(chain(*play(ours, scripts)))
     *quantised, envdrop = step_errors(ours, scripts, record(torch_ensemble(members), scripts), False)
-    assert all(1e-3 < error < 0.5 for error in quantised) and envdrop < 1e-4
+    assert all(1e-3 < error < 0.1 for error in quantised) and envdrop < 1e-4
     alone = [scores for script in scripts for scores in play(ours, [script])[0]]
     *quantised, envdrop = worst_errors(together, alone)
     assert quantised == [0, 0, 0] and envdrop < 1e-4
@@ -214,6 +214,9 @@ def test_only_a_sensitive_member_keeps_layers_in_fp32_and_that_lowers_its_error(
     with torch.no_grad():
         for layer in (touchy.policy.layers[-1].attention.query, touchy.policy.layers[-1].attention.key):
             layer.weight *= 8
+    share, error = export(touchy)
+    assert 0.2 < share < 0.5 and error < 0.1  # a fifth would not have been enough
+    monkeypatch.setattr(sensitivity, "MOST_ERROR", np.inf)
     share, error = export(touchy)
     monkeypatch.setattr(sensitivity, "MOST_IN_FP32", 0)
     assert 0 < share <= 0.2 and error < 0.7 * export(touchy)[1]
