@@ -1,4 +1,4 @@
-"""Small checkpoints in the authors' file formats."""
+"""Small checkpoints in the authors' file formats. test_key_maps.py pins the maps that name their keys."""
 
 import json
 import re
@@ -19,6 +19,10 @@ def authors_checkpoint(member):
     for key, weight in member.policy.state_dict().items():
         part, name = member.policy.checkpoint.theirs(key).split("/")
         saved.setdefault(part, {"state_dict": {}})["state_dict"][name] = weight.clone()
+    for weights in (part["state_dict"] for part in saved.values()):
+        for key in [key for key in weights if ".self_attn.query." in key]:  # torch's attention stacks three
+            three = [weights.pop(key.replace("query", name)) for name in ("query", "key", "value")]
+            weights[key.replace("query.", "in_proj_")] = torch.cat(three)
     for part in saved.values():
         moments = {"step": 7, "exp_avg": torch.ones(3)}
         part |= {"epoch": 8, "optimizer": {"state": {0: moments}, "param_groups": [{"betas": (0.9, 0.999)}]}}

@@ -42,13 +42,21 @@ def observation(here, heading, elevation):
     )
 
 
+@torch.no_grad()
+def seed_by_name(weights):
+    for name, weight in weights:
+        values = torch.from_numpy(noise(name, weight.shape))
+        is_gain = weight.ndim == 1 and name.endswith("weight")
+        weight.copy_(0.1 * values + is_gain if weight.ndim == 1 else values / weight.shape[-1] ** 0.5)
+
+
 def scores_of(arch, settings):
     member = make_member(arch, hidden=128, layers=2, max_tokens=8, **settings)
-    with torch.no_grad():
-        for name, weight in member.policy.named_parameters():
-            values = torch.from_numpy(noise(name, weight.shape))
-            is_gain = weight.ndim == 1 and name.endswith("weight")
-            weight.copy_(0.1 * values + is_gain if weight.ndim == 1 else values / weight.shape[-1] ** 0.5)
+    seed_by_name(member.policy.named_parameters())
+    return walk_scores(member)
+
+
+def walk_scores(member):
     walks = {  # the first is cut, and jumps back across the map
         "walk past the sofa , turn left at the stairs": [
             (0, 0.5, 0),
@@ -70,9 +78,10 @@ def test_the_scores_are_those_recorded(model):
     np.testing.assert_allclose(scores_of(*MODELS[model]), expected, rtol=0, atol=2e-5)
 
 
+def write_recorded(path, scores):
+    rows = [f"{json.dumps(name)}: {own.astype(float).round(6).tolist()}" for name, own in scores.items()]
+    path.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+
 if __name__ == "__main__":
-    rows = [
-        f"{json.dumps(name)}: {scores_of(*model).astype(float).round(6).tolist()}"
-        for name, model in MODELS.items()
-    ]
-    RECORDED.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    write_recorded(RECORDED, {name: scores_of(*model) for name, model in MODELS.items()})

@@ -19,7 +19,7 @@ from vlnse.bundle.loading import load_bundle, open_graphs
 from vlnse.bundle.scripts import random_observation, random_walk, varied_scripts
 from vlnse.bundle.self_check import Script, play, record, step_errors
 from vlnse.protocol.torch_source import TorchSource
-from vlnse.runtimes import device_store
+from vlnse.runtimes import device_store, torch_backend
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.runtimes.ort import CUDA
 from vlnse_export.bundling import Options, export_members
@@ -163,14 +163,28 @@ def test_a_bundle_on_cuda_keeps_its_memory_there(members, tmp_path, precision, l
     assert errors(ours, torch_ensemble(members), varied_scripts(ours.spec), precision == "fp32").max() < limit
 
 
+class KeepsTensors(torch_backend.TorchBackend):
+    """As it does on a GPU."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.on_host = False
+
+
 @pytest.mark.parametrize("arch", ["duet", "hamt"])
-def test_a_map_or_a_history_can_stay_on_the_device(arch, device, tmp_path):
+def test_a_map_or_a_history_can_stay_on_the_device(arch, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(device_store, "FIRST_ROWS", 8)
     export_members([member := sharp_member(arch)], "sum", tmp_path / "bundle", {})
     plain = torch_ensemble([member])
     bound = open_graphs(tmp_path / "bundle", plain.spec, device, on_device=True)
-    assert errors(bound, plain, varied_scripts(plain.spec)).max() < 1e-4
-    under_torch = stacked_ensemble([sharp_member(arch)], "sum", choose_device(device))
-    assert errors(under_torch, plain, varied_scripts(plain.spec)).max() < 1e-4
+    with monkeypatch.context() as patch:  # or else, on a CPU, it would be `plain` over again
+        patch.setattr(torch_backend, "TorchBackend", KeepsTensors)
+        under_torch = stacked_ensemble([sharp_member(arch)], "sum", choose_device(device))
+    for ours in (bound, under_torch):
+        assert errors(ours, plain, varied_scripts(plain.spec)).max() < 1e-4
+        [(_, memories, states)] = ours.runtimes
+        assert min(len(rows) for rows in memories.in_use.values()) > 8  # its tables were used, and grew
+        assert isinstance(states, device_store.DeviceStore)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cuda:99"])
