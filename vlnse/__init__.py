@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from vlnse.api.notebook import evaluate, find_ensemble, open_features, open_split, score, train
     from vlnse.base.errors import InputError
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 __all__ = ["InputError", "evaluate", "find_ensemble", "load", "open_features", "open_split", "score", "train"]
 _HOMES = {"load": "api.navigator", "InputError": "base.errors"}
 

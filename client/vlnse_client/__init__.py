@@ -17,7 +17,7 @@ from vlnse_client.errors import (
 from vlnse_client.frames import heading_from_quaternion, observation_from_pose
 from vlnse_client.observation import Candidate, Observation, Part
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "AsyncClient",
     "AsyncEpisode",

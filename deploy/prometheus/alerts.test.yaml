@@ -204,6 +204,14 @@ tests:
             exp_annotations: { summary: "Replicas serve different bundles. Finish the rollout." }
       - { alertname: VlnseMixedBundles, eval_time: 80m }
 
+  # Each model has a bundle of its own.
+  - interval: 1m
+    input_series:
+      - { series: 'vlnse_bundle_info{job="vlnse", instance="a", model="office", bundle="x"}', values: 1x40 }
+      - { series: 'vlnse_bundle_info{job="vlnse", instance="a", model="depot", bundle="y"}', values: 1x40 }
+    alert_rule_test:
+      - { alertname: VlnseMixedBundles, eval_time: 35m }
+
   # 30% are outvoted for ten hours, and then 60%.
   - interval: 1m
     input_series:

@@ -106,7 +106,7 @@ def test_bad_pictures_are_refused_and_the_episode_goes_on(client, tmp_path):
         (with_panorama(tmp_path / "absent.jpg"), "absent.jpg"),
         (with_panorama(np.zeros((32, 64, 3))), "float64"),
         (with_panorama(np.zeros((3, 32, 64), np.uint8)), r"shape \(3, 32, 64\)"),
-        (with_panorama(PHOTO), "not Image"),
+        (with_panorama(0.5), "not float"),
         (with_panorama(None), "needs features or a picture"),
         (replace(good, candidates=[Candidate("a", 0, 0, np.zeros(32), saved(PHOTO))]), "both features"),
         (replace(good, candidates=[Candidate("a", 0, 0, picture=b"GIF89a")]), "candidate 'a' is neither"),
