@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from vlnse.protocol.refusals import Refused
 from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
-from vlnse_server.scheduler import Batch, Job, Part, Scheduler
+from vlnse_server.scheduler import Batch, Job, BatchPart, Scheduler
 
 HUNG = "The server's runtime is hung."
 
@@ -25,7 +25,7 @@ class Runner:
     def __init__(self, cores: int, metrics: Metrics) -> None:
         self._scheduler, self._metrics = Scheduler(cores), metrics
         self._lock = Lock()  # for the scheduler
-        self._parts: SimpleQueue[Part] = SimpleQueue()
+        self._parts: SimpleQueue[BatchPart] = SimpleQueue()
         self._threads = 0
         self._dispatch_due = False
         self.hung = False
@@ -75,10 +75,10 @@ class Runner:
         with self._lock:
             self._hand_out(self._due_parts())
 
-    def _due_parts(self) -> list[Part]:
+    def _due_parts(self) -> list[BatchPart]:
         return list(iter(lambda: self._scheduler.next_part(time.monotonic()), None))
 
-    def _hand_out(self, parts: list[Part]) -> None:
+    def _hand_out(self, parts: list[BatchPart]) -> None:
         while self._threads < len(self._scheduler.running):
             self._threads += 1
             Thread(target=self._work, name="worker", daemon=True).start()
@@ -87,11 +87,11 @@ class Runner:
 
     def _work(self) -> None:
         while True:
-            part: Part | None = self._parts.get()
+            part: BatchPart | None = self._parts.get()
             while part:
                 part = self._run_part(part)
 
-    def _run_part(self, part: Part) -> Part | None:
+    def _run_part(self, part: BatchPart) -> BatchPart | None:
         """Returns this thread's next part, so that its core does not wait for the event loop."""
         batch, result = part.batch, None
         try:
@@ -116,7 +116,7 @@ class Runner:
         batch.jobs[0].answer.get_loop().call_soon_threadsafe(self._finish, part, results)
         return None
 
-    def _finish(self, last: Part, results: list[Any]) -> None:
+    def _finish(self, last: BatchPart, results: list[Any]) -> None:
         batch, now = last.batch, time.monotonic()
         with self._lock:
             self._scheduler.end(last, now)

@@ -92,7 +92,7 @@ class Batch:
 
 
 @dataclass(eq=False, slots=True)
-class Part:
+class BatchPart:
     batch: Batch
     index: int
     began: float
@@ -156,7 +156,7 @@ class Scheduler:
         self._cores = cores + 1e-6  # parts' shares of them are rounded
         self.queues = {kind: Queue() for kind in KINDS}
         self._steps, *self._others = self.queues.values()
-        self.running: list[Part] = []
+        self.running: list[BatchPart] = []
         self.gather_until = 0.0  # ask `next_part` again then
         self._returning = 0
         self._rest_until = 0.0
@@ -174,19 +174,19 @@ class Scheduler:
     def withdraw(self, job: Job) -> None:
         self.queues[job.workload.kind].remove(job)
 
-    def next_part(self, now: float) -> Part | None:
+    def next_part(self, now: float) -> BatchPart | None:
         """Call it until it gives None, whenever a job has been added or a part has ended."""
         gathering = self._returning > 0 and now < self.gather_until
         queue = self._steps if self._steps_may_run(gathering) else self._other_that_may_run(gathering, now)
         if queue is None:
             return None
         batch = queue.batch or queue.take(now)
-        self.running.append(part := Part(batch, batch.parts_begun, now))
+        self.running.append(part := BatchPart(batch, batch.parts_begun, now))
         batch.parts_begun += 1
         queue.batch = batch if batch.parts_begun < batch.workload.parts else None
         return part
 
-    def end(self, part: Part, now: float) -> None:
+    def end(self, part: BatchPart, now: float) -> None:
         batch, workload = part.batch, part.batch.workload
         self.running.remove(part)
         self._standstill_seconds = 0.0
