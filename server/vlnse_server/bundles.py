@@ -170,7 +170,9 @@ class Bundles:
 
         def reserve(cost: Cost) -> None:
             self._loading[model] = cost
-            self._require(contents.id, _total_bytes(self._costs()) - before, free, shared_before)
+            self._require(
+                _listing({model: contents.id}), _total_bytes(self._costs()) - before, free, shared_before
+            )
             self._count()
 
         try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from vlnse.protocol.refusals import Refused
 from vlnse_server.logs import log
 from vlnse_server.metrics import Metrics
-from vlnse_server.scheduler import Batch, Job, BatchPart, Scheduler
+from vlnse_server.scheduler import Batch, BatchPart, Job, Scheduler
 
 HUNG = "The server's runtime is hung."
 
