@@ -29,6 +29,7 @@ COMMANDS = {
     "report": ON_A_SPLIT + " --line-points 0 --out page.html",
     "search": "{inputs}/two.json --split val_unseen",
 }
+FURTHER = {"train": "--init {inputs}/two.json --preset tiny --iterations 1 --set periods=1 --out run"}
 
 
 @pytest.fixture(scope="module")
@@ -60,29 +61,30 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=COMMANDS)
-def error_of(request, inputs, tmp_path, monkeypatch):
+@pytest.fixture
+def error_of(command, inputs, tmp_path, monkeypatch):
     """Runs a command on a file of features. None if it succeeds."""
 
     def run(features, *options):
-        name, own = request.param, [each.format(inputs=inputs) for each in COMMANDS[request.param].split()]
+        own = [each.format(inputs=inputs) for each in (COMMANDS | FURTHER)[command].split()]
         shared = ["--data", str(inputs / "data"), "--features", str(inputs / features), *options]
-        monkeypatch.setattr(sys, "argv", ["vlnse", *[name] * (name != "export"), *own, *shared])
+        monkeypatch.setattr(sys, "argv", ["vlnse", *[command] * (command != "export"), *own, *shared])
         monkeypatch.chdir(tmp_path)
         with pytest.raises(SystemExit) as ending:
-            (export if name == "export" else main)()
+            (export if command == "export" else main)()
         return ending.value.code or None
 
-    run.command = request.param
     return run
 
 
-def test_logits_that_the_members_never_read_are_left_out(error_of, capsys):
+@pytest.mark.parametrize("command", COMMANDS | FURTHER)
+def test_logits_that_the_members_never_read_are_left_out(command, error_of, capsys):
     # Seeded members give a calibration nothing to fit, which it finds only after it has walked the split.
-    assert error_of("logits.tsv") == (error_of("features.tsv") if error_of.command == "calibrate" else None)
+    assert error_of("logits.tsv") == (error_of("features.tsv") if command == "calibrate" else None)
     assert capsys.readouterr().err.count("first 32 values, without the 1,000 logits") == 1
 
 
+@pytest.mark.parametrize("command", COMMANDS)  # further training may take other features
 def test_other_features_are_refused_in_the_same_words(error_of):
     assert "40 wide, but the members need 32" in error_of("wider.tsv")
     assert "too few to end in 1,000 logits" in error_of("features.tsv", "--drop-logits")

@@ -25,8 +25,9 @@ from vlnse.training.origins import Origin, part_name, read_origin, vocabulary_na
 from vlnse.training.run_folder import RunRecord
 from vlnse.training.site_words import with_new_rows, with_words
 from vlnse.training.teacher import Teacher
+from vlnse.world import feature_files
 from vlnse.world.feature_identity import FeatureIdentity
-from vlnse.world.features import LOGITS, ViewFeatures, check_features, check_scale
+from vlnse.world.features import LOGITS, ViewFeatures, check_features, check_scale, open_features
 from vlnse.world.routes import routes_of
 from vlnse.world.splits import Split, load_split
 from vlnse.world.text import Tokenizer, tokenizer_from_texts
@@ -112,7 +113,16 @@ class Setup:
         return {"sub_instructions": self.guidance} if self.guidance else {}
 
 
-def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Teacher | None = None) -> Setup:
+def set_up(
+    config: TrainConfig,
+    data: Path,
+    views: Path | ViewFeatures,
+    teacher: Teacher | None = None,
+    *,
+    features_name: str | None = None,
+    drop_logits: bool = False,
+) -> Setup:
+    """`features_name` and `drop_logits` say how to open `views`, if that is a file."""
     if bool(config.distillation_weight) != bool(teacher):
         raise InputError("distillation_weight must be above 0 for `vlnse distill`, and 0 for `vlnse train`.")
     kind = architecture(config.arch)
@@ -127,23 +137,23 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
     validation = load_split(data, config.val_split, config.language)
     for split in (*splits, validation):
         split.require_winnable()
+    origin = read_origin(config.init, config.vocab, teacher) if config.init else None
+    if isinstance(views, ViewFeatures):
+        features = views.at_width(_width_to_keep(views.width, origin, config) or views.width)
+    else:
+        width = _width_to_keep(feature_files.read_header(views).width, origin, config)
+        features = open_features(views, name=features_name, width=width, drop_logits=drop_logits)
+    for split in (*splits, validation):
         features.require(split)
     if teacher:
         check_features(teacher.spec.features, features, real)
 
-    origin = read_origin(config.init, config.vocab, teacher) if config.init else None
     if origin:
         if origin.text_kind != kind.text_kind:
             raise InputError(
                 f"--init {config.init} reads {origin.text_kind}, and {config.arch} reads {kind.text_kind}."
             )
         tokenizer = origin.tokenizer
-        # The file ends in logits that --init never read. A run that has read them says so in its settings.
-        if origin.features and origin.features.width == features.width - LOGITS:
-            width = parse(
-                int, config.model.get("feature_width", origin.features.width), "model.feature_width"
-            )
-            features = features.at_width(width)
         _check_scale(_first_member(config.init or ""), features)
     elif config.vocab:
         tokenizer = vocabulary_named(kind.text_kind, config.vocab)
@@ -168,6 +178,13 @@ def set_up(config: TrainConfig, data: Path, features: ViewFeatures, teacher: Tea
     model = parse(kind.Config, base | config.model | given, "Model settings")
     config = config.model_copy(update={"model": model.model_dump()})
     return Setup(config, splits, validation, features, tokenizer, origin, guidance, teacher)
+
+
+def _width_to_keep(stored: int, origin: Origin | None, config: TrainConfig) -> int | None:
+    """If the file ends in logits that --init never read. A run that has read them says so in its settings."""
+    if origin and origin.features and origin.features.width == stored - LOGITS:
+        return parse(int, config.model.get("feature_width", origin.features.width), "model.feature_width")
+    return None
 
 
 def architecture_to_continue(init: str) -> str | None:

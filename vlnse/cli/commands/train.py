@@ -59,7 +59,6 @@ def command(
     from vlnse.training.config import chosen_settings, resolve_config
     from vlnse.training.setup import architecture_to_continue, set_up
     from vlnse.training.trainer import train
-    from vlnse.world.features import open_features
 
     chosen = chosen_settings(
         config_file,
@@ -82,7 +81,7 @@ def command(
     reuse_freed_memory(2000)  # an iteration frees all its activations at once
     with process_group() as group:
         chosen_device = group.device(device)
-        features = open_features(features_file, name=features_name, drop_logits=drop_logits)
-        made = train(set_up(config, data, features), out, chosen_device, group)
+        setup = set_up(config, data, features_file, features_name=features_name, drop_logits=drop_logits)
+        made = train(setup, out, chosen_device, group)
         if group.is_main:
             print(f"{out} holds {len(made)} snapshots. `vlnse search {out} ...` finds their best ensemble.")
