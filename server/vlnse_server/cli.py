@@ -122,7 +122,7 @@ def serve(
     if cores := share.cores if share else threads:
         limit_cores(cores)
     option, path = _what_to_serve(context, precision, bundle=bundle, bundles=bundles, ensemble=ensemble)
-    if option == "bundles" or (path / "encoder").exists():  # its requests are photos, or may come to be
+    if any(path.glob("*.bundle/encoder" if option == "bundles" else "encoder")):  # its requests are photos
         limit_heaps()
     early_reloads: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))

@@ -116,7 +116,7 @@ def test_names_in_any_script_are_known_once_they_are_trained_on(tmp_path, spelt)
     write_tsv(
         tmp_path / "views.tsv", (("office", each.id, np.ones((36, 8), "f4")) for each in graph.included)
     )
-    letters = [*"a厨房кухнядом"]
+    letters = ["a", *"厨房", *"кухня", *"дом"]
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{each}" for each in letters)]
     (tmp_path / "vocab.txt").write_text("\n".join(vocabulary))
     own = [f"vocab={tmp_path / 'vocab.txt'}"] * spelt
