@@ -10,7 +10,7 @@ import subprocess
 import kubernetes_validate
 import pytest
 
-from tests.deploy.image import entrypoint
+from tests.deploy.dockerfile import entrypoint
 from tests.deploy.support import DEPLOY, make_secrets, pod, program, read_yaml, succeed
 from vlnse.protocol.limits import Limits
 
