@@ -16,6 +16,7 @@ from vlnse_client.errors import (
 )
 from vlnse_client.frames import heading_from_quaternion, observation_from_pose
 from vlnse_client.observation import Candidate, Observation, Part
+from vlnse_client.plans import Destination, Plan
 
 __version__ = "0.3.0.dev0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "DeadlineExceeded",
     "Decision",
     "Description",
+    "Destination",
     "Episode",
     "InvalidInput",
     "Limits",
@@ -36,6 +38,7 @@ __all__ = [
     "OutputSpec",
     "Part",
     "PartSpec",
+    "Plan",
     "ServerFull",
     "Unauthenticated",
     "Unavailable",

@@ -102,6 +102,19 @@ class Description:
     model: str = ""  # its name, if the client gave one or the server has a folder of bundles
     parts: dict[str, PartSpec] = field(default_factory=dict)  # that every observation must have
     outputs: dict[str, OutputSpec] = field(default_factory=dict)  # that every decision has
+    buildings: list[str] = field(default_factory=list)  # in which it can plan
+    # The nth is the share of calibration episodes that failed, yet ended with a confidence of n% or more.
+    false_arrivals: list[float] = field(default_factory=list, repr=False)
+
+    def confidence_for(self, false_arrivals: float) -> float | None:
+        """The lowest threshold on the last confidence that kept false arrivals within this share of the
+        calibration's episodes. None if they were not measured."""
+        shares = self.false_arrivals
+        return (
+            next((n / 100 for n, each in enumerate(shares) if each <= false_arrivals), 1.0)
+            if shares
+            else None
+        )
 
 
 def decode_decision(
@@ -160,6 +173,7 @@ def decode_description(message: wire.Description) -> Description:
         name: OutputSpec(tuple(each.shape), each.rows_of or None, each.combine)
         for name, each in sorted(message.outputs.items())
     }
+    values["buildings"], values["false_arrivals"] = message.buildings[:], message.false_arrivals[:]
     values["limits"] = Limits(**_same_named(Limits, message.limits))
     return Description(**values)
 

@@ -14,6 +14,7 @@ from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
 from vlnse_client.errors import UsageError
 from vlnse_client.observation import Observation, has_pictures, with_pictures_read
+from vlnse_client.plans import Plan, encode_plan
 from vlnse_client.transport import LIST_MODELS, NAVIGATE, Ended, Metadata, Stream, Transport
 
 
@@ -79,6 +80,36 @@ class AsyncClient(Transport):
             allow_unfamiliar,
             episode_id,
         )
+
+    async def plan(
+        self,
+        instruction: str,
+        viewpoint: str,
+        heading: float,
+        *,
+        building: str | None = None,
+        destinations: int = 3,
+        truncate: bool = False,
+        bundle: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        allow_unfamiliar: bool = False,
+        episode_id: str | None = None,
+    ) -> Plan:
+        """As `Client.plan`."""
+        request = encode_plan(
+            instruction,
+            viewpoint,
+            heading,
+            building,
+            destinations,
+            truncate,
+            bundle,
+            wait,
+            allow_unfamiliar,
+            episode_id,
+        )
+        return await self._plan(request, timeout)
 
     async def close(self) -> None:
         self.closed = True

@@ -44,7 +44,8 @@ def _describe(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(served))
         return
-    del served["features_identity"]
+    del served["features_identity"], served["false_arrivals"]
+    served["buildings"] = ", ".join(served["buildings"])
     served["members"] = ", ".join(f"{member['name']} ({member['arch']})" for member in served["members"])
     for key in ("parts", "outputs"):
         served[key] = ", ".join(f"{name} {json.dumps(spec)}" for name, spec in served[key].items()) or None

@@ -18,6 +18,7 @@ import grpc
 from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
 from vlnse_client.observation import Observation
+from vlnse_client.plans import Plan, encode_plan
 from vlnse_client.transport import NAVIGATE, Ended, Metadata, Stream, Transport
 
 T = TypeVar("T")
@@ -78,6 +79,36 @@ class Client(Transport):
         )
         _complete(episode._begin())
         return episode
+
+    def plan(
+        self,
+        instruction: str,
+        viewpoint: str,
+        heading: float,
+        *,
+        building: str | None = None,
+        destinations: int = 3,
+        truncate: bool = False,
+        bundle: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        allow_unfamiliar: bool = False,
+        episode_id: str | None = None,
+    ) -> Plan:
+        """The best destinations from a viewpoint and heading. The options after those are an episode's."""
+        request = encode_plan(
+            instruction,
+            viewpoint,
+            heading,
+            building,
+            destinations,
+            truncate,
+            bundle,
+            wait,
+            allow_unfamiliar,
+            episode_id,
+        )
+        return _complete(self._plan(request, timeout))
 
     def close(self) -> None:
         with self._lock:

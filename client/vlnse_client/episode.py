@@ -20,10 +20,9 @@ from vlnse_client.errors import (
 )
 from vlnse_client.observation import Observation, encode_step, has_pictures
 from vlnse_client.security import is_on
-from vlnse_client.transport import Transport
+from vlnse_client.transport import WAIT_SECONDS, Transport
 from vlnse_client.tries import Tries
 
-WAIT_SECONDS = 600.0  # the default deadline of a start that waits its turn
 MAX_START_BYTES = 2**20
 MAX_ABANDONED = 2  # steps that raised and are still unanswered; past this, the next waits for them
 SMALLER = " Send pictures as JPEG, or scale them down."

@@ -706,6 +706,124 @@ class Ending(google.protobuf.message.Message):
 global___Ending = Ending
 
 @typing.final
+class PlanRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INSTRUCTION_FIELD_NUMBER: builtins.int
+    VIEWPOINT_FIELD_NUMBER: builtins.int
+    HEADING_FIELD_NUMBER: builtins.int
+    BUILDING_FIELD_NUMBER: builtins.int
+    DESTINATIONS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    BUNDLE_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    ALLOW_UNFAMILIAR_FIELD_NUMBER: builtins.int
+    EPISODE_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    instruction: builtins.str
+    viewpoint: builtins.str
+    """Where the agent is, by its id in the building's graph, and its heading in the map's frame."""
+    heading: builtins.float
+    building: builtins.str
+    """It may be empty where the bundle holds only one."""
+    destinations: builtins.int
+    """The most that are wanted. 0 takes 3."""
+    truncate: builtins.bool
+    """The rest are as in Start."""
+    bundle: builtins.str
+    wait: builtins.bool
+    allow_unfamiliar: builtins.bool
+    episode_id: builtins.str
+    model: builtins.str
+    def __init__(
+        self,
+        *,
+        instruction: builtins.str = ...,
+        viewpoint: builtins.str = ...,
+        heading: builtins.float = ...,
+        building: builtins.str = ...,
+        destinations: builtins.int = ...,
+        truncate: builtins.bool = ...,
+        bundle: builtins.str = ...,
+        wait: builtins.bool = ...,
+        allow_unfamiliar: builtins.bool = ...,
+        episode_id: builtins.str = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allow_unfamiliar", b"allow_unfamiliar", "building", b"building", "bundle", b"bundle", "destinations", b"destinations", "episode_id", b"episode_id", "heading", b"heading", "instruction", b"instruction", "model", b"model", "truncate", b"truncate", "viewpoint", b"viewpoint", "wait", b"wait"]) -> None: ...
+
+global___PlanRequest = PlanRequest
+
+@typing.final
+class Planned(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DESTINATIONS_FIELD_NUMBER: builtins.int
+    BUILDING_FIELD_NUMBER: builtins.int
+    BUNDLE_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    UNKNOWN_WORDS_FIELD_NUMBER: builtins.int
+    UNFAMILIAR_FIELD_NUMBER: builtins.int
+    building: builtins.str
+    bundle: builtins.str
+    """The rest are as in Started."""
+    truncated: builtins.bool
+    unfamiliar: builtins.str
+    @property
+    def destinations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Destination]:
+        """Best first, and at least 3 m apart along the graph. There is at least one."""
+
+    @property
+    def unknown_words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        destinations: collections.abc.Iterable[global___Destination] | None = ...,
+        building: builtins.str = ...,
+        bundle: builtins.str = ...,
+        truncated: builtins.bool = ...,
+        unknown_words: collections.abc.Iterable[builtins.str] | None = ...,
+        unfamiliar: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["building", b"building", "bundle", b"bundle", "destinations", b"destinations", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words"]) -> None: ...
+
+global___Planned = Planned
+
+@typing.final
+class Destination(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VIEWPOINT_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    METRES_FIELD_NUMBER: builtins.int
+    SUPPORT_FIELD_NUMBER: builtins.int
+    CHANCE_FIELD_NUMBER: builtins.int
+    viewpoint: builtins.str
+    metres: builtins.float
+    support: builtins.float
+    """The share of the tried routes' weight that ends within 3 m of it, 0 to 1."""
+    chance: builtins.float
+    """The probability that it is within 3 m of the goal. Absent unless the bundle's plans are calibrated."""
+    @property
+    def path(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The shortest way there, without the start, and its length. It is empty if this is the start."""
+
+    def __init__(
+        self,
+        *,
+        viewpoint: builtins.str = ...,
+        path: collections.abc.Iterable[builtins.str] | None = ...,
+        metres: builtins.float = ...,
+        support: builtins.float = ...,
+        chance: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chance", b"_chance", "chance", b"chance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chance", b"_chance", "chance", b"chance", "metres", b"metres", "path", b"path", "support", b"support", "viewpoint", b"viewpoint"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_chance", b"_chance"]) -> typing.Literal["chance"] | None: ...
+
+global___Destination = Destination
+
+@typing.final
 class ListModelsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -807,6 +925,8 @@ class Description(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    BUILDINGS_FIELD_NUMBER: builtins.int
+    FALSE_ARRIVALS_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -846,6 +966,16 @@ class Description(google.protobuf.message.Message):
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___OutputSpec]: ...
+    @property
+    def buildings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those in which it can plan."""
+
+    @property
+    def false_arrivals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """From the calibration: entry n, from 0 to 100, is the share of all its episodes that failed, and yet ended
+        with a confidence of n% or more. Empty if it is not calibrated, or was by a release before 0.3.
+        """
+
     def __init__(
         self,
         *,
@@ -869,9 +999,11 @@ class Description(google.protobuf.message.Message):
         model: builtins.str = ...,
         parts: collections.abc.Mapping[builtins.str, global___PartSpec] | None = ...,
         outputs: collections.abc.Mapping[builtins.str, global___OutputSpec] | None = ...,
+        buildings: collections.abc.Iterable[builtins.str] | None = ...,
+        false_arrivals: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "outputs", b"outputs", "parts", b"parts", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buildings", b"buildings", "bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "false_arrivals", b"false_arrivals", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "outputs", b"outputs", "parts", b"parts", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
 
 global___Description = Description
 

@@ -22,12 +22,23 @@ import grpc
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Description, decode_description
 from vlnse_client.connections import Connection, Connections
-from vlnse_client.errors import BundleMismatch, Unavailable, UsageError, VlnseError, from_status
+from vlnse_client.errors import (
+    BundleMismatch,
+    DeadlineExceeded,
+    ServerFull,
+    Unavailable,
+    Unreachable,
+    UsageError,
+    VlnseError,
+    from_status,
+)
+from vlnse_client.plans import Plan, decode_plan
 from vlnse_client.security import File, channel_credentials, find_tokens, is_local, is_on, switched_on
 
 DESCRIBE = "/vlnse.v1.Navigator/Describe"
 LIST_MODELS = "/vlnse.v1.Navigator/ListModels"
 NAVIGATE = "/vlnse.v1.Navigator/Navigate"
+PLAN = "/vlnse.v1.Navigator/Plan"
 READS_ENDING, REFUSED = "vlnse-reads-ending", "vlnse-refused"  # metadata: see navigator.proto
 Metadata = tuple[tuple[str, str], ...]
 
@@ -47,6 +58,7 @@ CHANNEL_OPTIONS = (
 NO_PROXY = (("grpc.enable_http_proxy", 0), ("grpc.address_http_proxy_enabled_addresses", ""))
 SHUN_SECONDS = 15  # for which an address that failed is tried last
 DESCRIBE_PAUSE = 0.25  # seconds between rounds, while a server is waited for
+WAIT_SECONDS = 600.0  # the default deadline of a start or a plan that waits its turn
 
 
 class Ended(NamedTuple):
@@ -192,6 +204,51 @@ class Transport(ABC):
     async def _models(self, timeout: float | None) -> list[str]:
         _, reply = await self._ask(LIST_MODELS, b"", timeout, False)
         return wire.Models.FromString(reply).names[:]
+
+    async def _plan(self, request: wire.PlanRequest, timeout: float | None) -> Plan:
+        """A plan changes nothing, so it is asked again wherever a server fails, until the deadline."""
+        self.check_open()
+        request.model = self.model
+        deadline = self.deadline(WAIT_SECONDS if request.wait and timeout is None else timeout)
+        try:
+            for rounds in itertools.count():
+                if isinstance(found := await self._plan_anywhere(request, deadline), wire.Planned):
+                    return decode_plan(found, request.episode_id)
+                is_wrong_address = not (self.reached or request.wait) and all(
+                    isinstance(e, Unreachable) for e in found
+                )
+                full = [each for each in found if isinstance(each, ServerFull)]
+                if (full and not request.wait) or is_wrong_address or rounds == self.retries:
+                    raise (full or found)[0]
+                if not full and (others := [each for each in found if not isinstance(each, Unavailable)]):
+                    raise others[0]
+                if time.monotonic() + DESCRIBE_PAUSE > deadline:
+                    break
+                await self.sleep(DESCRIBE_PAUSE)
+            raise DeadlineExceeded(f"No plan came within the call's deadline. {found[-1]}")
+        except VlnseError as error:
+            error.episode_id = request.episode_id
+            raise
+
+    async def _plan_anywhere(
+        self, request: wire.PlanRequest, deadline: float
+    ) -> wire.Planned | list[VlnseError]:
+        """A unary call is silent while it runs, so the addresses that are left share the time equally."""
+        addresses, errors = self.rotation(), list[VlnseError]()
+        for tried, address in enumerate(addresses):
+            seconds = (deadline - time.monotonic()) / (len(addresses) - tried)
+            reply = await self._call(address, PLAN, request.SerializeToString(), seconds)
+            if not isinstance(reply, Ended):
+                self.reached = True
+                return wire.Planned.FromString(reply)
+            errors.append(error := from_status(address, *reply))
+            if reply.code == grpc.StatusCode.UNIMPLEMENTED:
+                errors[-1] = BundleMismatch(f"{address} cannot plan. Upgrade it.")
+            elif isinstance(error, Unavailable):
+                self.shun(address)
+            elif not isinstance(error, (BundleMismatch, ServerFull)):  # no other replica would differ
+                raise error
+        return errors
 
     async def _ask(self, method: str, request: bytes, timeout: float | None, wait: bool) -> tuple[str, bytes]:
         """The first address that answers a unary call, and its reply."""

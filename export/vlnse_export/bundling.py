@@ -17,6 +17,7 @@ from vlnse.bundle.agreement import MIN_AGREEMENT
 from vlnse.bundle.manifest import MANIFEST, TOKENIZER, Manifest, member_folder, write_manifest
 from vlnse.bundle.planning import write_planning
 from vlnse.ensemble.confidence import Calibration
+from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.ensemble.vote import Vote
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import ensemble_spec, joint_history, load_members
@@ -27,9 +28,6 @@ from vlnse.planning.routes import Building
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.speaker.planning import speaker_of, valid_plan_calibration
 from vlnse.speaker.speaker import Speaker
-from vlnse.world.feature_identity import FeatureIdentity
-from vlnse.world.features import features_for
-from vlnse.world.graph import Graph
 from vlnse_export.graphs import export_graphs
 from vlnse_export.speaker import export_speaker
 from vlnse_export.trial import Trial
@@ -42,29 +40,14 @@ class Options:
     min_agreement: float = MIN_AGREEMENT
     trial: Trial | None = None  # the episodes on which agreement is measured; by default, made-up ones
     encoder: str | bool = True  # where the picture encoder is now, or whether to include the recorded one
-    # For a bundle that can plan: its buildings, from the features that the members take.
-    buildings: Callable[[FeatureIdentity], Sequence[Building]] | None = None
+    # For a bundle that can plan: its buildings, once the members are known.
+    buildings: Callable[[EnsembleSpec], Mapping[str, Building]] | None = None
 
 
 class Planning(NamedTuple):
     buildings: Sequence[Building]
     speaker: Speaker | None = None
     calibration: PlanCalibration | None = None
-
-
-def read_buildings(
-    graphs: Mapping[str, Graph],
-    features_file: Path,
-    name: str | None,
-    drop_logits: bool,
-    wanted: FeatureIdentity,
-) -> list[Building]:
-    features = features_for(wanted, features_file, name=name, drop_logits=drop_logits)
-    buildings = [Building(graphs[scan], features) for scan in sorted(graphs)]
-    for graph, _ in buildings:  # refuse a missing one before the export's work
-        for viewpoint in graph.viewpoints:
-            features.panorama(graph.scan, viewpoint)
-    return buildings
 
 
 def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = None) -> Manifest:
@@ -92,9 +75,9 @@ def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = No
         provenance["false_arrivals"] = [*file.false_arrivals]
     planning = None
     if options and options.buildings:
-        features = ensemble_spec(members, file.vote).features
+        spec = ensemble_spec(members, file.vote)
         planning = Planning(
-            options.buildings(features), speaker_of(file, features), valid_plan_calibration(file)
+            [*options.buildings(spec).values()], speaker_of(file, spec.features), valid_plan_calibration(file)
         )
     return export_members(members, file.vote, out, provenance, options, calibration, planning)
 

@@ -64,11 +64,12 @@ def export(
     from vlnse.base.files import parse
     from vlnse.bundle.agreement import Agreement
     from vlnse.bundle.encoder import bundled_encoder
+    from vlnse.planning.survey import read_buildings
     from vlnse.recordings.episodes import Recordings
     from vlnse.runtimes.ort import silence_log
     from vlnse.world.graph import load_graphs
     from vlnse.world.splits import load_split
-    from vlnse_export.bundling import Options, export_ensemble, read_buildings
+    from vlnse_export.bundling import Options, export_ensemble
     from vlnse_export.trial import RecordedTrial, SplitTrial, Trial
 
     silence_log()
@@ -79,7 +80,9 @@ def export(
     buildings = None
     if plan and data and features:
         graphs = trial.split.graphs if isinstance(trial, SplitTrial) else load_graphs(data)
-        buildings = partial(read_buildings, graphs, features, features_name, drop_logits)
+        buildings = partial(
+            read_buildings, graphs=graphs, features_file=features, name=features_name, drop_logits=drop_logits
+        )
     manifest = export_ensemble(
         ensemble,
         out.resolve(),

@@ -79,6 +79,20 @@ class Journal:
         self._step_seconds += seconds
         self._slowest_seconds = max(self._slowest_seconds, seconds)
 
+    def planned(self, planned: wire.Planned) -> None:
+        best = planned.destinations[0]
+        log(
+            "plan",
+            episode=self.episode_id,
+            model=self.model,
+            bundle=planned.bundle,
+            building=planned.building,
+            chance=round(best.chance, 3) if best.HasField("chance") else None,
+            seconds=round(time.monotonic() - self._opened_at, 3),
+            client=self.client,
+            peer=self._peer,
+        )
+
     def refused(self, refusal: Refused, step: int | None = None) -> None:
         self._refused += 1
         self._replica.note(

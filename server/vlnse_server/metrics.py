@@ -31,6 +31,7 @@ class ModelMetrics(NamedTuple):
     step_seconds: Histogram
     picture_step_seconds: Histogram
     disagreement: Histogram
+    plan_seconds: Histogram
 
 
 class Metrics:
@@ -78,6 +79,7 @@ class Metrics:
             histogram("step_seconds", "From a Step to its Decision.", SECONDS, *model),
             histogram("picture_step_seconds", "The same, with pictures.", SECONDS, *model),
             histogram("member_disagreement", "Share of members outvoted in a step.", SHARES, *model),
+            histogram("plan_seconds", "From admission to Planned.", SECONDS, *model),
         )
         self._episodes = Counter("vlnse_episodes", "Episodes started.", [*model, "kind"], registry=registry)
         results = ("loaded", "unchanged", "retired", "failed")
@@ -90,7 +92,7 @@ class Metrics:
 
     def of(self, model: str) -> ModelMetrics:
         label = [model] * len(self._model)
-        episodes = {kind: self._episodes.labels(*label, kind) for kind in ("new", "replay")}
+        episodes = {kind: self._episodes.labels(*label, kind) for kind in ("new", "replay", "plan")}
         return ModelMetrics(episodes, *(each.labels(model) if label else each for each in self._histograms))
 
     def publish_bundles(self, bundles: Iterable["ServedBundle"]) -> None:

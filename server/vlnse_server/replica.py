@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from operator import attrgetter
-from typing import NoReturn
+from typing import NoReturn, TypeVar, TypeVarTuple
 
 from vlnse.base.machine import usable_cores
 from vlnse.protocol.limits import Limits
@@ -32,6 +32,9 @@ REVOKED = "The bearer token has been revoked."
 LISTED_CHARS = 1000  # of models' names in a refusal
 RECHECK_SECONDS = 1.0  # while it is sick
 REFUSAL_BURST, REFUSALS_A_SECOND = 200, 10  # lines. A flood of refusals must not become a flood of logs
+
+T = TypeVar("T")
+Given = TypeVarTuple("Given")
 
 
 class Replica:
@@ -149,6 +152,18 @@ class Replica:
             log("sick" if bundle.sick else "recovered", logging.ERROR, model=bundle.model, bundle=bundle.id)
         if bundle.sick:
             raise Refused("sick", SICK)
+
+    async def unless_sick(
+        self, bundle: ServedBundle, attempt: Callable[[*Given], Awaitable[T]], *given: *Given
+    ) -> T:
+        """The episode is blamed only if it fails both before and after the bundle passes its self-check."""
+        try:
+            return await attempt(*given)
+        except Refused as refusal:
+            if refusal.cause != "model_failure":
+                raise
+        await self.check(bundle)
+        return await attempt(*given)
 
     async def recheck_while_sick(self) -> NoReturn:
         while True:

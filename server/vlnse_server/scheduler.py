@@ -1,12 +1,12 @@
 """What runs next. There are no tensors, threads or clocks here: the runner says what time it is.
 
-A job is one episode's step or start, one picture to decode, or one view to encode. Waiting jobs form a
-batch, and a batch runs as parts, one for each member. The rules are:
+A job is one episode's step or start, one picture to decode, one view to encode, or a piece of a plan. Waiting
+jobs form a batch, and a batch runs as parts, one for each member. The rules are:
 
 1. Steps never wait for other kinds of work. They get all the cores, even those on which a part of another
    kind is still running. The operating system shares such a core until that part ends.
-2. Starts and pictures get all the cores while there are no steps. Beside steps they run one part at a time,
-   with a bounded rest after each. Their kinds get equal time.
+2. Starts, pictures and plans get all the cores while there are no steps. Beside steps they run one part at a
+   time, with a bounded rest after each. Their kinds get equal time.
 3. Within a kind, workloads take turns, a batch each, so a busy bundle does not hold up another. Within a
    workload, owners take turns, a job each.
 4. A batch takes jobs until, at the speed lately measured, a part of it will take PART_SECONDS.
@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 if TYPE_CHECKING:
     from vlnse.ensemble.engine import Work
 
-Kind = Literal["step", "start", "decode", "encode"]
+Kind = Literal["step", "start", "decode", "encode", "plan"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 PART_SECONDS = 0.2  # long enough for reading a full-size member's weights to be a small share of it

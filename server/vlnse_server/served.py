@@ -17,11 +17,14 @@ from vlnse.ensemble.engine import USUAL_LENGTH, Work, size_class
 from vlnse.ensemble.topological_map import MAX_NODES
 from vlnse.pictures.decoding import Picture
 from vlnse.pictures.spec import Pixels, sample_views
+from vlnse.planning.routes import BEAM, Route
 from vlnse.protocol.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES, Limits
 from vlnse.protocol.navigation import step_work
 from vlnse.protocol.pictures import SentPicture
+from vlnse.protocol.plans import Planning
 from vlnse.protocol.sources import Contents, LoadedEnsemble
 from vlnse.world.observation import VIEWS
+from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import GpuTables, Reservation
 from vlnse_server.memory import MB, free_gpu_bytes
 from vlnse_server.metrics import Metrics
@@ -37,6 +40,11 @@ CUTTING_PIXELS = 1_000_000  # cutting views takes as much memory as decoding thi
 USUAL_CANDIDATES = 8
 GPU_SHARE = 0.8  # of what is free on the GPU, for episodes' tables
 MEMBER_BYTES = 4 * MB  # beyond its weights: ONNX Runtime's sessions and threads
+STARTS_A_PLAN = 30  # about what a plan costs, until some have been timed
+SPEAKERS_AT_ONCE, SPEAKER_BYTES = (
+    2,
+    32 * MB,
+)  # plans whose routes are being ranked, and each one's activations
 TOKEN_BYTES = 256  # for each token of a vocabulary
 
 
@@ -46,6 +54,23 @@ class Cost(NamedTuple):
     contents: Contents
     overhead_bytes: int
     batch_bytes: int  # while its work runs
+
+
+class Pace:
+    """How fast a queue of starts or plans has lately moved, with the steps that ran in between."""
+
+    def __init__(self, seconds: float, size: float) -> None:
+        self._seconds, self._size, self._moved_at = seconds, size, time.monotonic()
+
+    @property
+    def seconds_each(self) -> float:
+        """For a token or a plan."""
+        return self._seconds / self._size
+
+    def note(self, size: int, queued_at: float) -> None:
+        since, self._moved_at = max(queued_at, self._moved_at), time.monotonic()
+        seconds = min(self._moved_at - since, 3 * self._seconds)  # one pause must not shut the door
+        self._seconds, self._size = 0.97 * self._seconds + seconds, 0.97 * self._size + size
 
 
 class ServedBundle:
@@ -69,6 +94,9 @@ class ServedBundle:
             )
             for size in range(1 + size_class(longest))
         ]
+        # A plan's steps are an episode's, but they give way to those of robots that are on the move.
+        self.plan_steps = [replace(each, kind="plan") for each in self.steps]
+        self.rankings = Workload("plan", 1, max(1, cores / SPEAKERS_AT_ONCE), 1, _ranking_work)
         self.starts = Workload("start", parts, cores / side_by_side, START_BATCH, self.ensemble.start_work)
         self.checks = Workload("start", 1, cores, START_BATCH, self._check_work)
         if encoder := loaded.encoder:
@@ -80,9 +108,9 @@ class ServedBundle:
         probe = self.ensemble.tokenize("go on . " * 10, truncate=True)
         began = time.monotonic()
         [state] = self.ensemble.start([probe])
-        self._started_at = time.monotonic()
-        self._start_seconds, self._start_tokens = self._started_at - began, float(probe.length)
-        self.starts.measure(probe.length, self._start_seconds * side_by_side / parts)
+        seconds = time.monotonic() - began
+        self.start_pace, self.plan_pace = Pace(seconds, probe.length), Pace(STARTS_A_PLAN * seconds, 1)
+        self.starts.measure(probe.length, seconds * side_by_side / parts)
         footprint = self.ensemble.footprint(state)
         self.bytes_per_token, self.state_bytes = footprint.memory // probe.length, footprint.state
         # An episode's two states hold three observations between them.
@@ -102,6 +130,9 @@ class ServedBundle:
             picture_bytes = unused_picture_bytes(limits, 0, 0) + WAITING_VIEWS * 3 * width * height
         tokens = sum(each.size for each in set(self.ensemble.tokenizers))
         overhead = MEMBER_BYTES * len(spec.members) + TOKEN_BYTES * tokens
+        if speaker := loaded.planner.speaker:
+            overhead += MEMBER_BYTES + TOKEN_BYTES * speaker.tokenizer.size
+            batch_bytes += SPEAKERS_AT_ONCE * SPEAKER_BYTES
         self.cost = Cost(loaded.contents, overhead, batch_bytes + picture_bytes)
         self.tables = GpuTables()
         if self.ensemble.on_device and (free := free_gpu_bytes(gpu)) is not None:
@@ -118,20 +149,16 @@ class ServedBundle:
             "calibrated": self.loaded.spec.calibration is not None,
         }
 
-    @property
-    def seconds_per_token(self) -> float:
-        """The pace at which the queue of starts has lately moved, with the steps that ran in between."""
-        return self._start_seconds / self._start_tokens
-
-    def note_start(self, tokens: int, queued_at: float) -> None:
-        since, self._started_at = max(queued_at, self._started_at), time.monotonic()
-        seconds = min(self._started_at - since, 3 * self._start_seconds)  # one pause must not shut the door
-        self._start_seconds = 0.97 * self._start_seconds + seconds
-        self._start_tokens = 0.97 * self._start_tokens + tokens
-
     def reservation(self, tokens: int, replay: bool) -> Reservation:
         host, gpu = self.charge(tokens * self.bytes_per_token + 2 * self.state_bytes, 0)
-        return Reservation(host, tokens * self.seconds_per_token, replay, gpu, self.tables)
+        return Reservation(host, tokens * self.start_pace.seconds_each, replay, gpu, self.tables)
+
+    def plan_reservation(self, tokens: int) -> Reservation:
+        """For two rounds of states, and the candidates' views along as many routes as it could try."""
+        spec = self.loaded.spec
+        views = BEAM * (spec.max_moves + 1) * USUAL_CANDIDATES * 4 * spec.features.width
+        host, gpu = self.charge(tokens * self.bytes_per_token + 2 * BEAM * self.state_bytes, views)
+        return Reservation(host, self.plan_pace.seconds_each, False, gpu, self.tables)
 
     def charge(self, tensors: int, observations: int) -> tuple[int, int]:
         """An episode's bytes in main memory and on the GPU. Room for usual observations is always kept."""
@@ -163,6 +190,11 @@ def unused_picture_bytes(limits: Limits, pixels: int, views: int) -> int:
 
 def _most_pixels(limits: Limits) -> int:
     return limits.max_picture_pixels + CUTTING_PIXELS
+
+
+def _ranking_work(items: list[tuple[Planning, list[Route]]]) -> Work[wire.Planned]:
+    [(planning, routes)] = items
+    return Work([lambda: planning.answer(planning.planner.ends(planning.request, routes))], list)
 
 
 def _decode_work(encoder: OnnxEncoder, items: list[tuple[SentPicture, Picture]]) -> Work[list[Pixels] | str]:

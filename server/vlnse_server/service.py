@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NoReturn, TypeVar, TypeVarTuple
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -20,22 +20,27 @@ from vlnse_client.episode_id import ID_RULE, episode_id_or_new, is_episode_id
 from vlnse_server.inbox import Inbox, check_size
 from vlnse_server.journal import Journal
 from vlnse_server.logs import log
+from vlnse_server.plans import PlanCall
 from vlnse_server.replica import Replica
 from vlnse_server.scheduler import Job
+from vlnse_server.served import ServedBundle
 from vlnse_server.stream import ClientStream, StreamEnded
 
 SERVICE: str = wire.DESCRIPTOR.services_by_name["Navigator"].full_name
 PROMPT_SECONDS = 0.05  # a client that steps this soon after an answer is a simulator, not a driving robot
 STEP_REFUSALS = ("invalid_input", "model_failure")  # any other ends the stream
 
-T = TypeVar("T")
-Given = TypeVarTuple("Given")
 Call = Callable[[Replica, ClientStream, Journal], Awaitable[None]]
 
 
 def navigator(replica: Replica) -> grpc.GenericRpcHandler:
     # On the wire, a unary call is a stream of one request and one reply.
-    calls: dict[str, Call] = {"Describe": _describe, "ListModels": _list_models, "Navigate": _navigate}
+    calls: dict[str, Call] = {
+        "Describe": _describe,
+        "ListModels": _list_models,
+        "Navigate": _navigate,
+        "Plan": _plan,
+    }
     handlers: dict[str, Any] = {
         name: grpc.stream_stream_rpc_method_handler(partial(_serve, replica, call))
         for name, call in calls.items()
@@ -112,22 +117,41 @@ async def _navigate(replica: Replica, stream: ClientStream, journal: Journal) ->
     await call.run()
 
 
+async def _plan(replica: Replica, stream: ClientStream, journal: Journal) -> None:
+    stream.is_unary = True
+    try:
+        request = wire.PlanRequest.FromString(await _first_request(replica, stream))
+    except DecodeError:
+        raise invalid("The message is not a vlnse.v1.PlanRequest.") from None
+    call = PlanCall(replica, _bundle_for(request, replica, stream, journal), request, journal)
+    del request  # it may be large, and the line long
+    await stream.write((await call.run(stream)).SerializeToString(), replica.limits.start_seconds)
+
+
+def _bundle_for(
+    asked: wire.Start | wire.PlanRequest, replica: Replica, stream: ClientStream, journal: Journal
+) -> ServedBundle:
+    """It also sets the request's `episode_id` and `model` to those that it is answered with."""
+    if asked.episode_id and not is_episode_id(asked.episode_id):
+        raise invalid(ID_RULE)
+    journal.episode_id = asked.episode_id = asked.episode_id or episode_id_or_new(None)
+    replica.check_admitting()
+    bundle, asked.model = replica.choose(asked.model, stream)
+    journal.model = bundle.model
+    replica.check_admitting(bundle)
+    return bundle
+
+
 class NavigateCall:
     """One stream's episode. It takes a place on the server, and has the scheduler compute each step."""
 
     def __init__(self, replica: Replica, stream: ClientStream, start: wire.Start, journal: Journal) -> None:
-        if start.episode_id and not is_episode_id(start.episode_id):
-            raise invalid(ID_RULE)
-        journal.episode_id = start.episode_id = start.episode_id or episode_id_or_new(None)
-        replica.check_admitting()
         self._replica, self._stream, self._waits, self._journal = replica, stream, start.wait, journal
-        bundle, told = replica.choose(start.model, stream)
-        self._bundle, journal.model = bundle, bundle.model
-        replica.check_admitting(bundle)
+        self._bundle = bundle = _bundle_for(start, replica, stream, journal)
         self._navigation = navigation = Navigation(start, bundle.loaded, limits := bundle.limits)
         started = navigation.started
         started.max_message_bytes, started.max_whole_bytes = limits.max_message_bytes, SMALL_REQUEST_BYTES
-        started.worker, started.workers, started.model = replica.worker, limits.workers, told
+        started.worker, started.workers, started.model = replica.worker, limits.workers, start.model
         journal.asked_to_start(start)
         self._inbox = Inbox(stream, replica.guard, limits, start.sends_pieces)
         self._reservation = bundle.reservation(navigation.instruction.length, start.HasField("replay"))
@@ -157,8 +181,8 @@ class NavigateCall:
         instruction = self._navigation.instruction
         # Each client's replays and new episodes take turns, so no long queue holds up the others.
         job = Job(bundle.starts, (self._journal.client, kind), instruction.length, instruction, returns=True)
-        state, _ = await self._unless_sick(replica.runner.run, job)
-        bundle.note_start(instruction.length, began)
+        state, _ = await replica.unless_sick(bundle, replica.runner.run, job)
+        bundle.start_pace.note(instruction.length, began)
         self._navigation.begin(state)
         self._charge()
         replica.admission.started(reservation)
@@ -178,7 +202,9 @@ class NavigateCall:
             self._journal.asked(request, data)
             step = self._navigation.read(request.step.observation, request.step.number)
             del request, data
-            return await self._unless_sick(self._step, step, tag, began, began - answered_at < PROMPT_SECONDS)
+            return await self._replica.unless_sick(
+                self._bundle, self._step, step, tag, began, began - answered_at < PROMPT_SECONDS
+            )
         except Refused as refusal:
             tag = refusal.tag if isinstance(refusal, OversizedStep) else tag
             if tag is None or refusal.cause not in STEP_REFUSALS:
@@ -187,16 +213,6 @@ class NavigateCall:
             return wire.Reply(refusal=wire.Refusal(tag=tag, cause=refusal.cause, message=str(refusal)))
         finally:
             self._inbox.release()
-
-    async def _unless_sick(self, attempt: Callable[[*Given], Awaitable[T]], *given: *Given) -> T:
-        """The episode is blamed only if it fails both before and after the bundle passes its self-check."""
-        try:
-            return await attempt(*given)
-        except Refused as refusal:
-            if refusal.cause != "model_failure":
-                raise
-        await self._replica.check(self._bundle)
-        return await attempt(*given)
 
     async def _step(self, step: Step, tag: int, began: float, prompt: bool) -> wire.Reply:
         replica, bundle, reply = self._replica, self._bundle, wire.Reply()

@@ -35,6 +35,7 @@ class ClientStream:
         self._handler = asyncio.current_task()
         self.model: str | None = None  # once it has chosen one
         self.reading = False
+        self.is_unary = False  # its one reply must then be the only message
         self.unannounced = False  # whether a large message may arrive for which no memory is set aside
         self._patience = self._seconds_left = math.inf  # finite while it is the client's turn
         self._silent_seconds = 0.0
@@ -94,7 +95,8 @@ class ClientStream:
         self._silent_seconds += seconds
         self._seconds_left -= seconds
         if self._seconds_left == math.inf:
-            self._break_silence()
+            if not self.is_unary:
+                self._break_silence()
         elif self._seconds_left < 0 and self._handler is not None:
             idle = "idle", f"The stream lay idle for {self._patience:g} s. Replay the episode."
             self._interruption = self._interruption or idle

@@ -21,7 +21,7 @@ from vlnse.members.snapshot import snapshots_of
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.world.features import open_features
 from vlnse.world.splits import load_split
-from vlnse_client import Observation
+from vlnse_client import Client, Observation
 
 
 def cases(count, slope, seed=0, ease=0):
@@ -120,6 +120,7 @@ def test_the_figures_on_paper():
     quality = judge(traces, np.array([True, True, True, False, False]))
     assert quality.auroc == pytest.approx(5.5 / 6)
     assert quality.calibration_error == pytest.approx((0.1 + 0.1 + 0.15) / 5)
+    assert [quality.false_arrivals[percent] for percent in (0, 15, 16, 55, 56)] == [40, 40, 20, 20, 0]
     half = next(row for row in quality.thresholds if row.confidence == 0.5)
     assert [*half.at_end.model_dump().values()] == pytest.approx([20, 75])
     assert [*half.at_any_step.model_dump().values()] == pytest.approx([40, 200 / 3])
@@ -149,7 +150,10 @@ def test_the_confidence_reaches_every_route(world, trained_run, tmp_path):
     confidence, success = per_episode("--ensemble", ensemble)
     assert confidence[success > 0].mean() > confidence[success == 0].mean() + 0.03
     for served in (ensemble, ensemble.with_suffix(".bundle")):
-        with serving(served) as server:
+        with serving(served) as server, Client(server.address) as client:
+            assert client.describe().false_arrivals == pytest.approx(
+                np.divide(quality["false_arrivals"], 100)
+            )
             np.testing.assert_allclose(
                 per_episode("--server", server.address)[0], confidence, atol=1e-4, rtol=0
             )

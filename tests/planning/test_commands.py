@@ -1,21 +1,39 @@
-"""Planning through calibrate, eval and export."""
+"""Planning through the commands, the server, its clients and `vlnse.load`."""
 
+import asyncio
 import json
 import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import vlnse
 from tests.commands import refusal, run, run_json
+from tests.members import make_member
+from tests.servers import serving, wait_until
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.planning import open_buildings, open_planner
 from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file, write_chosen
+from vlnse.planning.routes import Building
 from vlnse.speaker.planning import speaker_of, valid_plan_calibration
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.features import open_features
+from vlnse.world.graph import load_graph
 from vlnse.world.splits import load_split
-from vlnse_export.bundling import export_ensemble
+from vlnse_client import (
+    AsyncClient,
+    BundleMismatch,
+    Client,
+    DeadlineExceeded,
+    InvalidInput,
+    ServerFull,
+    Unauthenticated,
+)
+from vlnse_export.bundling import Planning, export_ensemble, export_members
 
 
 def planned(planning, folder, *options):
@@ -113,3 +131,132 @@ def test_options_that_do_not_go_together(planning, tmp_path):
     export = "vlnse-export", "--plan", "--ensemble", planning.ensemble, "--out", tmp_path / "new.bundle"
     assert "--data and --features" in refusal(*export)
     assert "holds no building" in refusal(*export, "--data", tmp_path, "--features", planning.inputs[-1])
+
+
+@pytest.fixture(scope="module")
+def server(planning):
+    """With no way to import what the serving image lacks."""
+    lacking = (
+        "import sys; sys.modules.update(torch=None, scipy=None, h5py=None); import vlnse_server.__main__"
+    )
+    with serving(planning.bundle, "--max-episodes", 2, program=(sys.executable, "-c", lacking)) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def asked(world):
+    episode = load_split(world.data, "val_unseen:b").episodes[0]
+    return {
+        "instruction": episode.instruction,
+        "viewpoint": episode.path[0],
+        "heading": episode.heading,
+        "building": episode.scan,
+    }
+
+
+def test_a_server_plans_as_its_bundle_does(planning, server, tmp_path):
+    before = server.metrics()
+    metrics, _, chances = planned(planning, tmp_path, "--server", server.address, "--concurrency", 3)
+    local, _, same = planned(planning, tmp_path, "--bundle", planning.bundle)
+    assert metrics == local
+    np.testing.assert_allclose(chances, same, atol=1e-4)
+    after = server.metrics()
+    for name in ('vlnse_episodes_total{kind="plan"}', "vlnse_plan_seconds_count"):
+        assert after[name] - before[name] == metrics["episodes"]
+    assert after["vlnse_open_episodes"] == after["vlnse_episode_memory_bytes"] == 0
+    assert "cannot plan in house" in refusal(
+        "vlnse", "eval", "--plan", "--server", server.address, *planning.inputs, "--split", "val_unseen"
+    )
+
+
+def test_both_clients_and_load_give_one_plan(planning, server, asked, world):
+    async def ask():
+        async with AsyncClient(server.address) as client:
+            return await client.plan(**asked)
+
+    with Client(server.address) as client:
+        first, *_ = plans = [
+            client.plan(**asked, episode_id="errand"),
+            client.plan(**asked),
+            asyncio.run(ask()),
+        ]
+        assert len(client.plan(**asked, destinations=1).destinations) == 1
+        assert client.describe().buildings == load_split(world.data, "val_unseen:b").scans
+    plans.append(vlnse.load(planning.bundle).plan(**asked))
+    plans.append(vlnse.load(planning.ensemble, data=world.data, features=world.features).plan(**asked))
+    chances = [each.chance for each in first.destinations]
+    assert len(chances) == 3 and chances == sorted(chances, reverse=True)
+    for plan in plans:
+        assert [each.path for each in plan.destinations] == [each.path for each in first.destinations]
+        assert [each.chance for each in plan.destinations] == pytest.approx(chances, abs=1e-4)
+    wait_until(lambda: any(each["episode"] == "errand" for each in server.events("plan")))
+    with pytest.raises(BundleMismatch, match="holds no building"):
+        vlnse.load(planning.ensemble).plan(**asked)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"building": None}, InvalidInput, "several buildings"),
+        ({"building": "barn"}, BundleMismatch, "no building 'barn'"),
+        ({"viewpoint": "moat"}, InvalidInput, "no viewpoint 'moat'"),
+        ({"viewpoint": 3}, InvalidInput, "must be text"),
+        ({"heading": 90}, InvalidInput, "degrees"),
+        ({"heading": float("nan")}, InvalidInput, "heading"),
+        ({"destinations": 0}, InvalidInput, "at least 1"),
+        ({"instruction": " "}, InvalidInput, "blank"),
+        ({"instruction": "go on . " * 99}, InvalidInput, "truncate=True"),
+        ({"instruction": "gehe zum Klavier"}, InvalidInput, "too few"),
+        ({"bundle": "another"}, BundleMismatch, "pinned"),
+    ],
+)
+def test_a_bad_plan_is_refused_with_its_cause(server, asked, change, error, message):
+    with Client(server.address) as client, pytest.raises(error, match=message):
+        client.plan(**asked | change)
+
+
+def test_a_plan_takes_an_episodes_place_and_may_wait_for_one(server, asked):
+    with Client(server.address) as client, ThreadPoolExecutor() as pool, client.episode("go left"):
+        with client.episode("go right"):
+            with pytest.raises(ServerFull):
+                client.plan(**asked)
+            with pytest.raises(DeadlineExceeded):
+                client.plan(**asked, wait=True, timeout=0.3)
+            wait_until(lambda: server.metrics()["vlnse_waiting_episodes"] == 0)
+            waiting = pool.submit(client.plan, **asked, wait=True)
+            wait_until(lambda: server.metrics()["vlnse_waiting_episodes"] == 1)
+            time.sleep(1.5)  # by when a stream would have been sent a Working
+        assert waiting.result().destinations
+
+
+def test_plans_go_by_model_and_token(planning, asked, tmp_path):
+    for name in ("office", "depot"):
+        (tmp_path / f"{name}.bundle").symlink_to(planning.bundle)
+    (tokens := tmp_path / "tokens").write_text("a-long-secret name=robot models=office\n")
+    with serving(tmp_path, "--token-file", tokens) as running:
+        for token, model in (("a-long-secret", "depot"), ("a-wrong-secret", "office")):
+            with Client(running.address, token=token, model=model) as client, pytest.raises(Unauthenticated):
+                client.plan(**asked)
+        with Client(running.address, token="a-long-secret", model="office") as client:
+            assert client.plan(**asked).building == asked["building"]
+        assert running.metrics()['vlnse_episodes_total{kind="plan",model="office"}'] == 1
+
+
+def test_a_plan_of_members_with_a_map_goes_to_the_replica_that_can_answer(world, planning, asked, tmp_path):
+    scan, members = asked["building"], [make_member("duet", seed=seed, max_moves=4) for seed in range(2)]
+    building = Building(load_graph(world.data, scan), open_features(world.features))
+    export_members(members, "sum", bundle := tmp_path / "duet.bundle", {}, planning=Planning([building]))
+    local = vlnse.load(bundle)
+    expected, pinned = local.plan(**asked | {"building": None}), local.describe().bundle
+    with (
+        serving(bundle) as own,
+        serving(planning.bundle) as other,
+        Client([own.address, other.address]) as client,
+    ):
+        plans = [client.plan(**asked, bundle=pinned) for _ in range(2)]
+        other.stop()
+        plans += [client.plan(**asked) for _ in range(2)]
+    for plan in plans:
+        assert [each.path for each in plan.destinations] == [each.path for each in expected.destinations]
+        assert plan.destinations[0].support == pytest.approx(expected.destinations[0].support, abs=1e-4)
+        assert plan.destinations[0].chance is None

@@ -13,6 +13,7 @@ import yaml
 from benchmarks.building import ROOMS, Building
 from tests.isolation import ISOLATED, require_isolation
 from vlnse.site.mapping import map_site
+from vlnse_client import Description
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,6 +50,7 @@ class Script:
     """A client whose steps answer with these changes to a confident STOP, or raise them."""
 
     id, max_moves, encoder, needs_panorama, unknown_words = "job", 15, "tiny", False, ()
+    false_arrivals, confidence_for = (), Description.confidence_for
 
     def __init__(self, *answers):
         self.answers, self.seen = [*answers, {}], []

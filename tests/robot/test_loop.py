@@ -74,7 +74,6 @@ def test_a_forward_camera_turns_to_the_view_that_each_candidate_had_in_training(
 @pytest.mark.parametrize(
     ("answer", "reason"),
     [
-        (move("lounge", confidence=0.4), "low_confidence"),
         ({"confidence": 0.4}, "low_confidence"),
         (move("lounge", confidence=None, agreement=0.25), "low_confidence"),
         (move("lounge", confidence=0.99, agreement=0.25), "low_confidence"),
@@ -86,6 +85,27 @@ def test_a_forward_camera_turns_to_the_view_that_each_candidate_had_in_training(
 def test_it_stands_still_and_asks_for_a_person(site, answer, reason):
     status = followed(robot := robot_at(site, "office"), site, Script(answer))
     assert (status.state, status.reason, robot.goals) == ("needs_help", reason, [])
+
+
+@pytest.mark.parametrize(
+    ("last", "settings", "goals", "needed"),
+    [
+        (0.81, {}, 1, None),
+        (0.79, {}, 1, "80%"),
+        (0.79, {"false_arrivals": 0.2}, 1, None),
+        (0.49, {"false_arrivals": 1}, 1, "50%"),
+        (0.99, {"min_confidence": 0.3}, 0, "30%"),
+        (0.10, {"min_confidence": 0}, 1, None),
+    ],
+)
+def test_by_default_only_a_stop_is_checked_and_the_calibration_says_how(
+    site, route, last, settings, goals, needed
+):
+    robot, script = robot_at(site, route[0]), Script(move(route[1], confidence=0.2), {"confidence": last})
+    script.false_arrivals = [(100 - percent) / 200 for percent in range(101)]
+    status = followed(robot, site, script, **settings)
+    assert (status.state, len(robot.goals)) == ("needs_help" if needed else "arrived", goals)
+    assert not needed or f"It needs {needed}" in status.message
 
 
 @pytest.mark.parametrize("offset", [-0.01, 3600])
@@ -256,7 +276,13 @@ def test_a_poll_never_takes_the_last_job_for_the_new_one(site, route):
 
 
 def test_wrong_settings_and_folders_are_named(tmp_path):
-    for settings in ({"camera": "360"}, {"camera_yaw": 90}, {"min_confidence": 50}, {"max_age": math.nan}):
+    for settings in (
+        {"camera": "360"},
+        {"camera_yaw": 90},
+        {"min_confidence": 50},
+        {"false_arrivals": 10},
+        {"max_age": math.nan},
+    ):
         with pytest.raises(UsageError, match=next(iter(settings))):
             Settings(**settings)
     with pytest.raises(UsageError, match="0 graphs"):

@@ -12,35 +12,64 @@ import vlnse_client
 from vlnse.base.device_names import check_device
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
+from vlnse.planning.routes import NotFiniteError
 from vlnse.protocol import replies
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.navigation import Navigation, begin_together, step_together
+from vlnse.protocol.plans import Planning
 from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import BundleSource, LoadedEnsemble
 from vlnse.runtimes.onnx_backend import tied_to_process
+from vlnse.world.graph import load_graphs
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import decode_decision, decode_description
 from vlnse_client.episode import encode_start
 from vlnse_client.errors import from_refusal
 from vlnse_client.observation import fill_observation
+from vlnse_client.plans import decode_plan, encode_plan
 
 _LIMITS = Limits()
 
 
-def load(path: str | os.PathLike[str], device: str = "auto") -> "Navigator":
-    """Open a bundle, which needs no torch, or an ensemble file. `device` is auto, cpu, cuda or cuda:N."""
+def load(
+    path: str | os.PathLike[str],
+    device: str = "auto",
+    *,
+    data: str | os.PathLike[str] | None = None,
+    features: str | os.PathLike[str] | None = None,
+) -> "Navigator":
+    """Open a bundle, which needs no torch, or an ensemble file. `device` is auto, cpu, cuda or cuda:N.
+
+    With a `data` folder and its `features`, plans are in those buildings, and not in a bundle's own.
+    """
     if not (found := Path(path).expanduser()).exists():
         raise InputError(f"{path} does not exist. Give a bundle's folder or an ensemble file.")
+    if (data is None) != (features is None):
+        raise InputError("To plan in your own buildings, give both data and features.")
     check_device(device)
-    if found.is_dir():
-        source = BundleSource(found.resolve(), device)
-        return Navigator(source.load(), source)
+    source = BundleSource(found.resolve(), device) if found.is_dir() else None
+    loaded = source.load() if source else _load_file(found, device, plans=data is not None)
+    if data is not None and features is not None:
+        from vlnse.planning.survey import read_buildings
+
+        graphs = load_graphs(Path(data).expanduser())
+        loaded.buildings = read_buildings(loaded.spec, graphs, Path(features).expanduser())
+    return Navigator(loaded, source)
+
+
+def _load_file(path: Path, device: str, plans: bool) -> LoadedEnsemble:
+    from vlnse.base.devices import choose_device
+    from vlnse.members.ensemble_file import read_ensemble_file
     from vlnse.protocol.torch_source import TorchSource
+    from vlnse.speaker.planning import torch_planner
 
     def tell(event: str, member: str, settings: list[str]) -> None:
         note(f"{member}: {event} {', '.join(settings)}")
 
-    return Navigator(TorchSource(found, device, "fp32", 1.0, tell).load())
+    loaded = TorchSource(path, device, "fp32", 1.0, tell).load()
+    if plans:
+        loaded.planner = torch_planner(read_ensemble_file(path), loaded.ensemble, choose_device(device))
+    return loaded
 
 
 class Navigator:
@@ -72,6 +101,7 @@ class Navigator:
                 f"A forked process reads its bundle again, and {self._bundle.path} has been replaced. "
                 "Call vlnse.load in this process."
             )
+        loaded.buildings = inherited.buildings
         return loaded
 
     def describe(self, timeout: float | None = None, wait: bool = False) -> vlnse_client.Description:
@@ -94,6 +124,42 @@ class Navigator:
             self,
             encode_start(instruction, truncate, max_moves, bundle, attention, allow_unfamiliar, episode_id),
         )
+
+    def plan(
+        self,
+        instruction: str,
+        viewpoint: str,
+        heading: float,
+        *,
+        building: str | None = None,
+        destinations: int = 3,
+        truncate: bool = False,
+        bundle: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        allow_unfamiliar: bool = False,
+        episode_id: str | None = None,
+    ) -> vlnse_client.Plan:
+        """As `Client.plan`."""
+        request = encode_plan(
+            instruction,
+            viewpoint,
+            heading,
+            building,
+            destinations,
+            truncate,
+            bundle,
+            wait,
+            allow_unfamiliar,
+            episode_id,
+        )
+        with _as_the_clients_errors(request.episode_id):
+            planning = Planning(request, self.loaded, _LIMITS)
+            try:
+                [ends] = planning.planner.try_routes([planning.request])
+            except NotFiniteError as error:
+                raise Refused("model_failure", str(error)) from None
+        return decode_plan(planning.answer(ends), request.episode_id)
 
     def close(self) -> None:
         self._loaded = None

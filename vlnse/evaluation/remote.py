@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 import uvloop
 
 import vlnse_client
-from vlnse.base.errors import InputError
+from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import parse
 from vlnse.base.terminal import note
 from vlnse.ensemble.action_space import first_action_space
@@ -81,6 +82,57 @@ class RemoteEnsemble:
                     raise InputError(f"Episode {name}: {error.args[0]}") from None
                 advance(1)
 
+        self._run(robot, concurrency)
+        return Evaluation(split, world.walks, truncated, len(unfamiliar), confidences)
+
+    def evaluate_plans(
+        self, split: Split, features: ViewFeatures, concurrency: int, advance: Callable[[int], None]
+    ) -> Evaluation:
+        """The server plans in its own copies of the buildings."""
+        if missing := set(split.scans) - set(self.description.buildings):
+            raise InputError(
+                f"The bundle at {self.address} cannot plan in {some_of(missing)}. Export it with --plan and "
+                "this split."
+            )
+        world, waiting = Simulator(split.graphs, features, split.episodes), iter(enumerate(split.episodes))
+        truncated, unfamiliar = 0, list[tuple[int, str]]()
+        chances: list[float | None] = [None] * len(split.episodes)
+
+        async def robot(client: vlnse_client.AsyncClient) -> None:
+            nonlocal truncated
+            for row, episode in waiting:
+                try:
+                    plan = await client.plan(
+                        instruction_text(episode),
+                        episode.path[0],
+                        episode.heading,
+                        building=episode.scan,
+                        truncate=True,
+                        allow_unfamiliar=True,
+                        bundle=self.description.bundle,
+                        wait=True,
+                        episode_id=episode.id if is_episode_id(episode.id) else None,
+                    )
+                except vlnse_client.VlnseError as error:
+                    raise InputError(f"Episode {episode.id}: {error.args[0]}") from None
+                if plan.unfamiliar:
+                    unfamiliar.append((row, plan.unfamiliar))
+                    check_familiar(split, unfamiliar)
+                truncated, chances[row] = truncated + plan.truncated, plan.destinations[0].chance
+                try:
+                    world.move(row, plan.destinations[0].path)
+                except (KeyError, ValueError):
+                    raise InputError(
+                        f"The server's graph of {episode.scan} is not the one in --data."
+                    ) from None
+                advance(1)
+
+        self._run(robot, concurrency)
+        return Evaluation(split, world.walks, truncated, len(unfamiliar), chances, planned=True)
+
+    def _run(
+        self, robot: Callable[[vlnse_client.AsyncClient], Coroutine[Any, Any, None]], concurrency: int
+    ) -> None:
         async def fleet() -> None:
             async with vlnse_client.AsyncClient(self.address, model=self.model) as client:
                 try:
@@ -91,7 +143,6 @@ class RemoteEnsemble:
                     raise failures.exceptions[0] from None
 
         uvloop.run(fleet())
-        return Evaluation(split, world.walks, truncated, len(unfamiliar), confidences)
 
 
 def _describe_when_ready(client: vlnse_client.Client, address: str) -> vlnse_client.Description:

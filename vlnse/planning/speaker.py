@@ -11,7 +11,7 @@ from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, A, Ob
 from vlnse.world.text import Tokenizer
 
 MOST_TOKENS = 80  # of an instruction, in training too
-_BATCH_BYTES = 4_000_000  # of panoramas. Larger batches only take more memory
+_BATCH_ROUTES, _BATCH_BYTES = 16, 4_000_000  # of panoramas. Larger batches only take more memory
 
 
 class Paths(NamedTuple, Generic[A]):
@@ -51,6 +51,6 @@ class RouteSpeaker:
     def log_probabilities(self, instruction: str, routes: Sequence[Sequence[Observation]]) -> Floats:
         """(R, L - 1), of each of the instruction's tokens."""
         tokens = self.tokenizer.encode(instruction, MOST_TOKENS).ids
-        size = max(1, _BATCH_BYTES // (max(map(len, routes)) * routes[0][0].nbytes))
+        size = min(_BATCH_ROUTES, max(1, _BATCH_BYTES // (max(map(len, routes)) * routes[0][0].nbytes)))
         batches = (routes[first : first + size] for first in range(0, len(routes), size))
         return np.concatenate([self.run(tokens, pack_paths(batch)) for batch in batches])

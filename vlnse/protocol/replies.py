@@ -86,6 +86,8 @@ def description(loaded: LoadedEnsemble, limits: Limits) -> wire.Description:
         parts={name: wire.PartSpec(**part.model_dump()) for name, part in spec.parts.items()},
         outputs={name: wire.OutputSpec(**output.model_dump()) for name, output in spec.outputs.items()},
         calibrated=spec.calibration is not None,
+        false_arrivals=[percent / 100 for percent in loaded.false_arrivals],
+        buildings=loaded.buildings,
         max_moves=spec.max_moves,
         max_tokens=spec.max_tokens,
         encoder=loaded.encoder.spec.name if loaded.encoder else "",

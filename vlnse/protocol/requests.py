@@ -73,7 +73,7 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Lim
     candidates, pose = seen.candidates, (seen.heading, seen.elevation)
     if len(candidates) > limits.max_candidates:
         raise invalid(f"There are {len(candidates)} candidates, and the limit is {limits.max_candidates}.")
-    _check_angles(*pose, None)
+    check_angles(*pose, None)
     width = loaded.spec.features.width
     panorama = _read_panorama(seen.panorama, loaded)
     ids: list[str] = []
@@ -88,7 +88,7 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Lim
             )
         if name in ids:
             raise invalid(f"The candidate id {name!r} is repeated. Ids must be unique within a step.")
-        _check_angles(heading, elevation, name)
+        check_angles(heading, elevation, name)
         if not row and panorama is not None:
             row = panorama[nearest_view(seen.heading + heading, elevation)].tobytes()
         if len(row) != 4 * width:
@@ -199,7 +199,7 @@ def _check_scale(views: Floats, loaded: LoadedEnsemble) -> None:
         raise invalid(f"The features are not on the members' scale: {fault}. Check how they are computed.")
 
 
-def _check_angles(heading: float, elevation: float, candidate: str | None) -> None:
+def check_angles(heading: float, elevation: float, candidate: str | None) -> None:
     if abs(heading) <= MAX_HEADING and abs(elevation) <= MAX_ELEVATION:
         return
     owner = "the agent" if candidate is None else f"candidate {candidate!r}"

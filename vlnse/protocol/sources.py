@@ -1,5 +1,6 @@
 """Where the members come from. A server's reload asks the same source again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -7,12 +8,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from vlnse.base.files import key_of
+from vlnse.base.files import key_of, parse
 from vlnse.base.precisions import Precision
 from vlnse.bundle.encoder import OnnxEncoder, bundled_encoder, open_encoder
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import Manifest, read_manifest, verify_files
+from vlnse.bundle.planning import open_buildings, open_planner
 from vlnse.ensemble.engine import Ensemble
+from vlnse.planning.planner import Planner
+from vlnse.planning.routes import Building
 
 Encoders = WeakValueDictionary[str | None, OnnxEncoder]  # those that are loaded, by Contents.encoder
 
@@ -26,8 +30,16 @@ class Contents(NamedTuple):
 
 class LoadedEnsemble:
     def __init__(
-        self, contents: Contents, precision: Precision, ensemble: Ensemble, encoder: OnnxEncoder | None
+        self,
+        contents: Contents,
+        precision: Precision,
+        ensemble: Ensemble,
+        encoder: OnnxEncoder | None,
+        false_arrivals: Sequence[float] = (),
     ):
+        """`false_arrivals` are percentages, as in the calibration's Quality."""
+        self.false_arrivals = false_arrivals
+        self.planner, self.buildings = Planner(ensemble), dict[str, Building]()
         self.id, self.contents = contents.id, contents
         self.precision, self.ensemble, self.encoder, self.spec = precision, ensemble, encoder, ensemble.spec
         self.needs_panorama, self.needs_viewpoint = self.spec.needs_panorama, self.spec.needs_viewpoint
@@ -70,7 +82,10 @@ class BundleSource:
         manifest, contents = bundle.manifest, _contents_of(bundle.manifest)
         if encoder := self.encoders.get(contents.encoder) or open_encoder(bundle.path, manifest, self.device):
             self.encoders[contents.encoder] = encoder
-        return LoadedEnsemble(contents, manifest.precision, bundle.ensemble, encoder)
+        false_arrivals = parse(list[float], manifest.provenance.get("false_arrivals", []), bundle.path)
+        loaded = LoadedEnsemble(contents, manifest.precision, bundle.ensemble, encoder, false_arrivals)
+        loaded.planner, loaded.buildings = open_planner(bundle), open_buildings(bundle)
+        return loaded
 
 
 def _contents_of(manifest: Manifest) -> Contents:

@@ -55,7 +55,8 @@ class TorchSource:
                 members, file.vote, device, calibration=calibration, stacked=True, half=half
             )
             self.check(ensemble, torch_ensemble(members, file.vote, device))
-        return LoadedEnsemble(self._contents_of(file), self.precision, ensemble, None)
+        false_arrivals = file.false_arrivals if calibration else []
+        return LoadedEnsemble(self._contents_of(file), self.precision, ensemble, None, false_arrivals)
 
     def check(self, stacked: Ensemble, plain: Ensemble) -> None:
         """Nothing is served from a device on which stacking or recording goes wrong."""

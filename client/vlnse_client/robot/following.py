@@ -6,18 +6,19 @@ import math
 from dataclasses import replace
 from difflib import get_close_matches
 
-from vlnse_client.answers import Decision
+from vlnse_client.answers import Decision, Description
 from vlnse_client.client import Client
 from vlnse_client.errors import InvalidInput, VlnseError
 from vlnse_client.frames import observation_from_pose
 from vlnse_client.observation import Observation
-from vlnse_client.robot.interface import NeedsHelp
+from vlnse_client.robot.interface import NeedsHelp, Settings
 from vlnse_client.robot.trip import VIEW_ANGLE, Trip
 from vlnse_client.robot.words import Errand, bare_errand
 
 _OFF_GRAPH = 3.0  # metres from a waypoint
 _AT_PLACE = 3.0  # metres from a named place, as success is counted
 _REPEATS = 3  # moves that it has made before. One or two can be a wrong turn that it puts right
+_LIKELY = 0.5  # whatever the calibration allows, it claims no arrival that is more likely false than true
 _LISTED_NAMES = 12
 
 
@@ -28,7 +29,7 @@ def follow(trip: Trip, client: Client, instruction: str) -> None:
     if errand and not errand.waypoints:  # members that know the word from elsewhere would go somewhere
         raise _not_understood(trip, f"The site has no place called {errand.place!r}.", errand.place)
     try:
-        _check_bundle(trip, client)
+        _check_bundle(trip, described := client.describe(timeout))
         with client.episode(instruction, timeout=timeout) as episode:
             trip.update(episode=episode.id)
             if unknown := episode.unknown_words:
@@ -39,7 +40,7 @@ def follow(trip: Trip, client: Client, instruction: str) -> None:
                 trip.update(state="looking")
                 decision = episode.step(_observe(trip, here), timeout)
                 trip.check_cancelled()
-                _check_decision(trip, decision, episode.max_moves)
+                _check_decision(trip, decision, episode.max_moves, described)
                 if decision.candidate:
                     moves.append((here, decision.candidate))
                     _check_for_loop(trip, moves)
@@ -80,8 +81,7 @@ def _check_for_loop(trip: Trip, moves: list[tuple[str, str]]) -> None:
         raise NeedsHelp("loop", f"It is going round in circles, and would go from {here} to {there} again.")
 
 
-def _check_bundle(trip: Trip, client: Client) -> None:
-    described = client.describe(trip.settings.server_timeout)
+def _check_bundle(trip: Trip, described: Description) -> None:
     if not described.encoder:
         raise InvalidInput("The server's bundle takes no pictures. Train on features from `vlnse features`.")
     if described.needs_panorama and trip.settings.camera == "forward":
@@ -125,7 +125,14 @@ def _observe(trip: Trip, here: str) -> Observation:
     return replace(seen, candidates=candidates, panorama_picture=None, panorama_heading=None)
 
 
-def _check_decision(trip: Trip, decision: Decision, max_moves: int) -> None:
+def _least_confidence(settings: Settings, described: Description, stop: bool) -> float:
+    if settings.min_confidence is not None:
+        return settings.min_confidence
+    # On the way, the confidence of many good runs dips, and only a stop can be a false arrival.
+    return max(_LIKELY, described.confidence_for(settings.false_arrivals) or 0) if stop else 0.0
+
+
+def _check_decision(trip: Trip, decision: Decision, max_moves: int, described: Description) -> None:
     confidence = decision.confidence
     trip.update(confidence=confidence)
     if decision.stop_reason == "move_limit":
@@ -133,8 +140,12 @@ def _check_decision(trip: Trip, decision: Decision, max_moves: int) -> None:
     if decision.stop_reason == "no_candidates":
         raise NeedsHelp("no_candidates", "There is no waypoint left to go to.")
     plan = f"go to {trip.site.label(decision.candidate)}" if decision.candidate else "stop"
-    if confidence is not None and confidence < trip.settings.min_confidence:
-        raise NeedsHelp("low_confidence", f"It would {plan}, but its confidence is only {confidence:.0%}.")
+    least = _least_confidence(trip.settings, described, decision.stop)
+    if confidence is not None and confidence < least:
+        raise NeedsHelp(
+            "low_confidence",
+            f"It would {plan}, but its confidence is only {confidence:.0%}. It needs {least:.0%}.",
+        )
     # A calibration that saw few failures is confident of everything, so the members' own vote counts too.
     if decision.agreement < trip.settings.min_agreement:
         raise NeedsHelp(

@@ -51,20 +51,23 @@ class Robot(Protocol):
 class Settings:
     camera: str = "panorama"  # or "forward"
     camera_yaw: float = 0.0  # how far the middle of the picture is to the left of the robot's front
-    min_confidence: float = 0.5  # applies to a calibrated bundle
+    # For a calibrated bundle. None checks only at the end, against the threshold that the calibration gives
+    # for `false_arrivals`. A number is checked at every step instead.
+    min_confidence: float | None = None
     min_agreement: float = 0.5  # the share of members that must back a decision
     max_age: float = 2.0  # seconds that a pose may be old, and that a new pose or photo may take to come
     goal_tolerance: float = 0.5  # metres from a waypoint that count as being there
     goal_timeout: float = 120.0  # seconds for one goal
     server_timeout: float = 10.0  # seconds for one decision
+    false_arrivals: float = 0.1  # the share of all instructions that may end `arrived` at a wrong place
 
     def __post_init__(self) -> None:
         if self.camera not in ("panorama", "forward"):
             raise UsageError(f"camera is {self.camera!r}. Give panorama, for a 360 camera, or forward.")
         if not abs(self.camera_yaw) <= math.tau:
             raise UsageError(f"camera_yaw is {self.camera_yaw:g}, past 2 pi: is it in degrees? Give radians.")
-        for name in ("min_confidence", "min_agreement"):
-            if not 0 <= getattr(self, name) <= 1:
+        for name in ("min_confidence", "min_agreement", "false_arrivals"):
+            if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise UsageError(f"{name} is {getattr(self, name):g}. Give a number from 0 to 1.")
         for name in ("max_age", "goal_tolerance", "goal_timeout", "server_timeout"):
             if not 0 < getattr(self, name) < math.inf:

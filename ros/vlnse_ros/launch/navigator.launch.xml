@@ -10,7 +10,8 @@
   <arg name="pose_topic" default="tf" description="A PoseStamped in the map's frame, or tf to read the transform"/>
   <arg name="map_frame" default="map" description="The frame of the graph"/>
   <arg name="base_frame" default="base_link" description="The robot's frame"/>
-  <arg name="min_confidence" default="0.5" description="Below this, it asks for a person"/>
+  <arg name="min_confidence" default="auto" description="Below this at any step, it asks for a person"/>
+  <arg name="false_arrivals" default="0.1" description="For auto: the share of runs that may arrive wrongly"/>
   <arg name="min_agreement" default="0.5" description="The same, for the share of members that back a decision"/>
   <arg name="max_age" default="2.0" description="Seconds after which a pose or picture is stale"/>
   <arg name="goal_tolerance" default="0.5" description="Metres from a waypoint that count as being there"/>
@@ -32,6 +33,7 @@
     <param name="map_frame" value="$(var map_frame)" type="str"/>
     <param name="base_frame" value="$(var base_frame)" type="str"/>
     <param name="min_confidence" value="$(var min_confidence)"/>
+    <param name="false_arrivals" value="$(var false_arrivals)"/>
     <param name="min_agreement" value="$(var min_agreement)"/>
     <param name="max_age" value="$(var max_age)"/>
     <param name="goal_tolerance" value="$(var goal_tolerance)"/>

@@ -64,10 +64,12 @@ class Navigator:
         self.pilot.cancel()
 
     def _parameter(self, name: str, default: Any) -> Any:
-        """Of any type, so that 1 does for 1.0."""
+        """Of any type, so that 1 does for 1.0. ROS has no None, so "auto" stands for that."""
         descriptor = ParameterDescriptor(read_only=True, dynamic_typing=True)
-        value = self._node.declare_parameter(name, default, descriptor).value
+        value = self._node.declare_parameter(name, "auto" if default is None else default, descriptor).value
         try:
+            if default is None:
+                return None if value == "auto" else float(value)
             return type(default)(value)
         except (TypeError, ValueError):
             raise UsageError(f"{name} is {value!r}. Give a number.") from None

@@ -57,8 +57,6 @@ def command(
         raise InputError("A plan never comes back to a viewpoint. Omit --no-revisit.")
     if no_speaker and (server or not plan):
         raise InputError("--no-speaker goes with --plan, and with --ensemble or --bundle.")
-    if plan and server:
-        raise InputError("Give --plan with --ensemble or --bundle.")
     if model and server is None:
         raise InputError("--model names one of a server's bundles, so it goes with --server.")
     split = load_split(data, split_name, language)
@@ -80,18 +78,15 @@ def command(
 
         tune_for_messages()
         remote = RemoteEnsemble(server, model)
-        wanted, walk = (
-            remote.features,
-            partial(remote.evaluate, concurrency=concurrency, no_revisit=no_revisit),
-        )
+        wanted, walk = remote.features, partial(remote.evaluate, no_revisit=no_revisit)
+        walk = partial(remote.evaluate_plans if plan else walk, concurrency=concurrency)
     else:
         planner = _load(ensemble, bundle, device, plan)
-        wanted, walk = (
-            planner.ensemble.spec.features,
-            partial(evaluate, planner.ensemble, no_revisit=no_revisit),
-        )
+        wanted = planner.ensemble.spec.features
         if plan:
             walk = partial(evaluate_plans, replace(planner, speaker=None) if no_speaker else planner)
+        else:
+            walk = partial(evaluate, planner.ensemble, no_revisit=no_revisit)
     features = features_for(wanted, features_file, split, name=features_name, drop_logits=drop_logits)
     with progress(split.name, len(split.episodes)) as advance:
         evaluation = walk(split, features, advance=advance)
