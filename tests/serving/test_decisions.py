@@ -118,7 +118,12 @@ def test_describe_health_and_reflection(server, client, bundle):
     assert health(server.address) == "SERVING"
     with grpc.insecure_channel(server.address) as channel:
         reflected = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol("vlnse.v1.Navigator")
-    assert [method.name for method in reflected.service[0].method] == ["Describe", "ListModels", "Navigate"]
+    assert [method.name for method in reflected.service[0].method] == [
+        "Describe",
+        "ListModels",
+        "Navigate",
+        "Plan",
+    ]
 
 
 def test_metrics_count_what_happened(server, client):
