@@ -1,6 +1,7 @@
 """Each command as a user runs it, on generated houses: at R2R's size, and at ten times that."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -32,9 +33,11 @@ CANDIDATES = 4
 PROGRAMS = ("vlnse", "vlnse-export", "vlnse-server", "vlnse-client")
 # A child starts with its parent's peak memory on record, so a small process has to stand in between.
 _MEASURE = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
 )
+# Briefly trained members may give `vlnse calibrate` nothing to learn. It says so only after all its work.
+_NOTHING_TO_CALIBRATE = re.compile("no better than chance|nothing tells failure from success")
 
 
 def main(
@@ -130,7 +133,8 @@ def timed(label: str, scale: int, program: str, *arguments: object) -> None:
     command = [sys.executable, "-S", "-c", _MEASURE, Path(sys.executable).with_name(program), *arguments]
     began = time.perf_counter()
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if result.returncode:
+    refusal = _NOTHING_TO_CALIBRATE.search(result.stderr)
+    if result.returncode and not refusal:
         raise RuntimeError(result.stderr)
     show(
         {
@@ -139,4 +143,5 @@ def timed(label: str, scale: int, program: str, *arguments: object) -> None:
             "seconds": time.perf_counter() - began,
             "peak_mb": int(result.stdout) // 1024,
         }
+        | ({"refused": refusal[0]} if refusal else {})
     )
