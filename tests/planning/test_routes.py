@@ -1,6 +1,7 @@
 """The search over routes, and the choice among their ends."""
 
 from itertools import combinations, pairwise
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from tests.members import make_member
 from vlnse.base.errors import InputError
 from vlnse.evaluation.planned import PlanCase, calibrate_plans
 from vlnse.planning.planner import Planner, Request
-from vlnse.planning.ranking import Ends, pick
+from vlnse.planning.ranking import Ends, Sign, pick
 from vlnse.planning.routes import BEAM, Building, NotFiniteError, explore_together
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.world.graph import Graph
@@ -130,10 +131,16 @@ def test_scores_that_are_not_finite_are_refused():
         planner.plan(request_in(Building(graph, Noise(graph, np.inf)), planner))
 
 
+def ends_at(places, signs):
+    """Along a corridor. The members' other signs are all alike."""
+    others = {name: 0 * places for name in get_args(Sign) if name != "speaker"}
+    return Ends([], np.arange(len(places)), others | signs, np.abs(places[:, None] - places), words=9)
+
+
 def test_ends_that_agree_outweigh_a_likelier_one_that_stands_alone():
     places = np.array([0.0, 10, 12, 14, 30])
     signs = {"moves": np.log([0.35, 0.2, 0.15, 0.2, 0.1])}
-    picks = pick(Ends([], np.arange(5), signs, np.abs(places[:, None] - places) < 3), {"moves": 1}, 9)
+    picks = pick(ends_at(places, signs), {"moves": 1}, 9)
     assert [each.route for each in picks] == [2, 0, 4]
     assert [each.support for each in picks] == pytest.approx([0.55, 0.35, 0.1])
 
@@ -144,7 +151,7 @@ def made_up_cases(count, weights, seed=0):
         size = random.integers(3, 12)
         signs = dict(zip(weights, random.normal(0, 1, (len(weights), size)), strict=True))
         meant = int((sum(weights[name] * signs[name] for name in signs) + random.gumbel(size=size)).argmax())
-        ends = Ends([], np.arange(size), signs, np.eye(size, dtype=bool))
+        ends = ends_at(10.0 * np.arange(size), signs)
         cases.append(PlanCase(ends, np.arange(size) == meant, meant, str(number // 3)))
     return cases
 
@@ -152,7 +159,7 @@ def made_up_cases(count, weights, seed=0):
 def test_the_fit_finds_the_true_weights_and_chances():
     weights = {"moves": 1.5, "hops": -0.5, "stop": 0, "speaker": 1}
     fitted, quality = calibrate_plans(made_up_cases(1200, weights))
-    assert fitted.with_speaker.weights == pytest.approx(weights, abs=0.15)
+    assert fitted.with_speaker.weights == pytest.approx(dict.fromkeys(get_args(Sign), 0) | weights, abs=0.15)
     assert "speaker" not in fitted.members.weights and quality.calibration_error < 0.05
     errors = []
     for case in made_up_cases(200, weights, seed=1):

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from pydantic import Field, FiniteFloat
 
-from vlnse.base.arrays import Bools, Doubles, Floats, Ints
+from vlnse.base.arrays import Doubles, Floats, Ints
 from vlnse.base.files import Record
 from vlnse.ensemble.confidence import logistic
 from vlnse.planning.routes import Route
@@ -23,7 +23,8 @@ Sign: TypeAlias = Literal[
     "progress", "hops", "log_hops", "metres", "log_metres", "metres_by_words", "detour", "is_shortest",
     "speaker",
 ]  # fmt: skip
-CHANCE_INPUTS = 2
+_TYPICAL: tuple[Sign, ...] = ("moves", "stop", "stop_score", "hops", "log_metres")  # see `_evidence`
+CHANCE_INPUTS = 8 + len(_TYPICAL)
 _OWN_SHARE = 0.1  # counts again, so that of places with the same support the likeliest end wins
 
 
@@ -48,7 +49,7 @@ class PlanCalibration(Record):
 
 
 # For an ensemble that has not been calibrated. They assume nothing of how long routes are.
-UNFITTED = Ranking(weights={"moves": 0.4, "stop": 0.5, "detour": -0.5, "speaker": 0.3})
+UNFITTED = Ranking(weights={"moves": 0.3, "stop": 0.5, "detour": -0.5, "speaker": 0.4})
 
 
 class Ends(NamedTuple):
@@ -57,7 +58,8 @@ class Ends(NamedTuple):
     routes: list[list[int]]  # each one's viewpoints, from the start
     viewpoints: Ints  # (R,), the last of each
     signs: Mapping[Sign, Doubles]  # (R,) each
-    near: Bools  # (R, R): whether stopping at one end is a success if the goal is the other
+    gaps: Doubles  # (R, R), metres between the ends, along the graph
+    words: int  # of the instruction
 
 
 class Pick(NamedTuple):
@@ -93,18 +95,34 @@ def ends_of(routes: Sequence[Route], graph: Graph, words: int, spoken: Floats | 
     }
     if spoken is not None:
         signs["speaker"] = spoken.sum(1, dtype=float)
-    return Ends(walks, ends, signs, graph.distances[np.ix_(ends, ends)] < SUCCESS_RADIUS)
+    return Ends(walks, ends, signs, graph.distances[np.ix_(ends, ends)], words)
 
 
 def pick(ends: Ends, weights: Mapping[Sign, float], count: int) -> list[Pick]:
     """Up to `count` ends, best first. Each adds the most support, and is not near an earlier one."""
-    merits = sum((weights.get(name, 0) * sign for name, sign in ends.signs.items()), np.zeros(len(ends.near)))
-    shares = np.exp(merits - np.logaddexp.reduce(merits))
-    left, picks = np.ones(len(shares), bool), list[Pick]()
+    near = ends.gaps < SUCCESS_RADIUS
+    merits = sum((weights.get(name, 0) * sign for name, sign in ends.signs.items()), np.zeros(len(near)))
+    shares, left, picks = _shares(merits), np.ones(len(near), bool), list[Pick]()
     while left.any() and len(picks) < count:
-        best = int(np.where(left, ends.near @ (shares * left) + _OWN_SHARE * shares, -1).argmax())
-        support = float(ends.near[best] @ shares)
-        bounded = np.clip(support, 1e-4, 1 - 1e-4)
-        picks.append(Pick(best, support, np.array([np.log(bounded / (1 - bounded)), bool(picks)])))
-        left &= ~ends.near[best]
+        best = int(np.where(left, near @ (shares * left) + _OWN_SHARE * shares, -1).argmax())
+        picks.append(Pick(best, float(near[best] @ shares), _evidence(ends, merits, best, not picks)))
+        left &= ~near[best]
     return picks
+
+
+def _evidence(ends: Ends, merits: Doubles, route: int, is_first: bool) -> Doubles:
+    """Shares are relative, so they do not show that no route fits. The supporting routes' own signs do."""
+    gaps, shares = ends.gaps[route], _shares(merits)
+    near = gaps < SUCCESS_RADIUS
+    # Its support, the same in a tighter and a wider circle, and under a ranking that is half as sure.
+    supports = np.clip(
+        [near @ shares, (gaps < 2) @ shares, (gaps < 5) @ shares, near @ _shares(merits / 2)], 1e-4, 1 - 1e-4
+    )
+    typical = [_shares(merits[near]) @ ends.signs[name][near] for name in _TYPICAL]
+    counts = np.log([len(gaps), near.sum(), ends.words])
+    return np.array([*np.log(supports / (1 - supports)), *counts, is_first, *typical])
+
+
+def _shares(merits: Doubles) -> Doubles:
+    shares: Doubles = np.exp(merits - np.logaddexp.reduce(merits))
+    return shares
