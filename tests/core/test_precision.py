@@ -301,6 +301,7 @@ def test_export_measures_agreement_on_the_users_episodes(world, trained_run, tmp
 
     for module in ("quantisation", "int8"):  # three bits in place of eight
         monkeypatch.setattr(f"vlnse_export.{module}.LEVELS", 3)
+    monkeypatch.setattr(sensitivity, "MOST_ERROR", np.inf)  # or fp32 layers would make up for them
     trial = SplitTrial(load_split(world.data, "val_unseen"), world.features)
     with pytest.raises(InputError, match=r"--min-agreement is 0\.99"):
         export_ensemble(ensemble, bundle, Options("int8", trial=trial))
