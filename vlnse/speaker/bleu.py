@@ -1,25 +1,18 @@
 """How closely written instructions match people's."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
+from itertools import zip_longest
+from typing import Any
+
+from sacrebleu.metrics.bleu import BLEU
 
 
 def bleu(written: Sequence[Sequence[int]], references: Sequence[Sequence[Sequence[int]]]) -> float:
     """Corpus BLEU-4 (Papineni et al. 2002) on token ids, in percent. Each text has several references."""
-    pairs, logs = list(zip(written, references, strict=True)), []
-    for size in range(1, 5):
-        found = [
-            _grams(own, size) & reduce(or_, (_grams(each, size) for each in theirs)) for own, theirs in pairs
-        ]
-        if not (matches := sum(each.total() for each in found)):
-            return 0.0
-        logs.append(math.log(matches / sum(max(0, len(own) - size + 1) for own in written)))
-    closest = sum(min((abs(len(each) - len(own)), len(each)) for each in theirs)[1] for own, theirs in pairs)
-    return 100 * math.exp(sum(logs) / 4 + min(0, 1 - closest / sum(map(len, written))))
 
+    def as_texts(rows: Sequence[Sequence[int]]) -> list[str]:
+        return [" ".join(map(str, ids)) for ids in rows]
 
-def _grams(tokens: Sequence[int], size: int) -> Counter[tuple[int, ...]]:
-    return Counter(tuple(tokens[first : first + size]) for first in range(len(tokens) - size + 1))
+    # sacrebleu takes every text's first reference, then every second one, with None where there is none.
+    streams: list[Any] = list(zip_longest(*map(as_texts, references)))
+    return float(BLEU(tokenize="none", smooth_method="none").corpus_score(as_texts(written), streams).score)
