@@ -22,7 +22,7 @@ def main(bundle: Path, data: Path, features: Path, split: str, plans: int = 200)
     views = features_for(planner.ensemble.spec.features, features, loaded)
     episodes = loaded.episodes[:: max(1, len(loaded.episodes) // plans)][:plans]
     for graph in loaded.graphs.values():
-        graph.shortest_path(0, 1), graph.distances  # noqa: B018 - a bundle's buildings come with these tables
+        graph.shortest_path(0, 1), graph.distances
     for own in [planner, replace(planner, speaker=None)] if planner.speaker else [planner]:
         seconds, routes, processor = [], 0, time.process_time()
         for episode in episodes:
