@@ -206,14 +206,19 @@ class Transport(ABC):
         return wire.Models.FromString(reply).names[:]
 
     async def _plan(self, request: wire.PlanRequest, timeout: float | None) -> Plan:
-        """A plan changes nothing, so it is asked again wherever a server fails, until the deadline."""
+        reply = await self._insist(PLAN, request, timeout)
+        return decode_plan(wire.Planned.FromString(reply), request.episode_id)
+
+    async def _insist(self, method: str, request: wire.PlanRequest, timeout: float | None) -> bytes:
+        """For a call that changes nothing. It is asked again wherever a server fails, until the deadline."""
         self.check_open()
         request.model = self.model
         deadline = self.deadline(WAIT_SECONDS if request.wait and timeout is None else timeout)
         try:
             for rounds in itertools.count():
-                if isinstance(found := await self._plan_anywhere(request, deadline), wire.Planned):
-                    return decode_plan(found, request.episode_id)
+                found = await self._try_each(method, request.SerializeToString(), deadline)
+                if isinstance(found, bytes):
+                    return found
                 is_wrong_address = not (self.reached or request.wait) and all(
                     isinstance(e, Unreachable) for e in found
                 )
@@ -225,25 +230,23 @@ class Transport(ABC):
                 if time.monotonic() + DESCRIBE_PAUSE > deadline:
                     break
                 await self.sleep(DESCRIBE_PAUSE)
-            raise DeadlineExceeded(f"No plan came within the call's deadline. {found[-1]}")
+            raise DeadlineExceeded(f"No answer came within the call's deadline. {found[-1]}")
         except VlnseError as error:
             error.episode_id = request.episode_id
             raise
 
-    async def _plan_anywhere(
-        self, request: wire.PlanRequest, deadline: float
-    ) -> wire.Planned | list[VlnseError]:
+    async def _try_each(self, method: str, request: bytes, deadline: float) -> bytes | list[VlnseError]:
         """A unary call is silent while it runs, so the addresses that are left share the time equally."""
         addresses, errors = self.rotation(), list[VlnseError]()
         for tried, address in enumerate(addresses):
             seconds = (deadline - time.monotonic()) / (len(addresses) - tried)
-            reply = await self._call(address, PLAN, request.SerializeToString(), seconds)
+            reply = await self._call(address, method, request, seconds)
             if not isinstance(reply, Ended):
                 self.reached = True
-                return wire.Planned.FromString(reply)
+                return reply
             errors.append(error := from_status(address, *reply))
             if reply.code == grpc.StatusCode.UNIMPLEMENTED:
-                errors[-1] = BundleMismatch(f"{address} cannot plan. Upgrade it.")
+                errors[-1] = BundleMismatch(f"{address} is too old for this call. Upgrade it.")
             elif isinstance(error, Unavailable):
                 self.shun(address)
             elif not isinstance(error, (BundleMismatch, ServerFull)):  # no other replica would differ
