@@ -233,8 +233,8 @@ def test_a_busy_model_leaves_room_and_time_for_another(bundles, right_scores, tm
             AsyncClient(server.address, model="busy") as busy,
             AsyncClient(server.address, model="quiet") as quiet,
         ):
-            # Each of these takes a quarter of a second to start.
-            starts = [asyncio.ensure_future(busy.episode("go busy")) for _ in range(40)]
+            # Each of these takes a quarter of a second to start, and is too long for one batch to hold many.
+            starts = [asyncio.ensure_future(busy.episode("go " * 50 + "busy")) for _ in range(40)]
             await asyncio.wait(starts, return_when=asyncio.FIRST_COMPLETED)
             async with quiet.episode(SCRIPT.text) as episode:
                 assert not all(each.done() for each in starts)  # it did not queue behind them

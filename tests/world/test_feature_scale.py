@@ -49,7 +49,7 @@ def test_a_file_with_one_viewpoint_off_scale_is_refused_before_a_run(tmp_path):
     assert trained.scale.typical == pytest.approx(1, rel=0.05)
     values[2] *= 255
     with pytest.raises(InputError, match="not on the scale of the members' view features"):
-        check_features(trained, opened(tmp_path, "house", values), split=None)
+        check_features(trained, opened(tmp_path, "house", values))
 
 
 def test_members_share_a_scale_or_are_refused(tmp_path):

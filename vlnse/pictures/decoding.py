@@ -18,7 +18,7 @@ MAX_ELONGATION = 4  # of a view, whose short side is scaled up to the encoder's 
 MAX_SCANS = 500  # of a progressive JPEG. Each is a pass over the whole picture, and 10 are usual
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
-_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)  # what Pillow raises
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)  # what Pillow raises
 # In XMP, as an element or as an attribute.
 _POSE = re.compile(
     rb"""Pose(Pitch|Roll)Degrees\s{0,9}(?:>|=\s{0,9}["'])\s{0,9}([-+]?\d{1,3}(?:\.\d+)?)[\s<"']"""
