@@ -824,6 +824,143 @@ class Destination(google.protobuf.message.Message):
 global___Destination = Destination
 
 @typing.final
+class UnderstandRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INSTRUCTION_FIELD_NUMBER: builtins.int
+    X_FIELD_NUMBER: builtins.int
+    Y_FIELD_NUMBER: builtins.int
+    YAW_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    BUNDLE_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    EPISODE_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    instruction: builtins.str
+    x: builtins.float
+    """Where the robot stands, in the map's frame. Unlike a heading, the yaw is ROS's: anticlockwise from +x."""
+    y: builtins.float
+    yaw: builtins.float
+    site: builtins.str
+    """The Description.site that the robot's own graph stands for. Empty takes any."""
+    bundle: builtins.str
+    """The rest are as in Start."""
+    wait: builtins.bool
+    episode_id: builtins.str
+    model: builtins.str
+    def __init__(
+        self,
+        *,
+        instruction: builtins.str = ...,
+        x: builtins.float = ...,
+        y: builtins.float = ...,
+        yaw: builtins.float = ...,
+        site: builtins.str = ...,
+        bundle: builtins.str = ...,
+        wait: builtins.bool = ...,
+        episode_id: builtins.str = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "instruction", b"instruction", "model", b"model", "site", b"site", "wait", b"wait", "x", b"x", "y", b"y", "yaw", b"yaw"]) -> None: ...
+
+global___UnderstandRequest = UnderstandRequest
+
+@typing.final
+class Understanding(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    SURE_FIELD_NUMBER: builtins.int
+    ERRANDS_FIELD_NUMBER: builtins.int
+    WHY_FIELD_NUMBER: builtins.int
+    BUNDLE_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"stop", "place" (by its name), "use" (a place, by another word or by what is done there), "thing" (seen in
+    the survey), "route", "stops" (several, in order) or "nothing" (that a robot can do by driving).
+    """
+    sure: builtins.bool
+    """Whether the robot may set out on the first errand. Otherwise it stays, and a person chooses."""
+    why: builtins.str
+    """What was understood, and on what grounds, for a person."""
+    bundle: builtins.str
+    @property
+    def errands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Errand]:
+        """Up to three, best first."""
+
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        sure: builtins.bool = ...,
+        errands: collections.abc.Iterable[global___Errand] | None = ...,
+        why: builtins.str = ...,
+        bundle: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "errands", b"errands", "kind", b"kind", "sure", b"sure", "why", b"why"]) -> None: ...
+
+global___Understanding = Understanding
+
+@typing.final
+class Errand(google.protobuf.message.Message):
+    """One reading of an instruction."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: builtins.int
+    GOALS_FIELD_NUMBER: builtins.int
+    CHANCE_FIELD_NUMBER: builtins.int
+    PHOTO_FIELD_NUMBER: builtins.int
+    label: builtins.str
+    chance: builtins.float
+    """That this is what was meant, 0 to 1."""
+    photo: builtins.bytes
+    """A small JPEG from the survey, or empty."""
+    @property
+    def goals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Goal]:
+        """For the robot's own planner, in order: the stops, and any that keep it away from closed places."""
+
+    def __init__(
+        self,
+        *,
+        label: builtins.str = ...,
+        goals: collections.abc.Iterable[global___Goal] | None = ...,
+        chance: builtins.float = ...,
+        photo: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chance", b"chance", "goals", b"goals", "label", b"label", "photo", b"photo"]) -> None: ...
+
+global___Errand = Errand
+
+@typing.final
+class Goal(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    Y_FIELD_NUMBER: builtins.int
+    YAW_FIELD_NUMBER: builtins.int
+    WAYPOINT_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    x: builtins.float
+    """As in UnderstandRequest."""
+    y: builtins.float
+    yaw: builtins.float
+    waypoint: builtins.str
+    """The waypoint that it lies at, or else the nearest."""
+    label: builtins.str
+    def __init__(
+        self,
+        *,
+        x: builtins.float = ...,
+        y: builtins.float = ...,
+        yaw: builtins.float = ...,
+        waypoint: builtins.str = ...,
+        label: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label", b"label", "waypoint", b"waypoint", "x", b"x", "y", b"y", "yaw", b"yaw"]) -> None: ...
+
+global___Goal = Goal
+
+@typing.final
 class ListModelsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -927,6 +1064,7 @@ class Description(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     BUILDINGS_FIELD_NUMBER: builtins.int
     FALSE_ARRIVALS_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -956,6 +1094,10 @@ class Description(google.protobuf.message.Message):
     """Whether decisions have a `confidence`."""
     model: builtins.str
     """As in Started."""
+    site: builtins.str
+    """A checksum of the graph and names of the site that `vlnse site build` put in the bundle, or empty. A site's
+    bundle may have no members, and then takes only Understand.
+    """
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
@@ -1001,9 +1143,10 @@ class Description(google.protobuf.message.Message):
         outputs: collections.abc.Mapping[builtins.str, global___OutputSpec] | None = ...,
         buildings: collections.abc.Iterable[builtins.str] | None = ...,
         false_arrivals: collections.abc.Iterable[builtins.float] | None = ...,
+        site: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buildings", b"buildings", "bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "false_arrivals", b"false_arrivals", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "outputs", b"outputs", "parts", b"parts", "precision", b"precision", "provider", b"provider", "vote", b"vote", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buildings", b"buildings", "bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "false_arrivals", b"false_arrivals", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "outputs", b"outputs", "parts", b"parts", "precision", b"precision", "provider", b"provider", "site", b"site", "vote", b"vote", "workers", b"workers"]) -> None: ...
 
 global___Description = Description
 

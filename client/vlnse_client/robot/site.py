@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
@@ -47,6 +48,12 @@ class Site:
         names = {id: str(entry["name"]) for id, entry in kept.items() if entry.get("name")}
         others = {id: entry["other_names"] for id, entry in kept.items() if entry.get("other_names")}
         return cls(folder, files[0].name.removesuffix(_SUFFIX), positions, neighbours, names, others)
+
+    @property
+    def checksum(self) -> str:
+        """Equal only for the same waypoints, edges and names. A site's bundle records it."""
+        parts = self.positions, self.neighbours, self.names, self.other_names
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     def names_of(self, id: str) -> list[str]:
         return [self.names[id], *self.other_names.get(id, ())] if id in self.names else []
