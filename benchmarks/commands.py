@@ -102,7 +102,7 @@ def time_evaluation(arch: str, data: Path, features: Path, members: Path, scale:
 def step_ms(navigator: Any, bundle: Path) -> float:
     """The median, for one episode at a time."""
     seconds, served = [], navigator.describe()
-    for script in workload.generated(30, read_manifest(bundle).ensemble, 0):
+    for script in workload.generated(30, read_manifest(bundle).spec, 0):
         with navigator.episode(script.instruction, allow_unfamiliar=True, truncate=True) as episode:
             for seen in [to_client(each, served) for each in script.observations]:
                 began = time.perf_counter()

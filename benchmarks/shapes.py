@@ -85,6 +85,6 @@ def repeat_member(bundle: Path, count: int) -> Path:
         script,
         [Played(np.repeat(each.scores, count, 0), each.states * count) for each in scores],
     )
-    spec = manifest.ensemble.model_copy(update={"members": manifest.ensemble.members * count})
+    spec = manifest.spec.model_copy(update={"members": manifest.spec.members * count})
     write_manifest(out, spec, manifest.provenance, manifest.precision)
     return out

@@ -3,6 +3,7 @@
 from vlnse_client.answers import Decision, Description, Limits, Member, OutputSpec, PartSpec
 from vlnse_client.async_client import AsyncClient, AsyncEpisode
 from vlnse_client.client import Client, Episode
+from vlnse_client.errands import Errand, Goal, Understanding
 from vlnse_client.errors import (
     BundleMismatch,
     DeadlineExceeded,
@@ -30,6 +31,8 @@ __all__ = [
     "Description",
     "Destination",
     "Episode",
+    "Errand",
+    "Goal",
     "InvalidInput",
     "Limits",
     "Member",
@@ -42,6 +45,7 @@ __all__ = [
     "ServerFull",
     "Unauthenticated",
     "Unavailable",
+    "Understanding",
     "UsageError",
     "VlnseError",
     "heading_from_quaternion",

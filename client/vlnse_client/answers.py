@@ -105,6 +105,7 @@ class Description:
     buildings: list[str] = field(default_factory=list)  # in which it can plan
     # The nth is the share of calibration episodes that failed, yet ended with a confidence of n% or more.
     false_arrivals: list[float] = field(default_factory=list, repr=False)
+    site: str = ""  # the `Site.checksum` of the site in which it understands instructions, if it has one
 
     def confidence_for(self, false_arrivals: float) -> float | None:
         """The lowest threshold on the last confidence that kept false arrivals within this share of the

@@ -12,6 +12,7 @@ import grpc
 
 from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
+from vlnse_client.errands import Understanding, encode_question
 from vlnse_client.errors import UsageError
 from vlnse_client.observation import Observation, has_pictures, with_pictures_read
 from vlnse_client.plans import Plan, encode_plan
@@ -110,6 +111,23 @@ class AsyncClient(Transport):
             episode_id,
         )
         return await self._plan(request, timeout)
+
+    async def understand(
+        self,
+        instruction: str,
+        x: float,
+        y: float,
+        yaw: float,
+        *,
+        site: str | None = None,
+        bundle: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        episode_id: str | None = None,
+    ) -> Understanding:
+        """As `Client.understand`."""
+        request = encode_question(instruction, x, y, yaw, site, bundle, wait, episode_id)
+        return await self._understand(request, timeout)
 
     async def close(self) -> None:
         self.closed = True

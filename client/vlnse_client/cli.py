@@ -49,7 +49,7 @@ def _describe(options: argparse.Namespace) -> None:
     served["members"] = ", ".join(f"{member['name']} ({member['arch']})" for member in served["members"])
     for key in ("parts", "outputs"):
         served[key] = ", ".join(f"{name} {json.dumps(spec)}" for name, spec in served[key].items()) or None
-    served["each_step_needs"] = _needs(described)
+    served["each_step_needs"] = _needs(described) if described.members else None
     served.update(served.pop("limits"))
     for name, value in served.items():
         print(f"{name.replace('_', ' '):<23}{'-' if value in (None, '') else value}")

@@ -17,6 +17,7 @@ import grpc
 
 from vlnse_client.answers import Decision, Description
 from vlnse_client.episode import EpisodeBase
+from vlnse_client.errands import Understanding, encode_question
 from vlnse_client.observation import Observation
 from vlnse_client.plans import Plan, encode_plan
 from vlnse_client.transport import NAVIGATE, Ended, Metadata, Stream, Transport
@@ -109,6 +110,23 @@ class Client(Transport):
             episode_id,
         )
         return _complete(self._plan(request, timeout))
+
+    def understand(
+        self,
+        instruction: str,
+        x: float,
+        y: float,
+        yaw: float,
+        *,
+        site: str | None = None,
+        bundle: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        episode_id: str | None = None,
+    ) -> Understanding:
+        """What the words ask of a robot at this pose. Given a `Site.checksum`, no other site will do."""
+        request = encode_question(instruction, x, y, yaw, site, bundle, wait, episode_id)
+        return _complete(self._understand(request, timeout))
 
     def close(self) -> None:
         with self._lock:

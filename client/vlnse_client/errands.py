@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from vlnse_client import navigator_pb2 as wire
+from vlnse_client.episode_id import episode_id_or_new
+from vlnse_client.errors import InvalidInput
+from vlnse_client.security import is_on
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -12,6 +17,7 @@ class Goal:
     yaw: float
     waypoint: str  # the one that it lies at, or else the nearest
     label: str
+    metres: float  # along the graph, from the goal before
 
 
 @dataclass(frozen=True)
@@ -32,3 +38,43 @@ class Understanding:
     why: str  # for a person
     bundle: str
     id: str  # in the server's log
+
+
+def encode_question(
+    instruction: str,
+    x: float,
+    y: float,
+    yaw: float,
+    site: str | None,
+    bundle: str | None,
+    wait: bool,
+    episode_id: str | None,
+) -> wire.UnderstandRequest:
+    try:
+        return wire.UnderstandRequest(
+            instruction=instruction,
+            x=float(x),
+            y=float(y),
+            yaw=float(yaw),
+            site=site or "",
+            bundle=bundle or "",
+            wait=is_on("wait", wait),
+            episode_id=episode_id_or_new(episode_id),
+        )
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(
+            f"The instruction, site and bundle must be text, and the pose numbers: {error}"
+        ) from None
+
+
+def decode_understanding(message: wire.Understanding, id: str) -> Understanding:
+    errands = [
+        Errand(
+            each.label,
+            [Goal(goal.x, goal.y, goal.yaw, goal.waypoint, goal.label, goal.metres) for goal in each.goals],
+            each.chance,
+            each.photo,
+        )
+        for each in message.errands
+    ]
+    return Understanding(message.kind, message.sure, errands, message.why, message.bundle, id)

@@ -353,6 +353,7 @@ class Observation(google.protobuf.message.Message):
     VIEWPOINT_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    RING_FIELD_NUMBER: builtins.int
     heading: builtins.float
     """The agent's own, in the map's frame, where heading 0 is +y. Headings past 4 pi and elevations past
     pi / 2, either way, are refused as probably being degrees.
@@ -386,6 +387,12 @@ class Observation(google.protobuf.message.Message):
     def parts(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Part]:
         """Each of Description.parts, by name. Any others are ignored."""
 
+    @property
+    def ring(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """In place of `panorama_picture`, from a forward camera: twelve level pictures such as Candidate.picture,
+        straight ahead and then clockwise. Each stands for the views above and below it too.
+        """
+
     def __init__(
         self,
         *,
@@ -398,9 +405,10 @@ class Observation(google.protobuf.message.Message):
         viewpoint: builtins.str = ...,
         position: global___Position | None = ...,
         parts: collections.abc.Mapping[builtins.str, global___Part] | None = ...,
+        ring: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "panorama_heading", b"panorama_heading", "position", b"position"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture", "parts", b"parts", "position", b"position", "viewpoint", b"viewpoint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture", "parts", b"parts", "position", b"position", "ring", b"ring", "viewpoint", b"viewpoint"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_panorama_heading", b"_panorama_heading"]) -> typing.Literal["panorama_heading"] | None: ...
 
 global___Observation = Observation
@@ -940,6 +948,7 @@ class Goal(google.protobuf.message.Message):
     YAW_FIELD_NUMBER: builtins.int
     WAYPOINT_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
+    METRES_FIELD_NUMBER: builtins.int
     x: builtins.float
     """As in UnderstandRequest."""
     y: builtins.float
@@ -947,6 +956,8 @@ class Goal(google.protobuf.message.Message):
     waypoint: builtins.str
     """The waypoint that it lies at, or else the nearest."""
     label: builtins.str
+    metres: builtins.float
+    """Along the graph, from the goal before."""
     def __init__(
         self,
         *,
@@ -955,8 +966,9 @@ class Goal(google.protobuf.message.Message):
         yaw: builtins.float = ...,
         waypoint: builtins.str = ...,
         label: builtins.str = ...,
+        metres: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["label", b"label", "waypoint", b"waypoint", "x", b"x", "y", b"y", "yaw", b"yaw"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label", b"label", "metres", b"metres", "waypoint", b"waypoint", "x", b"x", "y", b"y", "yaw", b"yaw"]) -> None: ...
 
 global___Goal = Goal
 

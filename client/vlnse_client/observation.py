@@ -50,11 +50,13 @@ class Observation:
     viewpoint: str | None = None  # where the agent is: after a move, the id of the candidate that it reached
     position: Sequence[float] | None = None  # (x, y, z) in metres, in the map's frame, with z up
     parts: Mapping[str, Part | ArrayLike] | None = None  # by name, if the members read any
+    # A forward camera's twelve level views: straight ahead, and then clockwise. They stand in for `panorama`.
+    ring: Sequence[Picture] | None = None
 
 
 def has_pictures(observation: Observation) -> bool:
     try:
-        if observation.panorama_picture is not None:
+        if observation.panorama_picture is not None or observation.ring is not None:
             return True
         return any(candidate.picture is not None for candidate in observation.candidates)
     except (AttributeError, TypeError):
@@ -69,8 +71,9 @@ def with_pictures_read(observation: Observation) -> Observation:
 
     try:
         candidates = [replace(each, picture=read(each.picture)) for each in observation.candidates]
+        ring = None if observation.ring is None else list(map(picture_bytes, observation.ring))
         return replace(
-            observation, candidates=candidates, panorama_picture=read(observation.panorama_picture)
+            observation, candidates=candidates, panorama_picture=read(observation.panorama_picture), ring=ring
         )
     except (AttributeError, TypeError):
         return observation
@@ -98,6 +101,8 @@ def fill_observation(seen: wire.Observation, observation: Observation) -> None:
             seen.panorama_picture = picture_bytes(observation.panorama_picture)
             if observation.panorama_heading is not None:
                 seen.panorama_heading = observation.panorama_heading
+        if observation.ring is not None:
+            seen.ring.extend(map(picture_bytes, observation.ring))
         if observation.viewpoint is not None:
             seen.viewpoint = observation.viewpoint
         if observation.position is not None:
@@ -126,10 +131,10 @@ def _fill_candidate(message: wire.Candidate, candidate: Candidate, observation: 
         message.features = features.tobytes()
     elif candidate.picture is not None:
         message.picture = picture_bytes(candidate.picture)
-    elif observation.panorama is None and observation.panorama_picture is None:
+    elif observation.panorama is None and observation.panorama_picture is None and observation.ring is None:
         raise InvalidInput(
-            f"Candidate {candidate.id!r} needs features or a picture, or the observation a panorama or a "
-            "panorama_picture."
+            f"Candidate {candidate.id!r} needs features or a picture, or the observation a panorama, a "
+            "panorama_picture or a ring."
         )
     if candidate.position is not None:
         _fill_position(message.position, candidate.position)

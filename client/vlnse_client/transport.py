@@ -22,6 +22,7 @@ import grpc
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import Description, decode_description
 from vlnse_client.connections import Connection, Connections
+from vlnse_client.errands import Understanding, decode_understanding
 from vlnse_client.errors import (
     BundleMismatch,
     DeadlineExceeded,
@@ -39,6 +40,7 @@ DESCRIBE = "/vlnse.v1.Navigator/Describe"
 LIST_MODELS = "/vlnse.v1.Navigator/ListModels"
 NAVIGATE = "/vlnse.v1.Navigator/Navigate"
 PLAN = "/vlnse.v1.Navigator/Plan"
+UNDERSTAND = "/vlnse.v1.Navigator/Understand"
 READS_ENDING, REFUSED = "vlnse-reads-ending", "vlnse-refused"  # metadata: see navigator.proto
 Metadata = tuple[tuple[str, str], ...]
 
@@ -209,7 +211,13 @@ class Transport(ABC):
         reply = await self._insist(PLAN, request, timeout)
         return decode_plan(wire.Planned.FromString(reply), request.episode_id)
 
-    async def _insist(self, method: str, request: wire.PlanRequest, timeout: float | None) -> bytes:
+    async def _understand(self, request: wire.UnderstandRequest, timeout: float | None) -> Understanding:
+        reply = await self._insist(UNDERSTAND, request, timeout)
+        return decode_understanding(wire.Understanding.FromString(reply), request.episode_id)
+
+    async def _insist(
+        self, method: str, request: wire.PlanRequest | wire.UnderstandRequest, timeout: float | None
+    ) -> bytes:
         """For a call that changes nothing. It is asked again wherever a server fails, until the deadline."""
         self.check_open()
         request.model = self.model

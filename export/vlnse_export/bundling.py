@@ -10,11 +10,11 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from vlnse import __version__
-from vlnse.base.files import atomic, check_output, holds_keys, read_json
+from vlnse.base.files import atomic
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
-from vlnse.bundle.manifest import MANIFEST, TOKENIZER, Manifest, member_folder, write_manifest
+from vlnse.bundle.manifest import TOKENIZER, Manifest, check_bundle_output, member_folder, write_manifest
 from vlnse.bundle.planning import write_planning
 from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.spec import EnsembleSpec
@@ -52,7 +52,7 @@ class Planning(NamedTuple):
 
 def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = None) -> Manifest:
     file = read_ensemble_file(ensemble_file)
-    _check_bundle_output(out)
+    check_bundle_output(out)
     members = load_members(file.members)
     edited = "search" in file.provenance and not file.choice  # so its figures are another ensemble's
     provenance: dict[str, JsonValue] = {
@@ -129,12 +129,3 @@ def export_members(
             "versions": {"vlnse": __version__, "torch": version("torch"), "onnx": version("onnx")},
         }
         return write_manifest(draft, reference.spec, provenance, options.precision)
-
-
-def _check_bundle_output(out: Path) -> None:
-    """Export replaces `out` whole, so a file that the user has added to a bundle protects it too."""
-    foreign = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()}
-    if MANIFEST in foreign and holds_keys("id", "files")(out / MANIFEST):
-        foreign -= {MANIFEST, *read_json(out / MANIFEST)["files"]}
-    kind = f"only a bundle (it holds {min(foreign)})" if foreign else "a bundle"
-    check_output(out, kind, lambda path: path.is_dir() and not foreign)

@@ -89,7 +89,7 @@ def export(
         Options(precision, min_agreement, trial, encoder or not no_encoder, buildings),
     )
     print(
-        f"Wrote {out}: {len(manifest.ensemble.members)} members, {manifest.nbytes / 1e6:.0f} MB "
+        f"Wrote {out}: {len(manifest.spec.members)} members, {manifest.nbytes / 1e6:.0f} MB "
         f"in {precision}, id {manifest.id}, within {manifest.provenance['largest_error']:.1e} of torch."
     )
     if trial or precision != "fp32":
@@ -97,7 +97,7 @@ def export(
         success = " Success is {exported:.2f}%, against {exact:.2f}%." if agreement.success else ""
         print(f"{agreement}.{success.format(**agreement.success)}")
     shares = parse(list[float], manifest.provenance.get("shares_in_fp32", []), out)
-    for member, share in zip(manifest.ensemble.members, shares, strict=False):
+    for member, share in zip(manifest.spec.members, shares, strict=False):
         if share:
             print(f"{share:.0%} of {member.name}'s arithmetic stays in fp32, for accuracy.")
     if buildings:

@@ -18,7 +18,7 @@ from vlnse.protocol.sources import BundleSource, Contents, Encoders, Source
 from vlnse_server.logs import log
 from vlnse_server.memory import MB, memory_limit, resident_bytes
 from vlnse_server.metrics import Metrics
-from vlnse_server.served import Cost, ServedBundle
+from vlnse_server.served import Cost, ServedBundle, serve
 from vlnse_server.workers.shares import SUPERVISOR_MB
 
 LOADING = 1.1  # a bundle's memory while it loads, as a multiple of its files
@@ -178,7 +178,7 @@ class Bundles:
         try:
             reserve(Cost(contents, int((LOADING - 1) * contents.nbytes), 0))
             gpu = gpu_number(source.device) or 0
-            served = ServedBundle(model, source.load(), self._limits, self._metrics, gpu)
+            served = serve(model, source.load(), self._limits, self._metrics, gpu)
             return_freed_memory()
             reserve(served.cost)
         except BaseException:
@@ -237,8 +237,8 @@ class Bundles:
 def _weight_bytes(costs: Iterable[Cost]) -> int:
     """An encoder counts once, however many bundles have it."""
     contents = [each.contents for each in costs]
-    encoders = {each.encoder: each.encoder_bytes for each in contents}
-    return sum(each.nbytes - each.encoder_bytes for each in contents) + sum(encoders.values())
+    encoders = {key: size for each in contents for key, size in each.encoders.items()}
+    return sum(each.nbytes - sum(each.encoders.values()) for each in contents) + sum(encoders.values())
 
 
 def _held_bytes(costs: Iterable[Cost]) -> int:

@@ -93,6 +93,21 @@ class Journal:
             peer=self._peer,
         )
 
+    def understood(self, understanding: wire.Understanding) -> None:
+        """Like the rest of the log, it has none of the person's words."""
+        log(
+            "understand",
+            episode=self.episode_id,
+            model=self.model,
+            bundle=understanding.bundle,
+            kind=understanding.kind,
+            sure=understanding.sure,
+            waypoints=[each.goals[-1].waypoint for each in understanding.errands],
+            seconds=round(time.monotonic() - self._opened_at, 3),
+            client=self.client,
+            peer=self._peer,
+        )
+
     def refused(self, refusal: Refused, step: int | None = None) -> None:
         self._refused += 1
         self._replica.note(

@@ -92,14 +92,16 @@ class Metrics:
 
     def of(self, model: str) -> ModelMetrics:
         label = [model] * len(self._model)
-        episodes = {kind: self._episodes.labels(*label, kind) for kind in ("new", "replay", "plan")}
+        episodes = {
+            kind: self._episodes.labels(*label, kind) for kind in ("new", "replay", "plan", "understand")
+        }
         return ModelMetrics(episodes, *(each.labels(model) if label else each for each in self._histograms))
 
     def publish_bundles(self, bundles: Iterable["ServedBundle"]) -> None:
         self._bundles.clear()
         for each in bundles:
             label = [each.model] * len(self._model)
-            self._bundles.labels(*label, each.id, each.ensemble.provider, each.loaded.precision).set(1)
+            self._bundles.labels(*label, each.id, each.loaded.provider, each.loaded.precision).set(1)
 
     def count_open_episodes(self, label: str, counts: Callable[[], Mapping[str, int]]) -> None:
         """Models and clients come and go, so their series are made at each scrape."""

@@ -11,7 +11,7 @@ from vlnse.protocol.refusals import invalid
 from vlnse_server.allowance import Allowance
 from vlnse_server.runner import Runner
 from vlnse_server.scheduler import Job
-from vlnse_server.served import CUTTING_PIXELS, WAITING_VIEWS, ServedBundle
+from vlnse_server.served import CUTTING_PIXELS, WAITING_VIEWS, ServedEnsemble
 
 
 class PicturePipeline:
@@ -20,7 +20,7 @@ class PicturePipeline:
         self._views = Allowance(lambda: WAITING_VIEWS)
 
     async def features(
-        self, bundle: ServedBundle, episode: Hashable, sent: list[SentPicture]
+        self, bundle: ServedEnsemble, episode: Hashable, sent: list[SentPicture]
     ) -> list[Floats]:
         """(D,) for each view of each picture, in order."""
         tasks: list[asyncio.Task[list[Floats]]] = []
@@ -41,7 +41,7 @@ class PicturePipeline:
                     task.exception()  # only the first failure is reported
 
     async def _features(
-        self, bundle: ServedBundle, episode: Hashable, sent: SentPicture, picture: Picture
+        self, bundle: ServedEnsemble, episode: Hashable, sent: SentPicture, picture: Picture
     ) -> list[Floats]:
         run, pixels = self._runner.run, picture.width * picture.height + CUTTING_PIXELS
         views, _ = await run(Job(bundle.decodes, episode, pixels, (sent, picture), alone=True))

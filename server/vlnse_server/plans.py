@@ -13,32 +13,25 @@ from vlnse_client import navigator_pb2 as wire
 from vlnse_server.journal import Journal
 from vlnse_server.replica import Replica
 from vlnse_server.scheduler import Job
-from vlnse_server.served import ServedBundle
+from vlnse_server.served import ServedEnsemble
 from vlnse_server.stream import ClientStream
 
 
 class PlanCall:
     def __init__(
-        self, replica: Replica, bundle: ServedBundle, asked: wire.PlanRequest, journal: Journal
+        self, replica: Replica, bundle: ServedEnsemble, asked: wire.PlanRequest, journal: Journal
     ) -> None:
         self._replica, self._bundle, self._journal, self._waits = replica, bundle, journal, asked.wait
         self._planning = Planning(asked, bundle.loaded, bundle.limits)
         self._reservation = bundle.plan_reservation(self._planning.request.instruction.length)
 
     async def run(self, stream: ClientStream) -> wire.Planned:
-        """It counts as a start for as long as it runs, so the limits on the queue bound plans too."""
         replica, bundle = self._replica, self._bundle
-        bundle.episodes += 1
-        try:
-            if turn := replica.admit(self._reservation, stream, self._waits):
-                await turn
+        async with replica.one_call(bundle, self._reservation, stream, self._waits):
             began = time.monotonic()
             bundle.metrics.episodes["plan"].inc()
             planned = await replica.unless_sick(bundle, self._plan)
             bundle.plan_pace.note(1, began)
-        finally:
-            bundle.episodes -= 1
-            replica.admission.release(self._reservation)
         bundle.metrics.plan_seconds.observe(time.monotonic() - began)
         self._journal.planned(planned)
         return planned

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from operator import attrgetter
 from typing import NoReturn, TypeVar, TypeVarTuple
 
@@ -118,6 +118,20 @@ class Replica:
         )
         return self.admission.admit(wanted, wait and not self.others_with_room(wanted.replay))
 
+    @asynccontextmanager
+    async def one_call(
+        self, bundle: ServedBundle, wanted: Reservation, stream: ClientStream, wait: bool
+    ) -> AsyncIterator[None]:
+        """A call with one answer counts as a start for as long as it runs, so the queue's limits bound it."""
+        bundle.episodes += 1
+        try:
+            if turn := self.admit(wanted, stream, wait):
+                await turn
+            yield
+        finally:
+            bundle.episodes -= 1
+            self.admission.release(wanted)
+
     def reread_security(self) -> None:
         self.security.reread()
         for stream in self.streams:
@@ -139,7 +153,7 @@ class Replica:
         bundle = max(self.bundles.current.values(), key=attrgetter("longest_text_bytes"))
 
         def fits(replay: bool) -> bool:
-            longest = bundle.reservation(bundle.loaded.spec.max_tokens, replay)
+            longest = bundle.largest_reservation(replay)
             return self.ready and not (admission.total.episodes and admission.refusal(longest))
 
         self.rooms.publish(self.worker, FOR_ALL if fits(False) else FOR_REPLAYS if fits(True) else NO_ROOM)

@@ -11,18 +11,22 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
 from vlnse.bundle.encoder import OnnxEncoder
+from vlnse.bundle.manifest import NO_MEMBERS
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import TOLERANCE, play, worst_errors
+from vlnse.bundle.text_encoder import REMEMBERED
 from vlnse.ensemble.engine import USUAL_LENGTH, Work, size_class
 from vlnse.ensemble.topological_map import MAX_NODES
 from vlnse.pictures.decoding import Picture
 from vlnse.pictures.spec import Pixels, sample_views
 from vlnse.planning.routes import BEAM, Route
+from vlnse.protocol.errands import Question
 from vlnse.protocol.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES, Limits
 from vlnse.protocol.navigation import step_work
 from vlnse.protocol.pictures import SentPicture
 from vlnse.protocol.plans import Planning
-from vlnse.protocol.sources import Contents, LoadedEnsemble
+from vlnse.protocol.refusals import Refused
+from vlnse.protocol.sources import Contents, Loaded, LoadedEnsemble
 from vlnse.world.observation import VIEWS
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import GpuTables, Reservation
@@ -45,6 +49,8 @@ SPEAKERS_AT_ONCE, SPEAKER_BYTES = (
     2,
     32 * MB,
 )  # plans whose routes are being ranked, and each one's activations
+QUESTION_SECONDS = 0.05  # about what an Understand call takes, until some have been timed
+QUESTION_BYTES, VECTOR_BYTES = 32 * MB, 4096  # while one runs, and for each text that a model remembers
 TOKEN_BYTES = 256  # for each token of a vocabulary
 
 
@@ -74,16 +80,73 @@ class Pace:
 
 
 class ServedBundle:
-    def __init__(
-        self, model: str, loaded: LoadedEnsemble, limits: Limits, metrics: Metrics, gpu: int
-    ) -> None:
-        self.model, self.metrics = model, metrics.of(model)
-        self.loaded, self.id, self.ensemble, spec = loaded, loaded.id, loaded.ensemble, loaded.spec
+    """This by itself is a site that has no members."""
+
+    longest_text_bytes = 0
+
+    def __init__(self, model: str, loaded: Loaded, limits: Limits, metrics: Metrics) -> None:
+        self.model, self.metrics, self.loaded, self.id = model, metrics.of(model), loaded, loaded.id
         self.episodes = 0
         self.sick = False  # whether it failed its last self-check
         picture_limits = replace(limits, max_message_bytes=limits.max_picture_message_bytes)
         self.limits = picture_limits if loaded.encoder else limits
+        self.tables = GpuTables()
+        self.checks = Workload("start", 1, usable_cores(), START_BATCH, self._check_work)
+        self.questions = Workload("plan", 1, usable_cores(), 1, _question_work)
+        self.question_pace = Pace(QUESTION_SECONDS, 1)
+        models = loaded.site.models if loaded.site else []
+        overhead = sum(
+            MEMBER_BYTES + TOKEN_BYTES * each.tokens + REMEMBERED * VECTOR_BYTES for each in models
+        )
+        self.cost = Cost(loaded.contents, overhead, QUESTION_BYTES * bool(models))
 
+    @property
+    def with_members(self) -> "ServedEnsemble":
+        if not isinstance(self, ServedEnsemble):
+            raise Refused("bundle_mismatch", NO_MEMBERS)
+        return self
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For the log."""
+        spec = self.loaded.spec if isinstance(self.loaded, LoadedEnsemble) else None
+        return {
+            "model": self.model,
+            "bundle": self.id,
+            "members": len(spec.members) if spec else 0,
+            "provider": self.loaded.provider,
+            "calibrated": bool(spec and spec.calibration),
+        }
+
+    def question_reservation(self) -> Reservation:
+        return Reservation(STREAM_BYTES, self.question_pace.seconds_each, False, 0, self.tables)
+
+    def largest_reservation(self, replay: bool) -> Reservation:
+        return self.question_reservation()
+
+    def _check_work(self, askers: list[None]) -> Work[bool]:
+        """The self-check. One run answers all who have asked."""
+
+        def is_sound() -> bool:
+            try:
+                return all(error <= TOLERANCE for error in self._check_errors())
+            except Exception:
+                return False
+
+        return Work([is_sound], lambda verdict: verdict * len(askers))
+
+    def _check_errors(self) -> list[float]:
+        return [each.error() for each in self.loaded.site.models] if self.loaded.site else []
+
+
+class ServedEnsemble(ServedBundle):
+    loaded: LoadedEnsemble
+
+    def __init__(
+        self, model: str, loaded: LoadedEnsemble, limits: Limits, metrics: Metrics, gpu: int
+    ) -> None:
+        super().__init__(model, loaded, limits, metrics)
+        self.ensemble, spec = loaded.ensemble, loaded.spec
         cores, parts = usable_cores(), len(self.ensemble.runtimes)
         side_by_side = min(cores, parts)
         # By Ensemble.size_class. A map or history of twice the length takes up to four times the memory.
@@ -98,7 +161,6 @@ class ServedBundle:
         self.plan_steps = [replace(each, kind="plan") for each in self.steps]
         self.rankings = Workload("plan", 1, max(1, cores / SPEAKERS_AT_ONCE), 1, _ranking_work)
         self.starts = Workload("start", parts, cores / side_by_side, START_BATCH, self.ensemble.start_work)
-        self.checks = Workload("start", 1, cores, START_BATCH, self._check_work)
         if encoder := loaded.encoder:
             self.decodes = Workload("decode", 1, 1, _most_pixels(limits), partial(_decode_work, encoder))
             self.encodes = Workload("encode", 1, cores, ENCODE_BATCH, partial(_encode_work, encoder))
@@ -133,25 +195,17 @@ class ServedBundle:
         if speaker := loaded.planner.speaker:
             overhead += MEMBER_BYTES + TOKEN_BYTES * speaker.tokenizer.size
             batch_bytes += SPEAKERS_AT_ONCE * SPEAKER_BYTES
-        self.cost = Cost(loaded.contents, overhead, batch_bytes + picture_bytes)
-        self.tables = GpuTables()
+        _, site_overhead, site_batch = self.cost
+        self.cost = Cost(loaded.contents, overhead + site_overhead, batch_bytes + picture_bytes + site_batch)
         if self.ensemble.on_device and (free := free_gpu_bytes(gpu)) is not None:
             self.tables.limit = GPU_SHARE * free / limits.gpu_sharers - batch_bytes
-
-    @property
-    def described(self) -> dict[str, Any]:
-        """For the log."""
-        return {
-            "model": self.model,
-            "bundle": self.id,
-            "members": len(self.loaded.spec.members),
-            "provider": self.ensemble.provider,
-            "calibrated": self.loaded.spec.calibration is not None,
-        }
 
     def reservation(self, tokens: int, replay: bool) -> Reservation:
         host, gpu = self.charge(tokens * self.bytes_per_token + 2 * self.state_bytes, 0)
         return Reservation(host, tokens * self.start_pace.seconds_each, replay, gpu, self.tables)
+
+    def largest_reservation(self, replay: bool) -> Reservation:
+        return self.reservation(self.loaded.spec.max_tokens, replay)
 
     def plan_reservation(self, tokens: int) -> Reservation:
         """For two rounds of states, and the candidates' views along as many routes as it could try."""
@@ -165,22 +219,24 @@ class ServedBundle:
         host = STREAM_BYTES + max(observations, self.observation_bytes)
         return (host, tensors) if self.ensemble.on_device else (host + tensors, 0)
 
-    def _check_work(self, askers: list[None]) -> Work[bool]:
-        """The self-check. One run answers all who have asked."""
-        return Work([self._is_sound], lambda verdict: verdict * len(askers))
-
-    def _is_sound(self) -> bool:
-        try:
-            pairs = zip(self._play_check(), self._checked_results, strict=True)
-            return all(worst_errors([found], [expected]).max() <= TOLERANCE for found, expected in pairs)
-        except Exception:
-            return False
+    def _check_errors(self) -> list[float]:
+        pairs = zip(self._play_check(), self._checked_results, strict=True)
+        return [
+            *super()._check_errors(),
+            *(worst_errors([found], [expected]).max() for found, expected in pairs),
+        ]
 
     def _play_check(self) -> list[Floats]:
         [results] = play(self.ensemble, [self._script])
         if encoder := self.loaded.encoder:
             results.append(encoder.encode(np.stack([encoder.spec.preprocessing.prepare(*sample_views(1))])))
         return results
+
+
+def serve(model: str, loaded: Loaded, limits: Limits, metrics: Metrics, gpu: int) -> ServedBundle:
+    if isinstance(loaded, LoadedEnsemble):
+        return ServedEnsemble(model, loaded, limits, metrics, gpu)
+    return ServedBundle(model, loaded, limits, metrics)
 
 
 def unused_picture_bytes(limits: Limits, pixels: int, views: int) -> int:
@@ -190,6 +246,11 @@ def unused_picture_bytes(limits: Limits, pixels: int, views: int) -> int:
 
 def _most_pixels(limits: Limits) -> int:
     return limits.max_picture_pixels + CUTTING_PIXELS
+
+
+def _question_work(items: list[Question]) -> Work[wire.Understanding]:
+    [question] = items
+    return Work([question.answer], list)
 
 
 def _ranking_work(items: list[tuple[Planning, list[Route]]]) -> Work[wire.Planned]:

@@ -4,12 +4,13 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from vlnse.ensemble.engine import USUAL_LENGTH, Footprint
+from vlnse.protocol.errands import Question
 from vlnse.protocol.limits import SMALL_REQUEST_BYTES
 from vlnse.protocol.navigation import Navigation, Step
 from vlnse.protocol.refusals import FULL, OversizedStep, Refused, invalid
@@ -17,6 +18,7 @@ from vlnse.protocol.replies import description
 from vlnse.protocol.requests import read_request
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.episode_id import ID_RULE, episode_id_or_new, is_episode_id
+from vlnse_server.errands import understand
 from vlnse_server.inbox import Inbox, check_size
 from vlnse_server.journal import Journal
 from vlnse_server.logs import log
@@ -31,6 +33,7 @@ PROMPT_SECONDS = 0.05  # a client that steps this soon after an answer is a simu
 STEP_REFUSALS = ("invalid_input", "model_failure")  # any other ends the stream
 
 Call = Callable[[Replica, ClientStream, Journal], Awaitable[None]]
+Asked = TypeVar("Asked", bound=Message)
 
 
 def navigator(replica: Replica) -> grpc.GenericRpcHandler:
@@ -40,6 +43,7 @@ def navigator(replica: Replica) -> grpc.GenericRpcHandler:
         "ListModels": _list_models,
         "Navigate": _navigate,
         "Plan": _plan,
+        "Understand": _understand,
     }
     handlers: dict[str, Any] = {
         name: grpc.stream_stream_rpc_method_handler(partial(_serve, replica, call))
@@ -83,16 +87,20 @@ async def _first_request(replica: Replica, stream: ClientStream) -> bytes:
     return data
 
 
+async def _only_request(kind: type[Asked], replica: Replica, stream: ClientStream) -> Asked:
+    try:
+        return kind.FromString(await _first_request(replica, stream))
+    except DecodeError:
+        raise invalid(f"The message is not a {kind.DESCRIPTOR.full_name}.") from None
+
+
 async def _list_models(replica: Replica, stream: ClientStream, _: Journal) -> None:
     names = replica.security.caller(stream).allowed(replica.bundles.current)
     await stream.write(wire.Models(names=names).SerializeToString(), replica.limits.start_seconds)
 
 
 async def _describe(replica: Replica, stream: ClientStream, _: Journal) -> None:
-    try:
-        asked = wire.DescribeRequest.FromString(await _first_request(replica, stream)).model
-    except DecodeError:
-        raise invalid("The message is not a vlnse.v1.DescribeRequest.") from None
+    asked = (await _only_request(wire.DescribeRequest, replica, stream)).model
     bundle, told = replica.choose(asked, stream)
     limits = bundle.limits
     described = description(bundle.loaded, limits)
@@ -119,17 +127,27 @@ async def _navigate(replica: Replica, stream: ClientStream, journal: Journal) ->
 
 async def _plan(replica: Replica, stream: ClientStream, journal: Journal) -> None:
     stream.is_unary = True
-    try:
-        request = wire.PlanRequest.FromString(await _first_request(replica, stream))
-    except DecodeError:
-        raise invalid("The message is not a vlnse.v1.PlanRequest.") from None
-    call = PlanCall(replica, _bundle_for(request, replica, stream, journal), request, journal)
+    request = await _only_request(wire.PlanRequest, replica, stream)
+    call = PlanCall(replica, _bundle_for(request, replica, stream, journal).with_members, request, journal)
     del request  # it may be large, and the line long
     await stream.write((await call.run(stream)).SerializeToString(), replica.limits.start_seconds)
 
 
+async def _understand(replica: Replica, stream: ClientStream, journal: Journal) -> None:
+    stream.is_unary = True
+    request = await _only_request(wire.UnderstandRequest, replica, stream)
+    bundle = _bundle_for(request, replica, stream, journal)
+    question, wait = Question(request, bundle.loaded, bundle.limits), request.wait
+    del request
+    answer = await understand(replica, bundle, question, wait, stream, journal)
+    await stream.write(answer.SerializeToString(), replica.limits.start_seconds)
+
+
 def _bundle_for(
-    asked: wire.Start | wire.PlanRequest, replica: Replica, stream: ClientStream, journal: Journal
+    asked: wire.Start | wire.PlanRequest | wire.UnderstandRequest,
+    replica: Replica,
+    stream: ClientStream,
+    journal: Journal,
 ) -> ServedBundle:
     """It also sets the request's `episode_id` and `model` to those that it is answered with."""
     if asked.episode_id and not is_episode_id(asked.episode_id):
@@ -147,7 +165,7 @@ class NavigateCall:
 
     def __init__(self, replica: Replica, stream: ClientStream, start: wire.Start, journal: Journal) -> None:
         self._replica, self._stream, self._waits, self._journal = replica, stream, start.wait, journal
-        self._bundle = bundle = _bundle_for(start, replica, stream, journal)
+        self._bundle = bundle = _bundle_for(start, replica, stream, journal).with_members
         self._navigation = navigation = Navigation(start, bundle.loaded, limits := bundle.limits)
         started = navigation.started
         started.max_message_bytes, started.max_whole_bytes = limits.max_message_bytes, SMALL_REQUEST_BYTES

@@ -14,16 +14,18 @@ from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
 from vlnse.planning.routes import NotFiniteError
 from vlnse.protocol import replies
+from vlnse.protocol.errands import Question
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.navigation import Navigation, begin_together, step_together
 from vlnse.protocol.plans import Planning
 from vlnse.protocol.refusals import Refused
-from vlnse.protocol.sources import BundleSource, LoadedEnsemble
+from vlnse.protocol.sources import BundleSource, Loaded, LoadedEnsemble
 from vlnse.runtimes.onnx_backend import tied_to_process
 from vlnse.world.graph import load_graphs
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import decode_decision, decode_description
 from vlnse_client.episode import encode_start
+from vlnse_client.errands import decode_understanding, encode_question
 from vlnse_client.errors import from_refusal
 from vlnse_client.observation import fill_observation
 from vlnse_client.plans import decode_plan, encode_plan
@@ -52,8 +54,8 @@ def load(
     if data is not None and features is not None:
         from vlnse.planning.survey import read_buildings
 
-        graphs = load_graphs(Path(data).expanduser())
-        loaded.buildings = read_buildings(loaded.spec, graphs, Path(features).expanduser())
+        graphs, members = load_graphs(Path(data).expanduser()), loaded.with_members
+        members.buildings = read_buildings(members.spec, graphs, Path(features).expanduser())
     return Navigator(loaded, source)
 
 
@@ -75,12 +77,12 @@ def _load_file(path: Path, device: str, plans: bool) -> LoadedEnsemble:
 class Navigator:
     """As `vlnse_client.Client`. Safe to share among threads, each with episodes of its own."""
 
-    def __init__(self, loaded: LoadedEnsemble, bundle: BundleSource | None = None):
-        self._loaded: LoadedEnsemble | None = loaded
+    def __init__(self, loaded: Loaded, bundle: BundleSource | None = None):
+        self._loaded: Loaded | None = loaded
         self._bundle, self._process, self._reviving = bundle, os.getpid(), Lock()
 
     @property
-    def loaded(self) -> LoadedEnsemble:
+    def loaded(self) -> Loaded:
         if self._loaded is None:
             raise vlnse_client.UsageError("The navigator is closed.")
         if self._process != os.getpid():
@@ -89,8 +91,8 @@ class Navigator:
                     self._loaded, self._process = self._after_fork(self._loaded), os.getpid()
         return self._loaded
 
-    def _after_fork(self, inherited: LoadedEnsemble) -> LoadedEnsemble:
-        if inherited.ensemble.on_device:
+    def _after_fork(self, inherited: Loaded) -> Loaded:
+        if isinstance(inherited, LoadedEnsemble) and inherited.ensemble.on_device:
             raise vlnse_client.UsageError(
                 "A GPU does not survive a fork. Start processes with `spawn`, and call vlnse.load in each."
             )
@@ -101,7 +103,8 @@ class Navigator:
                 f"A forked process reads its bundle again, and {self._bundle.path} has been replaced. "
                 "Call vlnse.load in this process."
             )
-        loaded.buildings = inherited.buildings
+        if isinstance(inherited, LoadedEnsemble):
+            loaded.with_members.buildings = inherited.buildings
         return loaded
 
     def describe(self, timeout: float | None = None, wait: bool = False) -> vlnse_client.Description:
@@ -154,12 +157,30 @@ class Navigator:
             episode_id,
         )
         with _as_the_clients_errors(request.episode_id):
-            planning = Planning(request, self.loaded, _LIMITS)
+            planning = Planning(request, self.loaded.with_members, _LIMITS)
             try:
                 [ends] = planning.planner.try_routes([planning.request])
             except NotFiniteError as error:
                 raise Refused("model_failure", str(error)) from None
         return decode_plan(planning.answer(ends), request.episode_id)
+
+    def understand(
+        self,
+        instruction: str,
+        x: float,
+        y: float,
+        yaw: float,
+        *,
+        site: str | None = None,
+        bundle: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+        episode_id: str | None = None,
+    ) -> vlnse_client.Understanding:
+        """As `Client.understand`."""
+        request = encode_question(instruction, x, y, yaw, site, bundle, wait, episode_id)
+        with _as_the_clients_errors(request.episode_id):
+            return decode_understanding(Question(request, self.loaded, _LIMITS).answer(), request.episode_id)
 
     def close(self) -> None:
         self._loaded = None
@@ -180,7 +201,7 @@ class LocalEpisode:
         self._navigator, self._stepping, loaded = navigator, Lock(), navigator.loaded
         self.id = start.episode_id
         with _as_the_clients_errors(self.id):
-            navigation = Navigation(start, loaded, _LIMITS)
+            navigation = Navigation(start, loaded.with_members, _LIMITS)
         started, instruction = navigation.started, navigation.instruction
         self.bundle, self.truncated, self.max_moves = started.bundle, started.truncated, started.max_moves
         self.unknown_words, self.unfamiliar = instruction.unknown_words, instruction.unfamiliar
@@ -211,7 +232,7 @@ class LocalEpisode:
     def _step(self, observation: vlnse_client.Observation) -> vlnse_client.Decision:
         if (navigation := self._navigation) is None:
             raise vlnse_client.UsageError("The episode is closed.")
-        navigation.loaded = self._navigator.loaded  # another one, after a fork
+        navigation.loaded = self._navigator.loaded.with_members  # another one, after a fork
         began, seen = time.monotonic(), wire.Observation()
         fill_observation(seen, observation)
         [answer] = step_together([navigation], [seen])

@@ -44,7 +44,7 @@ def evaluate(
 
     if out is not None:
         check_trajectories_output(Path(out))
-    engine = (ensemble if isinstance(ensemble, Navigator) else load(ensemble)).loaded.ensemble
+    engine = (ensemble if isinstance(ensemble, Navigator) else load(ensemble)).loaded.with_members.ensemble
     features = features.at_width(engine.spec.features.width)
     with progress(split.name, len(split.episodes)) as advance:
         evaluation = local.evaluate(engine, split, features, no_revisit=no_revisit, advance=advance)

@@ -37,7 +37,7 @@ class OnnxEncoder:
 
 
 def bundled_encoder(manifest: Manifest) -> EncoderSpec | None:
-    stored = manifest.ensemble.features.encoder if GRAPH in manifest.files else None
+    stored = manifest.spec.features.encoder if GRAPH in manifest.files else None
     return recorded_encoder(stored, f"Bundle {manifest.id}")
 
 

@@ -42,12 +42,12 @@ class Bundle:
 def load_bundle(path: Path, device: str = "auto") -> Bundle:
     manifest = read_manifest(path)
     verify_files(path, manifest)
-    ensemble = open_graphs(path, manifest.ensemble, device_for(manifest.precision, device))
+    ensemble = open_graphs(path, manifest.spec, device_for(manifest.precision, device))
     script, expected = load_self_check(path / SELF_CHECK)
     errors = step_errors(ensemble, [script], [expected], states_too=manifest.precision == "fp32")
     if errors.max() > _tolerance(manifest):
         raise InputError(
-            f"{path}: on {ensemble.provider}, {manifest.ensemble.members[errors.argmax()].name} misses the "
+            f"{path}: on {ensemble.provider}, {manifest.spec.members[errors.argmax()].name} misses the "
             f"scores recorded at export by {errors.max():.2g}. Try another --device, or export again."
         )
     check_unchanged(path, manifest)

@@ -9,15 +9,29 @@ from typing import Any
 from pydantic import JsonValue
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import Record, check_version, parse, read_json, sha256, write_json
+from vlnse.base.files import (
+    Record,
+    check_output,
+    check_version,
+    holds_keys,
+    key_of,
+    parse,
+    read_json,
+    sha256,
+    write_json,
+)
 from vlnse.base.machine import usable_cores
 from vlnse.base.precisions import Precision
 from vlnse.ensemble.spec import EnsembleSpec
 
 VERSION = 3
-PLAIN_VERSION = 2  # of a bundle without parts or outputs, which 0.2.0 can serve too
+PLAIN_VERSION = 2  # of a bundle with members, and without parts or outputs, which 0.2.0 can serve too
 MANIFEST, SELF_CHECK, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
 DAMAGED = "The bundle is damaged: copy or export it again."
+NO_MEMBERS = (
+    "The bundle has a site's names, but no members to navigate step by step. Survey the site, and run "
+    "`vlnse site build` again."
+)
 
 
 class StoredFile(Record):
@@ -29,7 +43,7 @@ class Manifest(Record):
     version: int = VERSION
     id: str  # a checksum of all that decides the scores, so equal exports have equal ids
     precision: Precision = "fp32"
-    ensemble: EnsembleSpec
+    ensemble: EnsembleSpec | None  # a site with no photos has none
     files: dict[str, StoredFile]
     provenance: dict[str, JsonValue]
 
@@ -37,17 +51,33 @@ class Manifest(Record):
     def nbytes(self) -> int:
         return sum(file.bytes for file in self.files.values())
 
+    @property
+    def spec(self) -> EnsembleSpec:
+        if self.ensemble is None:
+            raise InputError(NO_MEMBERS)
+        return self.ensemble
+
+    def files_in(self, folder: str) -> dict[str, StoredFile]:
+        return {name: each for name, each in self.files.items() if name.startswith(f"{folder}/")}
+
+    def key_of(self, folder: str, *settings: Any) -> str:
+        """Equal for two bundles only if that folder holds the same model. Its self-check may differ."""
+        files = self.files_in(folder).items()
+        return key_of(
+            {name: each.sha256 for name, each in files if not name.endswith((".npz", ".npy"))}, *settings
+        )
+
 
 def member_folder(bundle: Path, index: int) -> Path:
     return bundle / f"member-{index}"
 
 
 def write_manifest(
-    bundle: Path, spec: EnsembleSpec, provenance: dict[str, JsonValue], precision: Precision = "fp32"
+    bundle: Path, spec: EnsembleSpec | None, provenance: dict[str, JsonValue], precision: Precision = "fp32"
 ) -> Manifest:
     names = sorted(path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file())
     draft = Manifest(
-        version=VERSION if spec.parts or spec.outputs else PLAIN_VERSION,
+        version=VERSION if spec is None or spec.parts or spec.outputs else PLAIN_VERSION,
         id="",
         precision=precision,
         ensemble=spec,
@@ -83,6 +113,15 @@ def verify_files(bundle: Path, manifest: Manifest) -> None:
 def check_unchanged(bundle: Path, manifest: Manifest) -> None:
     if read_manifest(bundle).id != manifest.id:
         raise InputError(f"{bundle} was replaced while it was loading. Load it again.")
+
+
+def check_bundle_output(out: Path) -> None:
+    """`out` is replaced whole, so a file that the user has added to a bundle protects it too."""
+    foreign = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()}
+    if MANIFEST in foreign and holds_keys("id", "files")(out / MANIFEST):
+        foreign -= {MANIFEST, *read_json(out / MANIFEST)["files"]}
+    kind = f"only a bundle (it holds {min(foreign)})" if foreign else "a bundle"
+    check_output(out, kind, lambda path: path.is_dir() and not foreign)
 
 
 def _measure(bundle: Path, names: list[str]) -> dict[str, StoredFile]:

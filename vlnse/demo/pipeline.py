@@ -73,7 +73,7 @@ def _run(folder: Path) -> dict[str, Any]:
             show_episode(address, unseen, features, episode)
         metrics = _drive(address, unseen, features, "Unseen houses")
         shuffled = _drive(address, _shuffled(unseen), features, "Instructions shuffled")
-    members = [member.name for member in manifest.ensemble.members]
+    members = [member.name for member in manifest.spec.members]
     return {
         **metrics,
         "shuffled_sr": shuffled["sr"],

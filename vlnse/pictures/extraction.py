@@ -32,7 +32,7 @@ def extract_features(
 ) -> Extracted:
     check_features_output(out)
     viewpoints = find_viewpoints(images, data)
-    checksums = _check(viewpoints)
+    checksums = checksums_of(viewpoints)
 
     # Only now, so that a wrong folder or picture is refused at once.
     from vlnse.base.devices import choose_device
@@ -67,8 +67,8 @@ def _name_the_missing(scans: set[str], data: Path, out: Path) -> None:
         )
 
 
-def _check(viewpoints: Sequence[Viewpoint]) -> dict[str, str]:
-    """Each one's checksum. Bad pictures are named together, and before hours of work."""
+def checksums_of(viewpoints: Sequence[Viewpoint]) -> dict[str, str]:
+    """By their keys. Bad pictures are named together, and before hours of work."""
     checksums, faults = {}, []
     with progress("Checking pictures", len(viewpoints), shown=len(viewpoints) > 100) as advance:
         for viewpoint in viewpoints:

@@ -16,6 +16,8 @@ from vlnse.protocol.sources import LoadedEnsemble
 from vlnse.world.observation import VIEWS, nearest_view
 from vlnse_client import navigator_pb2 as wire
 
+RING = 12  # pictures
+
 
 @dataclass(frozen=True)
 class SentPicture:
@@ -44,7 +46,7 @@ class SentPicture:
 
 
 def has_pictures(seen: wire.Observation) -> bool:
-    return bool(seen.panorama_picture) or any(each.picture for each in seen.candidates[:])
+    return bool(seen.panorama_picture or seen.ring) or any(each.picture for each in seen.candidates[:])
 
 
 class Pictures:
@@ -62,6 +64,8 @@ class Pictures:
         self._own: list[int] = []  # the candidates with pictures
         self._cut: list[int] = []  # those that the panorama must show
         panorama, heading = seen.panorama_picture, _panorama_heading(seen)
+        ring = _ring(seen)
+        seen.ClearField("ring")
         seen.ClearField("panorama_picture")
         seen.ClearField("panorama_heading")
 
@@ -74,10 +78,10 @@ class Pictures:
                 self.sent.append(SentPicture(f"The picture of candidate {name}", data))
                 self._own.append(index)
                 candidate.picture, candidate.features = b"", blank
-            elif panorama and not candidate.features:
+            elif (panorama or ring) and not candidate.features:
                 self._cut.append(index)
                 candidate.features = blank
-        self._whole = bool(panorama) and loaded.needs_panorama
+        self._whole = bool(panorama or ring) and loaded.needs_panorama
         if self._whole:
             seen.panorama = blank * VIEWS
         read_observation(seen, loaded, limits)
@@ -85,9 +89,17 @@ class Pictures:
         # As in training, a candidate is shown by the nearest of the 36 views in the map's frame.
         cut = (seen.candidates[index] for index in self._cut)
         self._showing = [int(nearest_view(seen.heading + each.heading, each.elevation)) for each in cut]
-        self._views = sorted(range(VIEWS) if self._whole else set(self._showing))
+        views = sorted(range(VIEWS) if self._whole else set(self._showing))
+        self._rows = {
+            view: row for row, view in enumerate(views)
+        }  # among those that follow the candidates' own
         if panorama:
-            self.sent.append(SentPicture("The panorama", panorama, heading, self._views))
+            self.sent.append(SentPicture("The panorama", panorama, heading, views))
+        elif ring:
+            ahead = int(nearest_view(seen.heading, 0.0))
+            places = sorted({(view - ahead) % RING for view in views})
+            self._rows = {view: places.index((view - ahead) % RING) for view in views}
+            self.sent += [SentPicture(f"Picture {place} of the ring", ring[place]) for place in places]
         # As bytes and without the blanks, because a message keeps the memory of all that it ever held.
         for index in (*self._own, *self._cut):
             seen.candidates[index].features = b""
@@ -116,12 +128,22 @@ class Pictures:
         rows = [row.astype(FLOAT32).tobytes() for row in features]
         for index, row in zip(self._own, rows, strict=False):
             seen.candidates[index].features = row
-        by_view = dict(zip(self._views, rows[len(self._own) :], strict=True))
+        by_view = {view: rows[len(self._own) + row] for view, row in self._rows.items()}
         for index, view in zip(self._cut, self._showing, strict=True):
             seen.candidates[index].features = by_view[view]
         if self._whole:
             seen.panorama = b"".join(by_view.values())
         return seen
+
+
+def _ring(seen: wire.Observation) -> list[bytes]:
+    if seen.ring and (seen.panorama or seen.panorama_picture):
+        raise invalid("The observation has both a ring and a panorama. Send one of them.")
+    if len(seen.ring) not in (0, RING):
+        raise invalid(
+            f"The ring has {len(seen.ring)} pictures. It needs {RING}: straight ahead, and then clockwise."
+        )
+    return seen.ring[:]
 
 
 def _panorama_heading(seen: wire.Observation) -> float:

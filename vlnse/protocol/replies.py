@@ -7,7 +7,7 @@ from vlnse.ensemble.instruction import Instruction
 from vlnse.ensemble.topological_map import MAX_NODES
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused
-from vlnse.protocol.sources import LoadedEnsemble
+from vlnse.protocol.sources import Loaded, LoadedEnsemble
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.observation import fill_part
 
@@ -69,14 +69,24 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
         message.attention.extend(outcome.attention().tolist())
 
 
-def description(loaded: LoadedEnsemble, limits: Limits) -> wire.Description:
+def description(loaded: Loaded, limits: Limits) -> wire.Description:
+    described = wire.Description(
+        bundle=loaded.id,
+        provider=loaded.provider,
+        precision=loaded.precision,
+        site=loaded.site.checksum if loaded.site else "",
+        limits=wire.Limits(max_instruction_chars=limits.max_instruction_chars),
+    )
+    if isinstance(loaded, LoadedEnsemble):
+        described.MergeFrom(_of_members(loaded, limits))
+    return described
+
+
+def _of_members(loaded: LoadedEnsemble, limits: Limits) -> wire.Description:
     spec = loaded.spec
     return wire.Description(
-        bundle=loaded.id,
         members=[wire.Member(name=member.name, arch=member.arch) for member in spec.members],
         vote=spec.vote,
-        provider=loaded.ensemble.provider,
-        precision=loaded.precision,
         feature_width=spec.features.width,
         features_name=spec.features.name or "",
         features_identity=loaded.features_identity,
@@ -93,7 +103,6 @@ def description(loaded: LoadedEnsemble, limits: Limits) -> wire.Description:
         encoder=loaded.encoder.spec.name if loaded.encoder else "",
         limits=wire.Limits(
             max_candidates=limits.max_candidates,
-            max_instruction_chars=limits.max_instruction_chars,
             max_steps=limits.max_steps,
             max_map_nodes=MAX_NODES,
             max_picture_pixels=limits.max_picture_pixels,

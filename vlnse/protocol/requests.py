@@ -13,7 +13,7 @@ from vlnse.ensemble.parts import PartSpec
 from vlnse.protocol.framing import check_field_count
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused, invalid
-from vlnse.protocol.sources import LoadedEnsemble
+from vlnse.protocol.sources import Loaded, LoadedEnsemble
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.observation import VIEWS, Observation, Part, nearest_view
 from vlnse_client import navigator_pb2 as wire
@@ -35,24 +35,27 @@ def read_request(data: bytes, limits: Limits) -> wire.Request:
         raise invalid("The message is not a vlnse.v1.Request.") from None
 
 
-def read_start(start: wire.Start, loaded: LoadedEnsemble, limits: Limits) -> Instruction:
-    if start.bundle and start.bundle != loaded.id:
+def check_instruction(asked: wire.Start | wire.UnderstandRequest, loaded: Loaded, limits: Limits) -> None:
+    if asked.bundle and asked.bundle != loaded.id:
         raise Refused(
             "bundle_mismatch",
-            f"The episode is pinned to bundle {start.bundle[:64]!r}, and the server has {loaded.id!r}.",
+            f"The episode is pinned to bundle {asked.bundle[:64]!r}, and the server has {loaded.id!r}.",
         )
+    if (length := len(asked.instruction)) > limits.max_instruction_chars:
+        raise invalid(
+            f"The instruction is too long: it has {length} characters, and the limit is "
+            f"{limits.max_instruction_chars}."
+        )
+
+
+def read_start(start: wire.Start, loaded: LoadedEnsemble, limits: Limits) -> Instruction:
+    check_instruction(start, loaded, limits)
     if start.HasField("replay") and start.replay.features_identity != loaded.features_identity:
         _check_features(start.replay.features_identity, loaded)
     if start.max_moves > (cap := min(limits.max_steps, loaded.spec.move_cap or limits.max_steps)):
         raise invalid(f"max_moves is {start.max_moves}, and the limit is {cap}.")
-    text = start.instruction
-    if len(text) > limits.max_instruction_chars:
-        raise invalid(
-            f"The instruction is too long: it has {len(text)} characters, and the limit is "
-            f"{limits.max_instruction_chars}."
-        )
     try:
-        instruction = loaded.ensemble.tokenize(text, start.truncate)
+        instruction = loaded.ensemble.tokenize(start.instruction, start.truncate)
     except InputError as error:
         raise invalid(str(error)) from None
     if instruction.unfamiliar and not start.allow_unfamiliar:

@@ -1,34 +1,59 @@
 """Where the members come from. A server's reload asks the same source again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from vlnse.base.files import key_of, parse
+from vlnse.base.files import parse
 from vlnse.base.precisions import Precision
 from vlnse.bundle.encoder import OnnxEncoder, bundled_encoder, open_encoder
 from vlnse.bundle.loading import load_bundle
-from vlnse.bundle.manifest import Manifest, read_manifest, verify_files
+from vlnse.bundle.manifest import NO_MEMBERS, Manifest, read_manifest, verify_files
 from vlnse.bundle.planning import open_buildings, open_planner
+from vlnse.bundle.site import LOOKS, WORDS, BundledSite, open_site
 from vlnse.ensemble.engine import Ensemble
 from vlnse.planning.planner import Planner
 from vlnse.planning.routes import Building
+from vlnse.protocol.refusals import Refused
+from vlnse.runtimes.ort import CPU
 
-Encoders = WeakValueDictionary[str | None, OnnxEncoder]  # those that are loaded, by Contents.encoder
+Encoders = WeakValueDictionary[
+    str, Any
+]  # of pictures and of text, that are loaded. By the keys of Contents.encoders
 
 
 class Contents(NamedTuple):
     id: str  # equal only if the scores would be
     nbytes: int  # of the weights
-    encoder: str | None = None  # equal only if the picture encoders are
-    encoder_bytes: int = 0  # its part of `nbytes`
+    encoders: Mapping[str, int] = {}  # their parts of `nbytes`, by keys that are equal only if they are
 
 
-class LoadedEnsemble:
+class Loaded:
+    """Whatever can be served. This by itself is a site that has no members."""
+
+    precision: Precision = "fp32"
+    encoder: OnnxEncoder | None = None
+
+    def __init__(self, contents: Contents) -> None:
+        self.id, self.contents = contents.id, contents
+        self.site: BundledSite | None = None
+
+    @property
+    def provider(self) -> str:
+        return CPU
+
+    @property
+    def with_members(self) -> "LoadedEnsemble":
+        if not isinstance(self, LoadedEnsemble):
+            raise Refused("bundle_mismatch", NO_MEMBERS)
+        return self
+
+
+class LoadedEnsemble(Loaded):
     def __init__(
         self,
         contents: Contents,
@@ -38,9 +63,9 @@ class LoadedEnsemble:
         false_arrivals: Sequence[float] = (),
     ):
         """`false_arrivals` are percentages, as in the calibration's Quality."""
+        super().__init__(contents)
         self.false_arrivals = false_arrivals
         self.planner, self.buildings = Planner(ensemble), dict[str, Building]()
-        self.id, self.contents = contents.id, contents
         self.precision, self.ensemble, self.encoder, self.spec = precision, ensemble, encoder, ensemble.spec
         self.needs_panorama, self.needs_viewpoint = self.spec.needs_panorama, self.spec.needs_viewpoint
         self.parts = self.spec.parts
@@ -52,6 +77,10 @@ class LoadedEnsemble:
             features = features.model_copy(update={"encoder": features.encoder | {"source": None}})
         self.features_identity = features.model_dump_json()
 
+    @property
+    def provider(self) -> str:
+        return self.ensemble.provider
+
 
 class Source(Protocol):
     @property
@@ -62,7 +91,7 @@ class Source(Protocol):
 
     def verify(self) -> None: ...
 
-    def load(self) -> LoadedEnsemble: ...
+    def load(self) -> Loaded: ...
 
 
 @dataclass(frozen=True)
@@ -77,21 +106,36 @@ class BundleSource:
     def verify(self) -> None:
         verify_files(self.path, read_manifest(self.path))
 
-    def load(self) -> LoadedEnsemble:
-        bundle = load_bundle(self.path.resolve(), self.device)
-        manifest, contents = bundle.manifest, _contents_of(bundle.manifest)
-        if encoder := self.encoders.get(contents.encoder) or open_encoder(bundle.path, manifest, self.device):
-            self.encoders[contents.encoder] = encoder
-        false_arrivals = parse(list[float], manifest.provenance.get("false_arrivals", []), bundle.path)
-        loaded = LoadedEnsemble(contents, manifest.precision, bundle.ensemble, encoder, false_arrivals)
+    def load(self) -> Loaded:
+        path = self.path.resolve()
+        if (manifest := read_manifest(path)).ensemble is None:
+            verify_files(path, manifest)
+            alone = Loaded(_contents_of(manifest))
+            alone.site = open_site(path, manifest, self.encoders)
+            return alone
+        bundle = load_bundle(path, self.device)
+        manifest, key = bundle.manifest, _picture_encoder_key(bundle.manifest)
+        if encoder := self.encoders.get(key) or open_encoder(path, manifest, self.device):
+            self.encoders[key] = encoder
+        false_arrivals = parse(list[float], manifest.provenance.get("false_arrivals", []), path)
+        loaded = LoadedEnsemble(
+            _contents_of(manifest), manifest.precision, bundle.ensemble, encoder, false_arrivals
+        )
         loaded.planner, loaded.buildings = open_planner(bundle), open_buildings(bundle)
+        loaded.site = open_site(path, manifest, self.encoders, (loaded.planner, loaded.buildings))
         return loaded
 
 
+def _picture_encoder_key(manifest: Manifest) -> str:
+    spec = bundled_encoder(manifest)
+    return manifest.key_of("encoder", spec and spec.model_dump(mode="json", exclude={"source"}))
+
+
 def _contents_of(manifest: Manifest) -> Contents:
-    if (spec := bundled_encoder(manifest)) is None:
-        return Contents(manifest.id, manifest.nbytes)
-    files = {name: each for name, each in manifest.files.items() if name.startswith("encoder/")}
-    weights = {name: each.sha256 for name, each in files.items() if not name.endswith(".npz")}
-    key = key_of(weights, spec.model_dump(mode="json", exclude={"source"}))
-    return Contents(manifest.id, manifest.nbytes, key, sum(each.bytes for each in files.values()))
+    keys = {"encoder": _picture_encoder_key(manifest)} | {
+        each: manifest.key_of(each) for each in (WORDS, LOOKS)
+    }
+    sizes = {
+        key: sum(each.bytes for each in manifest.files_in(folder).values()) for folder, key in keys.items()
+    }
+    return Contents(manifest.id, manifest.nbytes, {key: size for key, size in sizes.items() if size})

@@ -15,14 +15,28 @@ from matplotlib.patches import Patch
 from vlnse.base.errors import some_of
 from vlnse.base.files import atomic
 from vlnse.base.terminal import note
-from vlnse.site.coverage import Coverage
-from vlnse.site.mapping import DRAWN_BY, Site
+from vlnse.site.coverage import Coverage, coverage
+from vlnse.site.graph_files import Waypoint
+from vlnse.site.mapping import DRAWN_BY, Site, drawing_file, map_site
 from vlnse.site.waypoints import COVER
 
 _CUT_OFF, _UNCOVERED, _KEPT_OUT = (244, 165, 165), (253, 224, 140), (200, 180, 230)
 _GRAPH, _NAMED = "#1f66b0", "#b3310e"
 _INCHES_A_METRE, _MOST_INCHES = 0.4, 50
 _MARGIN, _NEARBY = 1.5, 15.0  # metres: around what is drawn, and within which other areas are drawn too
+
+
+def map_and_draw(
+    map_file: Path,
+    folder: Path,
+    radius: float | None = None,
+    keepout: Path | None = None,
+    start: tuple[float, float] | None = None,
+) -> tuple[Site, Path, list[Waypoint], Coverage]:
+    """As `map_site`, and with what the graph covers."""
+    site, graph, earlier = map_site(map_file, folder, radius, keepout, start)
+    draw_site(site, covered := coverage(site), drawing_file(folder))
+    return site, graph, earlier, covered
 
 
 def draw_site(site: Site, covered: Coverage, path: Path) -> None:

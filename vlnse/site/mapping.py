@@ -20,10 +20,12 @@ from vlnse.site.areas import Areas
 from vlnse.site.edges import connect
 from vlnse.site.edits import GENERATED, Edits, unturned
 from vlnse.site.floor import BAND, Floor
+from vlnse.site.floor_file import check_floor_output, write_floor
 from vlnse.site.graph_files import Recipe, Waypoint, connectivity, only_scan, read_graph
 from vlnse.site.occupancy import OccupancyMap, read_map
 from vlnse.site.places import TEMPLATE, id_for, read_places
 from vlnse.site.waypoints import spread_waypoints
+from vlnse.understanding.layout import FloorPlan
 from vlnse.world.graph import graph_file
 from vlnse.world.layout import places_file
 
@@ -79,6 +81,7 @@ def map_site(
     occupancy, places = read_map(map_file, keepout), read_places(folder)
     path = graph_file(folder, scan or id_for(map_file.stem) or "site")
     check_output(drawing_file(folder), "a drawing of a graph", _is_drawing, [occupancy.image])
+    check_floor_output(folder)
     if occupancy.ignored_yaw:
         note(
             f"The origin of {map_file} has a yaw of {occupancy.ignored_yaw:g}. Nav2's costmaps and AMCL "
@@ -86,14 +89,30 @@ def map_site(
         )
         if recipe.version == 1:
             earlier = unturned(earlier, occupancy, places, places_file(folder))
-    site = build_site(occupancy, radius, Edits(earlier, places, places_file(folder)), start)
+    edits = Edits(earlier, places, places_file(folder))
+    site = build_site(occupancy, radius, edits, start)
     if not places_file(folder).exists():
         with atomic(places_file(folder)) as draft:
             draft.write_text(TEMPLATE)
     mask = os.path.relpath(keepout.resolve(), folder.resolve()) if keepout else None
     recipe = Recipe(robot_radius=radius, keepout=mask)
     write_json(path, connectivity(site.waypoints, site.joined, **recipe._asdict()), indent=None)
+    write_floor(folder, _floor_plan(site, edits), map_file)
     return site, path, earlier
+
+
+def _floor_plan(site: Site, edits: Edits) -> FloorPlan:
+    occupancy, at = site.floor.occupancy, {each.id: (each.x, each.y) for each in site.waypoints}
+    middles = [
+        np.mean([at[one], at[other]], 0) for one, other in edits.removed_edges if at.keys() >= {one, other}
+    ]
+    return FloorPlan(
+        occupancy.free | occupancy.kept_out,
+        site.floor.reachable,
+        occupancy.resolution,
+        np.array(occupancy.origin),
+        np.reshape([*edits.closed, *middles], (-1, 2)),
+    )
 
 
 def _earlier_keepout(folder: Path, recipe: Recipe) -> Path | None:

@@ -29,6 +29,10 @@ _TURNS = (  # by eighths of a circle, clockwise
 _ERRANDS = ["go to the {}", "take me to the {}", "find the {}", "drive to the {} and stop"]
 
 
+class TooFewRoutes(InputError):
+    pass
+
+
 class Route(NamedTuple):
     path: list[int]
     goal: str | None  # the name by which it is asked for
@@ -41,7 +45,14 @@ class Written(NamedTuple):
     example: str
 
 
-def write_routes(site: Path, out: Path, max_moves: int | None = None, seed: int = 0) -> dict[str, Written]:
+def write_routes(
+    site: Path,
+    out: Path,
+    max_moves: int | None = None,
+    seed: int = 0,
+    landmarks: Mapping[str, str] | None = None,
+) -> dict[str, Written]:
+    """`landmarks` are things by waypoint, which a telling may mention where it passes no named place."""
     if not (scan := only_scan(site)):
         raise InputError(f"{site} has no graph in connectivity/. Make one with `vlnse site map`.")
     files = {split: out / f"R2R_{split}.json" for split in _SHARES}
@@ -55,10 +66,11 @@ def write_routes(site: Path, out: Path, max_moves: int | None = None, seed: int 
     }
     routes = _routes(graph, names, max_moves, random)
     if not all(routes.values()):
-        raise InputError(
+        raise TooFewRoutes(
             f"{site} has too few routes of more than {SUCCESS_RADIUS:g} m to hold any out. Name more places"
             + (", or raise --max-moves." if max_moves else ".")
         )
+    names = {graph.index[id]: [thing] for id, thing in (landmarks or {}).items()} | names
     written, number = {}, 0
     for split, paths in routes.items():
         entries = []

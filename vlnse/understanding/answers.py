@@ -19,6 +19,7 @@ class Goal(NamedTuple):
     yaw: float
     waypoint: str  # the one that it lies at, or else the nearest
     label: str  # for a person
+    metres: float  # along the graph, from the goal before
 
 
 class Errand(NamedTuple):

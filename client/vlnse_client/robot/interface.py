@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from vlnse_client.errands import Errand
 from vlnse_client.errors import UsageError
 from vlnse_client.pictures import Picture
 
@@ -57,13 +58,18 @@ class Settings:
     min_agreement: float = 0.5  # the share of members that must back a decision
     max_age: float = 2.0  # seconds that a pose may be old, and that a new pose or photo may take to come
     goal_tolerance: float = 0.5  # metres from a waypoint that count as being there
-    goal_timeout: float = 120.0  # seconds for one goal
+    goal_timeout: float = 120.0  # seconds for one goal, or for each 10 m of a longer one
     server_timeout: float = 10.0  # seconds for one decision
     false_arrivals: float = 0.1  # the share of all instructions that may end `arrived` at a wrong place
+    # With a site's bundle, it decides where to go before it moves. "steps" decides at each waypoint instead,
+    # from live pictures, as it always does with other bundles.
+    mode: str = "auto"
 
     def __post_init__(self) -> None:
         if self.camera not in ("panorama", "forward"):
             raise UsageError(f"camera is {self.camera!r}. Give panorama, for a 360 camera, or forward.")
+        if self.mode not in ("auto", "steps"):
+            raise UsageError(f"mode is {self.mode!r}. Give auto or steps.")
         if not abs(self.camera_yaw) <= math.tau:
             raise UsageError(f"camera_yaw is {self.camera_yaw:g}, past 2 pi: is it in degrees? Give radians.")
         for name in ("min_confidence", "min_agreement", "false_arrivals"):
@@ -78,16 +84,19 @@ class Settings:
 class Status:
     # At work: looking, driving or surveying. At rest: idle, arrived, surveyed, cancelled or needs_help.
     state: str = "idle"
-    # Why it needs help: not_understood, low_confidence, loop, wrong_place, move_limit, no_candidates,
-    # server, refused, stale_pose, stale_picture, unreachable, off_graph or error. With not_stopped, it may
-    # still be moving.
+    # Why it needs help: unsure, not_understood, low_confidence, loop, wrong_place, move_limit,
+    # no_candidates, server, refused, stale_pose, stale_picture, unreachable, off_graph or error. With
+    # not_stopped, it may still be moving.
     reason: str | None = None
     message: str = ""  # for a person
     instruction: str | None = None
     episode: str | None = None  # its id in the server's log and recordings
     visited: tuple[str, ...] = ()  # the waypoints reached so far
     path: tuple[str, ...] = ()  # those that it is about to drive through
-    confidence: float | None = None  # of the last decision; None unless the bundle is calibrated
+    confidence: float | None = None  # of the last decision; None for steps that are not calibrated
+    understood: str | None = None  # the `Understanding.kind` of the instruction
+    why: str = ""  # what it took the instruction to mean, and on what grounds
+    choices: tuple[Errand, ...] = ()  # while it is unsure. `Pilot.choose` answers
 
 
 class NeedsHelp(Exception):

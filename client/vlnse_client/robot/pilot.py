@@ -23,12 +23,13 @@ from typing import NamedTuple
 from weakref import WeakSet
 
 from vlnse_client.client import Client
+from vlnse_client.errors import UsageError
+from vlnse_client.robot.errand import run_choice
 from vlnse_client.robot.following import follow
 from vlnse_client.robot.interface import Cancelled, NeedsHelp, Robot, Settings, Status
 from vlnse_client.robot.site import Site
 from vlnse_client.robot.survey import survey
 from vlnse_client.robot.trip import POLL, Trip, describe_error
-from vlnse_client.robot.words import asks_to_stop
 
 _log = logging.getLogger(__name__)
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -57,13 +58,15 @@ class Pilot:
         _pilots.add(self)
 
     def follow(self, client: Client, instruction: str) -> None:
-        def work(trip: Trip) -> None:
-            if asks_to_stop(instruction):
-                trip.stop()
-                return trip.update(state="cancelled", message="Stopped, as asked.")
-            follow(trip, client, instruction)
+        self._add(_Job(lambda trip: follow(trip, client, instruction), instruction))
 
-        self._add(_Job(work, instruction))
+    def choose(self, number: int) -> None:
+        """Answer the robot's question with one of `status.choices`, counted from 1."""
+        if (offer := self._trip.offer) is None:
+            raise UsageError("The robot is not waiting for a choice.")
+        if number not in range(1, len(errands := offer.answer.errands) + 1):
+            raise UsageError(f"There is no choice {number!r}. Give a number from 1 to {len(errands)}.")
+        self._add(_Job(lambda trip: run_choice(trip, offer, errands[int(number) - 1]), offer.instruction))
 
     def survey(self, photos: str | os.PathLike[str]) -> None:
         self._add(_Job(lambda trip: survey(trip, Path(photos).expanduser())))
@@ -71,6 +74,11 @@ class Pilot:
     def cancel(self) -> None:
         """End the job. If the robot could not be stopped before, this tries again."""
         self._add(_Job(None))
+
+    @property
+    def site(self) -> Site:
+        """It is read again from its folder when the server's bundle is for another version of it."""
+        return self._trip.site
 
     @property
     def busy(self) -> bool:
@@ -95,6 +103,7 @@ class Pilot:
         return Status(instruction=latest.instruction)  # the status is still that of the job before
 
     def _add(self, job: _Job) -> None:
+        self._trip.offer = None
         self._jobs.append(job)
         self._wake()
 
@@ -117,7 +126,8 @@ class Pilot:
 
     def _run(self, job: _Job) -> None:
         trip = self._trip
-        if not (job.work or trip.may_be_moving):
+        trip.offer = None
+        if not (job.work or trip.may_be_moving or trip.status.choices):
             return
         if job.work:  # until a stop has worked, the state goes on saying that it has not
             fresh = replace(trip.status, visited=(), episode=None) if trip.may_be_moving else Status()
@@ -131,9 +141,10 @@ class Pilot:
             trip.check_cancelled()
             job.work(trip)
         except Cancelled as cancelled:
-            trip.update(state="cancelled", path=(), message=str(cancelled))
+            trip.update(state="cancelled", reason=None, path=(), choices=(), message=str(cancelled))
         except NeedsHelp as error:
-            trip.update(state="needs_help", path=(), reason=error.reason, message=str(error))
+            choices = tuple(trip.offer.answer.errands) if trip.offer else ()
+            trip.update(state="needs_help", path=(), reason=error.reason, message=str(error), choices=choices)
         except BaseException as error:  # such as a full disk. Somebody must hear why the robot stands still
             _log.exception("The job failed")
             trip.update(state="needs_help", path=(), reason="error", message=describe_error(error))

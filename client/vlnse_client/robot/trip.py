@@ -7,18 +7,29 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from vlnse_client.errands import Goal, Understanding
 from vlnse_client.pictures import picture_bytes
 from vlnse_client.robot.interface import Cancelled, NeedsHelp, Photo, Pose, Robot, Settings, Status
 from vlnse_client.robot.site import Site
 
 VIEW_ANGLE = math.pi / 6  # between the views that members are trained on
 _YAW_TOLERANCE = 0.45  # radians. Nav2's usual 0.25, and some noise
+_OFF_GRAPH = 3.0  # metres from a waypoint
+_TIMED_METRES = 10.0  # of a goal, for which `goal_timeout` is allowed
 POLL = 0.01  # seconds
 _STOP_TRIES, _STOP_PAUSE = 3, 0.05  # seconds between them
 
 Stamped = TypeVar("Stamped", Pose, Photo)
+
+
+class Offer(NamedTuple):
+    """A question that waits for a person's answer."""
+
+    pose: Pose
+    answer: Understanding
+    instruction: str
 
 
 class Trip:
@@ -35,6 +46,7 @@ class Trip:
         self.robot, self.site, self.settings = robot, site, settings
         self._report, self._is_cancelled = report, is_cancelled
         self.status = Status()
+        self.offer: Offer | None = None
         self.may_be_moving = False  # from before a goal is handed over until it is known to have ended
 
     def update(self, **changes: Any) -> None:
@@ -53,6 +65,16 @@ class Trip:
     def pose(self) -> Pose:
         """One that was measured after this call."""
         return _finite(self._next(self.robot.pose, "pose"))
+
+    def place(self) -> tuple[Pose, str]:
+        """The pose, and the waypoint at which the robot would join the graph."""
+        pose = self.pose()
+        here = self.site.nearest(pose.x, pose.y)
+        if (gap := math.dist(pose[:2], self.site.positions[here])) > _OFF_GRAPH:
+            raise NeedsHelp(
+                "off_graph", f"The robot is {gap:.1f} m from {self.site.label(here)}. Bring it nearer."
+            )
+        return pose, here
 
     def look(self) -> tuple[Pose, bytes]:
         """The pose, and a picture that was taken after the robot came to a stand."""
@@ -73,8 +95,11 @@ class Trip:
         return pose, picture
 
     def drive(self, waypoint: str, yaw: float) -> None:
+        self.drive_to(Goal(*self.site.positions[waypoint], yaw, waypoint, self.site.label(waypoint), 0.0))
+
+    def drive_to(self, goal: Goal) -> None:
         """The only place where the robot moves. However it ends, the robot stands, or `stop` has raised."""
-        goal, label = self.site.positions[waypoint], self.site.label(waypoint)
+        label, seconds = goal.label, self.settings.goal_timeout * max(1, goal.metres / _TIMED_METRES)
         self._watch()
         state = self.status.state
         if state != "surveying":
@@ -82,15 +107,13 @@ class Trip:
         try:
             self.may_be_moving = True
             self.check_cancelled()  # after that, so that whoever has cancelled is seen here or sees the flag
-            self.robot.start_driving(*goal, math.remainder(yaw, math.tau))
-            deadline = time.monotonic() + self.settings.goal_timeout
+            self.robot.start_driving(goal.x, goal.y, math.remainder(goal.yaw, math.tau))
+            deadline = time.monotonic() + seconds
             while (arrived := self.robot.arrived()) is None:
                 self.check_cancelled(POLL)
                 self._watch()
                 if time.monotonic() > deadline:
-                    raise NeedsHelp(
-                        "unreachable", f"{label} was not reached in {self.settings.goal_timeout:g} s."
-                    )
+                    raise NeedsHelp("unreachable", f"{label} was not reached in {round(seconds, 2):g} s.")
         except BaseException:
             self.stop()
             raise
@@ -100,10 +123,14 @@ class Trip:
         if not arrived:
             raise NeedsHelp("unreachable", f"The planner found no way to {label}. Is the way blocked?")
         # A planner may settle for the nearest free spot, which can be on the wrong side of a door.
-        if (gap := math.dist(self.pose()[:2], goal)) > self.settings.goal_tolerance:
+        if (gap := math.dist(self.pose()[:2], (goal.x, goal.y))) > self.settings.goal_tolerance:
             raise NeedsHelp(
                 "unreachable", f"The planner stopped {gap:.1f} m from {label}. Is the way blocked?"
             )
+
+    def stop_as_asked(self) -> None:
+        self.stop()
+        self.update(state="cancelled", understood="stop", message="Stopped, as asked.")
 
     def stop(self) -> None:
         for tries in range(1, _STOP_TRIES + 1):

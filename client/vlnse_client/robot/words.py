@@ -42,12 +42,12 @@ def asks_to_stop(instruction: str) -> bool:
     return False
 
 
-class Errand(NamedTuple):
+class BareErrand(NamedTuple):
     place: str
     waypoints: list[str]  # that have that name
 
 
-def bare_errand(instruction: str, site: Site) -> Errand | None:
+def bare_errand(instruction: str, site: Site) -> BareErrand | None:
     """For an instruction that only names its goal, such as "Go to the kitchen.", in a site that has names."""
     if not (site.names and (errand := _ERRAND.fullmatch(text := plain(instruction)))):
         return None
@@ -56,4 +56,4 @@ def bare_errand(instruction: str, site: Site) -> Errand | None:
         for id in site.names
         if any(f" {plain(name).removeprefix('the ')} " in f" {text} " for name in site.names_of(id))
     ]
-    return Errand(errand["place"], waypoints)
+    return BareErrand(errand["place"], waypoints)

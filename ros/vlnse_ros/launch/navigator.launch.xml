@@ -4,6 +4,7 @@
   <arg name="model" default="" description="This building's bundle, where the server has several"/>
   <arg name="namespace" default="" description="The robot's, in a fleet. Give the one that its Nav2 has"/>
   <arg name="tf_topic" default="tf" description="In the namespace, as Nav2 has it. Give /tf if the robots share one"/>
+  <arg name="mode" default="auto" description="auto, or steps to decide at each waypoint from live pictures"/>
   <arg name="camera" default="panorama" description="panorama, for a 360 camera, or forward"/>
   <arg name="camera_yaw" default="0.0" description="Radians that the picture's middle is to the left of the robot's front"/>
   <arg name="image_topic" default="camera/image_raw/compressed" description="A CompressedImage if the name ends in compressed, or else an Image"/>
@@ -15,7 +16,7 @@
   <arg name="min_agreement" default="0.5" description="The same, for the share of members that back a decision"/>
   <arg name="max_age" default="2.0" description="Seconds after which a pose or picture is stale"/>
   <arg name="goal_tolerance" default="0.5" description="Metres from a waypoint that count as being there"/>
-  <arg name="goal_timeout" default="120.0" description="Seconds for one Nav2 goal"/>
+  <arg name="goal_timeout" default="120.0" description="Seconds for one Nav2 goal, or for each 10 m of it"/>
   <arg name="server_timeout" default="10.0" description="Seconds for one decision"/>
   <arg name="use_sim_time" default="false" description="Follow the clock of a simulator"/>
 
@@ -26,6 +27,7 @@
     <param name="site" value="$(var site)" type="str"/>
     <param name="server" value="$(var server)" type="str"/>
     <param name="model" value="$(var model)" type="str"/>
+    <param name="mode" value="$(var mode)" type="str"/>
     <param name="camera" value="$(var camera)" type="str"/>
     <param name="camera_yaw" value="$(var camera_yaw)"/>
     <param name="image_topic" value="$(var image_topic)" type="str"/>

@@ -45,6 +45,7 @@ def markers(site: Site, status: Status, frame: str) -> Any:
         label.id, label.text = number, name
     add("visited", Marker.LINE_STRIP, 0.06, _BLUE, status.visited)
     add("path", Marker.LINE_STRIP, 0.08, _GREEN, status.visited[-1:] + status.path)
+    add("choices", Marker.SPHERE_LIST, 0.4, _RED, (each.goals[-1].waypoint for each in status.choices))
     state = add("state", Marker.TEXT_VIEW_FACING, 0.4, _RED if status.reason else _BLUE, status.visited[-1:])
     state.text = f"{status.state}: {status.reason}" if status.reason else status.state
     return MarkerArray(markers=found)

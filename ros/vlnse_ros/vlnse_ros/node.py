@@ -16,7 +16,8 @@ from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.signals import SignalHandlerOptions
-from std_msgs.msg import Float32, String
+from sensor_msgs.msg import CompressedImage
+from std_msgs.msg import Float32, Int32, String
 from std_srvs.srv import Trigger
 from visualization_msgs.msg import MarkerArray
 
@@ -37,7 +38,7 @@ _LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 class Navigator:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._site = Site.load(self._parameter("site", "."))
+        site = Site.load(self._parameter("site", "."))
         settings = Settings(
             **{name: self._parameter(name, value) for name, value in asdict(Settings()).items()}
         )
@@ -46,20 +47,26 @@ class Navigator:
         self.client = Client(
             self._parameter("server", "localhost:50051"), model=self._parameter("model", "") or None
         )
-        self.pilot = Pilot(Nav2Robot(node, **sources), self._site, settings, self._publish)
+        self.pilot = Pilot(Nav2Robot(node, **sources), site, settings, self._publish)
 
         self._state = node.create_publisher(String, "~/state", _LATCHED)
         self._confidence = node.create_publisher(Float32, "~/confidence", _LATCHED)
         self._markers = node.create_publisher(MarkerArray, "~/markers", _LATCHED)
+        self._photos = [
+            node.create_publisher(CompressedImage, f"~/choice_{number}/compressed", _LATCHED)
+            for number in (1, 2, 3)
+        ]
+        self._choices = node.create_subscription(Int32, "~/choose", self._choose, 10)
         self._instructions = node.create_subscription(String, "~/instruction", self._follow, 10)
         node.create_service(Trigger, "~/cancel", self._cancel)
         self._surveys = node.create_service(Trigger, "~/survey", self._survey)
         self._last = Status()
-        self._publish(Status(message=f"{self._site.scan} has {len(self._site.positions)} waypoints."))
+        self._publish(Status(message=f"{site.scan} has {len(site.positions)} waypoints."))
 
     def end(self) -> None:
         """Stop the robot, and take no more jobs."""
         self._node.destroy_subscription(self._instructions)
+        self._node.destroy_subscription(self._choices)
         self._node.destroy_service(self._surveys)
         self.pilot.cancel()
 
@@ -77,20 +84,31 @@ class Navigator:
     def _follow(self, instruction: Any) -> None:
         self.pilot.follow(self.client, instruction.data)
 
+    def _choose(self, number: Any) -> None:
+        try:
+            self.pilot.choose(number.data)
+        except UsageError as error:
+            self._node.get_logger().warning(str(error))
+
     def _cancel(self, _: Any, response: Any) -> Any:
         self.pilot.cancel()
         response.success = True
         return response
 
     def _survey(self, _: Any, response: Any) -> Any:
-        self.pilot.survey(photos := self._site.folder / "photos")
+        self.pilot.survey(photos := self.pilot.site.folder / "photos")
         response.success, response.message = True, f"Saving photos in {photos}."
         return response
 
     def _publish(self, status: Status) -> None:
         self._confidence.publish(Float32(data=math.nan if status.confidence is None else status.confidence))
-        self._markers.publish(markers(self._site, status, self._frame))
-        self._state.publish(String(data=json.dumps(asdict(status), ensure_ascii=False)))
+        self._markers.publish(markers(self.pilot.site, status, self._frame))
+        state = asdict(status)
+        photos = [choice.pop("photo") for choice in state["choices"]]
+        if status.choices != self._last.choices:  # an empty picture replaces that of an earlier question
+            for publisher, photo in zip(self._photos, [*photos, b"", b"", b""]):
+                publisher.publish(CompressedImage(format="jpeg", data=photo))
+        self._state.publish(String(data=json.dumps(state, ensure_ascii=False)))
         if status.reason:
             self._node.get_logger().warning(f"{status.state} ({status.reason}): {status.message}")
         elif (status.state, status.message) != (self._last.state, self._last.message):

@@ -32,7 +32,7 @@ def command(
     from vlnse.recordings.episodes import Recordings
 
     recorded = Recordings(recordings).of_model(model, bundle)
-    found = find_changes(BundleSource(bundle, device).load(), recorded)
+    found = find_changes(BundleSource(bundle, device).load().with_members, recorded)
     if as_json:
         print_json(found.model_dump() | {"damage": recorded.damage, "left_out": recorded.headless})
     else:

@@ -5,9 +5,11 @@ from typer import Argument, Option
 
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.terminal import new_app, print_json
-from vlnse.cli.options import AsJson
+from vlnse.cli.options import AsJson, Device
 
-command = new_app("Prepare your own building: a navigation graph from its map, and routes to train on.")
+command = new_app("Prepare your own building: a graph from its map, and a bundle for its robot.")
+
+SiteFolder = Annotated[Path, Argument(metavar="DIR", help="The site's folder, from `vlnse site map`.")]
 
 
 @command.command("map")
@@ -31,15 +33,12 @@ def map_(
     """Make a navigation graph and draw it. Run it again after editing the folder's places.yaml."""
     if robot_radius is not None and not 0 < robot_radius <= 5:
         raise InputError(f"--robot-radius is {robot_radius:g}. Give it in metres, such as 0.25.")
-    from vlnse.site.coverage import coverage
-    from vlnse.site.drawing import draw_site
-    from vlnse.site.mapping import drawing_file, map_site
+    from vlnse.site.drawing import map_and_draw
+    from vlnse.site.mapping import drawing_file
     from vlnse.site.waypoints import COVER
     from vlnse.world.layout import places_file
 
-    site, graph, earlier = map_site(map_file, out, robot_radius, keepout, start)
-    covered = coverage(site)
-    draw_site(site, covered, drawing_file(out))
+    site, graph, earlier, covered = map_and_draw(map_file, out, robot_radius, keepout, start)
     count, edges, positions = len(site.included), len(site.edges), site.positions
     length = sum(abs(complex(*(positions[a] - positions[b]))) for a, b in site.edges) / max(edges, 1)
     before, now = ({each.id for each in group if each.included} for group in (earlier, site.waypoints))
@@ -68,8 +67,71 @@ def map_(
 
 
 @command.command()
+def build(
+    site: SiteFolder,
+    words: Annotated[
+        str | None,
+        Option(help="The sentence model's name or folder.  [default: the last, or all-mpnet-base-v2]"),
+    ] = None,
+    sights: Annotated[
+        str | None,
+        Option(help="The SigLIP that finds things.  [default: the last, or siglip-base-patch16-224]"),
+    ] = None,
+    encoder: Annotated[
+        str | None, Option(help="The members' picture encoder.  [default: the last, or dinov2-small]")
+    ] = None,
+    iterations: Annotated[
+        int | None,
+        Option(min=0, help="Of the members' training; 0 for no members.  [default: the last, or 400]"),
+    ] = None,
+    retrain: Annotated[
+        bool, Option("--retrain", help="Teach the members the present names and waypoints.")
+    ] = False,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Write DIR/best.bundle, from the site's names and any photos. Run it again to resume or update."""
+    from vlnse.commissioning.build import Options, build_site
+
+    bundle, manifest, names, photographed = build_site(
+        site, Options(words, sights, encoder, iterations, retrain, device)
+    )
+    members = len(manifest.ensemble.members) if manifest.ensemble else 0
+    if as_json:
+        counts = {"names": names, "photographed": photographed, "members": members}
+        return print_json({"bundle": str(bundle), "id": manifest.id, **counts})
+    seen = f"photos of {photographed} waypoints, {members} members" if photographed else "no photos"
+    print(f"Wrote {bundle}: {names} names, {seen}, {manifest.nbytes / 1e6:.0f} MB.")
+    print(f"Next: `vlnse site try {site} SENTENCES.yaml`, or `vlnse-server --bundle {bundle}`.")
+
+
+@command.command("try")
+def try_(
+    site: SiteFolder,
+    sentences: Annotated[
+        Path, Argument(metavar="SENTENCES.yaml", help="A line `text: goal` for each sentence.")
+    ],
+    set_thresholds: Annotated[
+        bool,
+        Option("--set-thresholds", help="Fit the thresholds to these sentences, and put them in the bundle."),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Give sentences to the site's bundle from every start, with no robot, and count right, asked and wrong."""
+    from vlnse.commissioning.summary import as_text, as_values
+    from vlnse.commissioning.trial import try_site
+
+    runs, thresholds = try_site(site, sentences, set_thresholds)
+    if as_json:
+        return print_json(as_values(runs, thresholds))
+    print(as_text(runs, thresholds))
+    if set_thresholds:
+        print("The bundle now has these thresholds. They fit these sentences, so judge them on others.")
+
+
+@command.command()
 def routes(
-    site: Annotated[Path, Argument(metavar="DIR", help="The site's folder, from `vlnse site map`.")],
+    site: SiteFolder,
     out: Annotated[Path | None, Option(help="Folder for the splits. Default: DIR.")] = None,
     max_moves: Annotated[
         int | None, Option(min=2, help="Leave out routes of more moves.  [default: keep all]")

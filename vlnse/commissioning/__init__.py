@@ -1,0 +1,1 @@
+"""Making a site ready for its robot: building its bundle, and trying sentences on it."""
