@@ -14,8 +14,9 @@ from vlnse.understanding.spelling import DETERMINERS, Mention
 Relation = Literal["to", "at", "towards", "past", "from", "bare"]
 
 _RELATIONS: dict[Relation, str] = {
-    "from": "from|out of|leave|leaving|exit|exiting|off",
-    "past": "past|pass|passing|out|through|across|cross|crossing|along|follow|around|round|over|down|up|with",
+    "from": "from|start(?:ing)? (?:at|in|by)|out of|leave|leaving|exit|exiting|off",
+    "past": "past|pass|passing|out|through|across|cross|crossing|along|follow|"
+    "around|round|over|down|up|with|avoid",
     "towards": "towards?",
     "at": "next to|close to|in front of|short of|(?:left|right) of|at|in|inside|on|by|near|beside|behind|"
     "between|under|beneath|below|opposite|outside|facing|before",
@@ -37,7 +38,8 @@ _PHRASE_END = re.compile(
 _LINK = re.compile(
     r"(,|\b(?:and then|after that|afterwards|then|and|but|so|because|since|or|nor|if|unless|when|once|until|"
     r"while|after|via|by way of|instead of|rather than|without|except|avoiding|no wait|wait no|i mean|"
-    rf"actually)\b|\bbefore\b(?! {_DETERMINER} (?!{_NAME}))|"
+    rf"actually)\b|(?<=. )no(?= (?:go )?(?:to|the) )|\bbefore\b(?! {_DETERMINER} (?!{_NAME}))|"
+    r"(?:(?<=res )|(?<=ers )|(?<=feet )|(?<=[\d ]m ))(?=turn )|"
     rf"(?<!do )\bnot(?= (?:to |in )?(?:{_DETERMINER} |@)))"
 )
 _KEEP_OUT = re.compile(
@@ -62,9 +64,11 @@ _USE = re.compile(r"\b(?:(?:somewhere|someplace|where)(?! (?:is|are) )|(?:an?|so
 _FRAGMENT = re.compile(r"(?:(?:first|to|into|in|through) )?the place(?: (?:please|first|next|instead|too))?")
 _COMMAND = re.compile(
     r"(?:(?:please|now|first|just|finally|(?:can|could|would|will) you) )*"
-    r"(?:go|goto|come|drive|head|walk|move|return|navigate|proceed|continue|visit|enter|find|stop|wait|park|"
-    r"(?:take|bring|lead|guide|show) \w+(?: \w+)? (?:to|where|somewhere))\b"
+    r"(?:go|goto|come|drive|head|walk|move|return|navigate|proceed|continue|visit|enter|find|stop|wait|stay|park|"
+    r"end|finish|"
+    r"(?:take|bring|lead|guide|show|escort|carry|deliver) .*\b(?:to|where|somewhere))\b"
 )
+_REMARK = re.compile(r"\b(?:is|are|was|were|has|have|did|how|what|why)\b")
 _TURN = re.compile(
     r"(?P<back>\b(?:turn (?:a?round|back)|u ?turn|about (?:face|turn))\b)|"
     r"(?:^|\b(?:turn|turning|bear|veer|go|head|take a|make a|hang a|then|rotate|spin) (?:to (?:the|your) )?"
@@ -107,6 +111,7 @@ class Clause:
     form: str  # with "the place" for each phrase, which leaves what is asked and takes out where
     phrases: tuple[Phrase, ...]
     use: str | None  # such as "somewhere I can sit"
+    is_command: bool  # whether its words leave no doubt that the robot is being sent somewhere
     negated: bool
     keeps_out: bool
     takes_back: bool  # all that was said before it
@@ -137,11 +142,6 @@ class Clause:
         return bool(_FRAGMENT.fullmatch(self.form))
 
     @property
-    def is_command(self) -> bool:
-        """True where a verb of motion leaves no doubt that the robot is being sent somewhere."""
-        return self.is_fragment or bool(_COMMAND.match(self.form))
-
-    @property
     def gives_directions(self) -> bool:
         passes = any(each.relation in ("past", "towards") for each in self.phrases)
         return passes or self.goes_straight or self.turn is not None or self.metres is not None
@@ -170,10 +170,12 @@ def _clause(link: str, text: str, names: Sequence[str]) -> Clause:
     whole = f"{joint} {text}".strip()
     phrases, form = _phrases(text, names)
     said = _NO_NEGATION.sub("", whole)
-    if re.match(rf"no (?:to |go to )?(?:the )?{_NAME}", text) and link:  # "the gym, no the kitchen"
-        said, whole = "", "i mean"
+    if joint == "no":  # "the gym, no the kitchen"
+        said, whole = text, f"i mean {text}"
     negated = bool(_NEGATION.search(said) or _KEEP_OUT.search(said))
     distance, sideways, use = _DISTANCE.search(text), _SIDEWAYS.search(text), _USE.search(text)
+    if len(_DISTANCE.findall(text)) > 1:
+        distance = None
     count = distance and {"a": "1", "an": "1", "half a": ".5", "half an": ".5"}.get(distance[1], distance[1])
     turn = _turn(text)
     return Clause(
@@ -182,6 +184,8 @@ def _clause(link: str, text: str, names: Sequence[str]) -> Clause:
         form,
         phrases,
         use=_spelt_out(use[0], names) if use else None,
+        is_command=bool(_FRAGMENT.fullmatch(form) or _COMMAND.match(form))
+        or (bool(turn or distance) and not _REMARK.search(text)),
         negated=negated,
         keeps_out=bool(_KEEP_OUT.search(said)) or (negated and any(p.relation == "past" for p in phrases)),
         takes_back=bool(_TAKING_BACK.fullmatch(whole)) and whole not in ("wait", "oh", "actually"),
@@ -230,6 +234,7 @@ def _phrases(text: str, names: Sequence[str]) -> tuple[tuple[Phrase, ...], str]:
         phrase = Phrase(relation, _spelt_out(noun, names))
         if name := re.search(_NAME, noun):
             before, after = (_spelt_out(each, names) for each in (noun[: name.start()], noun[name.end() :]))
+            before = before or "outside" * text[:start].endswith("outside ")
             phrase = phrase._replace(name=names[int(name[0][1:])], before=before, after=after)
         phrases.append(phrase)
     return tuple(phrases), _spelt_out(form + text[done:], names)

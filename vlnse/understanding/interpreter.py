@@ -1,9 +1,9 @@
 """From an instruction and a pose to the errands that it may mean, and whether to set out on the first."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,20 +15,16 @@ from vlnse.understanding.layout import Stop, Ways
 from vlnse.understanding.places import Places, Reading, Thresholds
 from vlnse.understanding.routes import Directions, likeliest_ends, measured, signs_of_ends
 from vlnse.understanding.spelling import words_of
+from vlnse.understanding.wishes import Wishes, wishes_of
 from vlnse_client.robot.words import asks_to_stop
 
 MAX_CLAUSES, MAX_PHRASES = 40, 24  # each costs a run of a model
 _NO_ERRAND, _ERRAND = -0.25, 0.05  # between these scores of `are_errands`, it asks
-_CONDITIONS = ("if", "unless", "when", "once", "while")
+_PASSING = 3.0  # metres from a named place within which a way passes it
+_PLAIN = 2.0  # log-odds by which a last landmark must tell some waypoints from others
 
 # The members' chance (V,) that an instruction ends at each waypoint, from a waypoint and a yaw.
 Support: TypeAlias = Callable[[str, int, float], Doubles]
-
-
-class _Wishes(NamedTuple):
-    wanted: list[Clause]  # in the order in which they are to be done
-    refused: list[Clause]
-    doubts: list[str]
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class Interpreter:
         clauses = clauses_of(words, mentions)
         if len(clauses) > MAX_CLAUSES or sum(len(each.phrases) for each in clauses) > MAX_PHRASES:
             return _nothing("That is more than it can take in at once. Give it in shorter parts.")
-        wishes = _wishes(clauses)
+        wishes = wishes_of(clauses)
         if not wishes.wanted:
             return _nothing(
                 "It was told where not to go, and not where to go." if clauses else "That has no words."
@@ -57,49 +53,51 @@ class Interpreter:
             wishes.doubts.append(f"It does not know {some_of(strange, 3)}, and reads only English.")
         return self._read(text, start, wishes)
 
-    def _read(self, text: str, start: Spot, wishes: _Wishes) -> Understanding:
+    def _read(self, text: str, start: Spot, wishes: Wishes) -> Understanding:
         places, wanted, doubts = self.places, wishes.wanted, wishes.doubts
         ways = places.layout.ways(places.layout.nearest(*start[:2]))
-        directed = [each for each in wanted if each.turn is not None or each.metres]
-        if not (directed or any(each.is_command for each in wanted)):
-            if (
-                score := max(places.meanings.are_errands([_form(wanted), *(each.form for each in wanted)]))
-            ) < _NO_ERRAND:
+        if not any(each.is_command for each in wanted):
+            score = max(places.meanings.are_errands([_form(wanted), *(each.form for each in wanted)]))
+            if score < _NO_ERRAND:
                 return _nothing("That does not ask it to go anywhere.")
-            if score < _ERRAND:
-                doubts.append("It is not sure that it was asked to go anywhere.")
+            doubts += ["It is not sure that it was asked to go anywhere."] * (score < _ERRAND)
 
         placed = [each for each in wanted if each.goal or each.use]
         # "The hall is shut, so go to the lab" has one goal. "Come here, I am in the hall" has only a remark.
-        if placed[1:] and (goals := list(filter(self._is_asked, placed))):
-            placed = goals
-        elif placed[1:]:
-            doubts.append("It heard of several places, and none was plainly its goal.")
+        goals = list(filter(self._is_asked, placed)) if placed[1:] else []
+        placed = goals or placed
+        if any(each.gives_directions for each in wanted):
+            return self._directed(text, start, wishes, placed, ways)
+        if placed[1:] and (not goals or any("or" in each.link.split() for each in placed[1:])):
+            doubts.append("It heard of several places, and cannot tell which is its goal.")
             return self._answer(start, wishes, [self._either(placed, ways)])
+        if placed:
+            return self._answer(start, wishes, [self._readings(each, ways) for each in placed])
+        if wishes.refused or any(each.phrases for each in wanted):  # "Get out of the bedroom."
+            doubts.append("It was not told where to end up.")
+        return self._answer(start, wishes, [places.for_use(", ".join(each.text for each in wanted), ways)])
 
-        is_route = any(each.gives_directions for each in wanted)
-        after_goal = wanted[wanted.index(placed[-1]) + 1 :] if placed else wanted
-        if directed and not any(each.phrases for each in wanted):
+    def _directed(
+        self, text: str, start: Spot, wishes: Wishes, placed: Sequence[Clause], ways: Ways
+    ) -> Understanding:
+        places, wanted = self.places, wishes.wanted
+        if not any(each.phrases for each in wanted):
             return self._measured(start, wishes)
-        if is_route and not any(each.gives_directions for each in after_goal):
-            is_route = not self._is_named(placed[-1])
-            # What it passes is left to the planner, but a named place that it was sent to is a stop.
-            placed = [
-                each for each in placed[:-1] if self._is_named(each) and each.goal[0].relation != "at"
-            ] + placed[-1:]
-        if is_route:
-            return self._answer(start, wishes, [self._route(text, start, wanted)])
-        if not placed:
-            return self._answer(
-                start, wishes, [places.for_use(", ".join(each.text for each in wanted), ways)]
-            )
-        if any("or" in each.link.split() for each in placed[1:]):
-            doubts.append("It was given a choice.")
-            return self._answer(start, wishes, [self._either(placed, ways)])
-        return self._answer(start, wishes, [self._readings(each, ways) for each in placed])
-
-    def _is_named(self, clause: Clause) -> bool:
-        return bool(clause.goal) and self.places.is_name(clause.goal[0])
+        end = wanted.index(placed[-1]) + 1 if placed else 0
+        goes_on = any(each.gives_directions for each in wanted[end:])
+        if goes_on or not (placed[-1].goal and places.is_name(placed[-1].goal[0])):
+            return self._answer(start, wishes, [self._route(text, start, wanted, goes_on)])
+        # Its name says where the route ends. Other names are stops, unless the way passes them anyhow.
+        [goal] = places.readings(placed[-1].goal, ways)
+        way, stops = ways.to(goal.stop.waypoint), []
+        for phrase in (
+            each for clause in wanted[:end] for each in clause.phrases if each not in placed[-1].goal
+        ):
+            if phrase.relation in ("to", "past") and places.is_name(phrase):
+                [named] = places.readings([phrase], ways)
+                gaps = places.layout.gaps(*places.layout.positions[named.stop.waypoint])
+                stops += [[named]] * (phrase.relation == "to" or bool(gaps[way].min() > _PASSING))
+        return self._answer(start, wishes, [*stops, [goal]])
 
     def _is_asked(self, clause: Clause) -> bool:
         if clause.is_command or clause.gives_directions:
@@ -115,17 +113,20 @@ class Interpreter:
         firsts = [reading for each in clauses for reading in self._readings(each, ways)[:1]]
         return [each._replace(chance=each.chance / len(firsts)) for each in firsts[:3]]
 
-    def _measured(self, start: Spot, wishes: _Wishes) -> Understanding:
-        moves = [each for each in wishes.wanted if each.goes_straight or each.is_command]
-        if not any(each.metres for each in wishes.wanted) and any(each.goes_straight for each in moves):
-            return _nothing("It was not told how far to go.")
+    def _measured(self, start: Spot, wishes: Wishes) -> Understanding:
+        for number, clause in enumerate(wishes.wanted):
+            # Beside turns and distances, it may have only what a call to stop may have, such as "please".
+            is_turn = clause.turn is not None and not clause.goes_straight
+            leads_in = clause.goes_straight and any(each.metres for each in wishes.wanted[number:])
+            if not (clause.metres or is_turn or leads_in or asks_to_stop(f"{clause.text} stop")):
+                return _nothing(f"It cannot measure {clause.text!r}. Give each distance in metres or feet.")
         if isinstance(stops := measured(self.places.layout, start, wishes.wanted), str):
             return _nothing(stops)
         why = f"Its turns and distances end at {stops[-1].label}."
         answer = self._answer(start, wishes, [[Reading("route", each, 1.0, "")] for each in stops])
         return answer._replace(kind="route", why=f"{why} {answer.why}".strip()) if answer.errands else answer
 
-    def directions(self, text: str, start: Spot, clauses: Sequence[Clause]) -> Directions:
+    def _directions(self, text: str, start: Spot, clauses: Sequence[Clause]) -> Directions:
         layout, landmark = self.places.layout, self.places.landmark
         first, last = clauses[0], next((each for each in reversed(clauses) if each.phrases), clauses[-1])
         events: list[float | Doubles] = []
@@ -142,17 +143,18 @@ class Interpreter:
             self.support(text, layout.nearest(*start[:2]), start.yaw) if self.support else None,
         )
 
-    def _route(self, text: str, start: Spot, clauses: Sequence[Clause]) -> list[Reading]:
-        layout, directions = self.places.layout, self.directions(text, start, clauses)
+    def _route(self, text: str, start: Spot, clauses: Sequence[Clause], goes_on: bool) -> list[Reading]:
+        """`goes_on` says that it does not end at its last landmark."""
+        layout, directions = self.places.layout, self._directions(text, start, clauses)
         # Turns alone can single out one end and still be wrong, where nothing shows that it is the right one.
-        doubt = not directions.last_landmark.any()
+        doubt = goes_on or bool(directions.last_landmark.min() > -_PLAIN)
         return [
             Reading("route", stop, chance, f"The route's turns and landmarks best fit {stop.label}.", doubt)
             for end, chance in likeliest_ends(layout, *signs_of_ends(layout, start, directions))
             for stop in [Stop(end, layout.describe(end))]
         ]
 
-    def _answer(self, start: Spot, wishes: _Wishes, stops: Sequence[Sequence[Reading]]) -> Understanding:
+    def _answer(self, start: Spot, wishes: Wishes, stops: Sequence[Sequence[Reading]]) -> Understanding:
         """`stops` has the readings of each. The errands differ in the stop that is least sure."""
         layout, doubts = self.places.layout, wishes.doubts
         if not all(stops):
@@ -181,7 +183,7 @@ class Interpreter:
         why = " ".join(filter(None, [*(each.why for each in best), *doubts]))
         return Understanding(kind, is_sure and not doubts, errands, why)
 
-    def _avoided(self, start: Spot, wishes: _Wishes) -> list[int]:
+    def _avoided(self, start: Spot, wishes: Wishes) -> list[int]:
         layout, avoided = self.places.layout, list[int]()
         for phrase in (each for clause in wishes.refused if clause.keeps_out for each in clause.phrases):
             if phrase.name:
@@ -189,38 +191,6 @@ class Interpreter:
             else:  # it cannot tell how far a carpet or a wet floor reaches
                 wishes.doubts.append(f"It cannot promise to keep away from the {phrase.text}.")
         return avoided
-
-
-def _wishes(clauses: Sequence[Clause]) -> _Wishes:
-    wishes = _Wishes([], [], [])
-    wanted, put_off = wishes.wanted, list[Clause]()
-    for number, clause in enumerate(clauses):
-        links = clause.link.split()
-        if clause.takes_back or (clause.corrects and any(each.goal for each in clauses[number:])):
-            wanted.clear()
-        if clause.is_later:
-            wishes.doubts.append("It cannot wait for a time, and would go now.")
-        if clause.negated or clause.takes_back:
-            wishes.refused.append(clause)
-        elif any(each in _CONDITIONS for each in links) and not clause.is_command and clauses[1:]:
-            if clause.phrases or "unless" in links:
-                wishes.doubts.append(f"It cannot tell whether {clause.text}.")
-        elif "before" in links and not wanted:  # "Before you go to the lab, ..."
-            put_off.append(clause)
-        elif wanted and clause.goal and _comes_first(clause):
-            goal = max((place for place, each in enumerate(wanted) if each.goal), default=0)
-            wanted.insert(goal, replace(clause, form="go to the place") if "via" in links else clause)
-        else:
-            wanted.append(clause)
-    wanted += put_off
-    return wishes
-
-
-def _comes_first(clause: Clause) -> bool:
-    """Whether it is to be done before the clause that it follows."""
-    link, words = clause.link.removesuffix("after that").split(), clause.text.split()
-    on_the_way = clause.text.endswith(("on the way", "on your way", "first"))
-    return on_the_way or words[0] == "first" or link[-1:] in (["via"], ["after"]) or "way" in link
 
 
 def _form(clauses: Sequence[Clause]) -> str:

@@ -22,7 +22,6 @@ _EVERYWHERE = {"wall", "floor", "ceiling", "empty room"}
 _SLOPE, _EVEN = 1.2, -4.3  # a thing's log-odds of being there, from its score: even at this one
 _ROOM = 2.5  # metres from a name's waypoint that count as in that place
 _LEAST_SHOWN = -5.0  # log-odds below a landmark's best, from which it is simply not in sight
-_BESIDE, _AS_GOOD = 2.0, 1.5  # metres from a thing, and log-odds below its best view
 _APART = 2.5  # metres between two places that are offered
 _GUESS = 0.5  # the chance of a name that only sounds right
 _WORTH_OFFERING = 0.05
@@ -65,7 +64,8 @@ class Places(NamedTuple):
             anchors.append(Phrase("at", phrase.name, phrase.name))
         # Photos show neither that a room is a garage, nor which of two doors is the back door.
         doubt = meaning.is_other_place or any(_is_sibling(phrase.text, each) for each in self.layout.places)
-        seen = [each._replace(doubt=doubt) for each in self._by_sight(phrase.text, anchors)]
+        homes = [each.stop.waypoint for each in named if each.chance >= _GUESS]
+        seen = [each._replace(doubt=doubt) for each in self._by_sight(phrase.text, anchors, homes)]
         if meaning.is_thing or (phrase.after and not phrase.before):
             found = [*seen, *(each._replace(doubt=True) for each in named)]
         elif named and named[0].chance >= _GUESS:  # photos show a room's purpose less surely than its name
@@ -76,11 +76,12 @@ class Places(NamedTuple):
             *(each.name for each in anchors if each.name),
             *self.speller.alike(words_of(phrase.text)),
         ):
-            found.append(
-                self._named(name, ways, "place", _GUESS, f"It may mean {name!r}.")._replace(doubt=True)
-            )
+            found.append(self._guess(name, ways))
         if found and found[0].chance < _GUESS / 2:
             found.sort(key=lambda each: -each.chance)
+        if phrase.name and phrase.before:  # "the guest bedroom" may be another than the one with the name
+            guess = self._guess(phrase.name, ways)
+            found = [guess, *(each._replace(doubt=True) for each in found)]
         return self._distinct(found)
 
     def for_use(self, wish: str, ways: Ways) -> list[Reading]:
@@ -105,15 +106,18 @@ class Places(NamedTuple):
         nearest = min(self.layout.places[name], key=lambda each: ways.metres.get(each, math.inf))
         return Reading(kind, Stop(nearest, name), chance, why)
 
+    def _guess(self, name: str, ways: Ways) -> Reading:
+        return self._named(name, ways, "place", _GUESS, f"It may mean {name!r}.")._replace(doubt=True)
+
     def _by_meaning(self, text: str, meaning: Meaning, ways: Ways) -> list[Reading]:
         return [
             self._named(
                 name, ways, "use", chance, f"{name!r} is the nearest in meaning to {text!r}."
-            )._replace(doubt=_is_sibling(text, name))
+            )._replace(doubt=len(bare(text)) > 1 and _is_sibling(text, name))
             for name, chance in meaning.chances.items()
         ]
 
-    def _by_sight(self, text: str, anchors: Sequence[Phrase]) -> list[Reading]:
+    def _by_sight(self, text: str, anchors: Sequence[Phrase], homes: Sequence[int]) -> list[Reading]:
         if not (self.sights and (sighting := self._look_for(text))):
             return []
         layout, found = self.layout, list[Reading]()
@@ -124,11 +128,8 @@ class Places(NamedTuple):
             centre, score = self.sights.locate(sighting, best)
             chance = logistic(_SLOPE * (score + beside[best] / 2 - _EVEN))
             chance *= math.exp(scores[best] - most)  # a far view of the same thing is no second one
-            # A large thing has several sides. Where someone named a waypoint, there is room to stand.
-            sides = np.flatnonzero(
-                (layout.gaps(*centre) < _BESIDE) & (scores > scores[best] - _AS_GOOD)
-            ).tolist()
-            side = next((each for each in sides if layout.ids[each] in layout.site.names), best)
+            # A large thing has several sides. A bed is best met from the waypoint that is called the bedroom.
+            side = next((each for each in homes if layout.gaps(*centre)[each] < _ROOM), best)
             x, y, yaw = layout.floor.approach(layout.positions[side], centre)
             stop = Stop(side, f"the {text} near {layout.describe(side)}", (x, y), yaw)
             found.append(Reading("thing", stop, float(chance), f"The survey's photos show {stop.label}."))
@@ -151,6 +152,8 @@ class Places(NamedTuple):
     def _distinct(self, readings: Sequence[Reading]) -> list[Reading]:
         """The first stays first, since it is the one that would be driven. The rest go by their chances."""
         kept: dict[int, Reading] = {}
+        if all(each.chance < 3 * _WORTH_OFFERING for each in readings):
+            return []
         for each in (*readings[:1], *sorted(readings[1:], key=lambda each: -each.chance)):
             if each.chance >= _WORTH_OFFERING:
                 kept.setdefault(each.stop.waypoint, each)
@@ -170,7 +173,7 @@ def landmarks_of(layout: Layout, sights: Sights, things: Floats) -> dict[str, st
 def _is_sibling(text: str, name: str) -> bool:
     """The back door is not the front door, nor aisle 7 aisle 1, however alike they sound to a model."""
     said, own = bare(text), bare(name)
-    if len(said) < 2 or len(own) < 2 or said == own:
+    if not said or len(own) < 2 or said == own:
         return False
     is_labelled = said[:-1] == own[:-1] and (len(own[-1]) == 1 or not own[-1].isalpha())
     return is_labelled or (said[-1] == own[-1] and own[-1] not in _ANY_PLACE)

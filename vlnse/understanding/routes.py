@@ -31,7 +31,7 @@ class Weights(NamedTuple):
     first_turn: float = 2.0
     turns: float = 1.4
     too_short: float = 1.0
-    members: float = 1.0
+    members: float = 0.3
 
 
 WEIGHTS = Weights()

@@ -117,7 +117,7 @@ def try_(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give sentences to the site's bundle from every start, with no robot, and count right, asked and wrong."""
+    """Give sentences to the site's bundle from every start, and count right, asked and wrong runs."""
     from vlnse.commissioning.summary import as_text, as_values
     from vlnse.commissioning.trial import try_site
 
