@@ -50,6 +50,7 @@ class Script:
     """A client whose steps answer with these changes to a confident STOP, or raise them."""
 
     id, max_moves, encoder, needs_panorama, unknown_words = "job", 15, "tiny", False, ()
+    site, members = "", ("one",)
     false_arrivals, confidence_for = (), Description.confidence_for
 
     def __init__(self, *answers):

@@ -123,6 +123,7 @@ def test_describe_health_and_reflection(server, client, bundle):
         "ListModels",
         "Navigate",
         "Plan",
+        "Understand",
     ]
 
 

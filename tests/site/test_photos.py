@@ -1,5 +1,6 @@
 """Photos that face any way, as a survey saves them."""
 
+import io
 import json
 import math
 from dataclasses import replace
@@ -11,10 +12,11 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from benchmarks.building import ROOMS, Building
-from benchmarks.painting import scenery
+from benchmarks.painting import make_picture_bundle, scenery
 from tests.pictures.support import turned, write_encoder
 from tests.robot.simulated import SimulatedRobot
-from tests.robot.support import write_site
+from tests.robot.support import Script, write_site
+from tests.servers import serving
 from vlnse.base.errors import InputError
 from vlnse.pictures.extraction import extract_features
 from vlnse.pictures.folders import find_viewpoints
@@ -22,6 +24,7 @@ from vlnse.pictures.projection import WHOLE
 from vlnse.protocol.pictures import SentPicture
 from vlnse.world.features import open_features
 from vlnse.world.observation import VIEW_HEADINGS
+from vlnse_client import Client, InvalidInput
 from vlnse_client.pictures import picture_bytes
 from vlnse_client.robot import Pilot, Settings, Site
 
@@ -136,3 +139,27 @@ def test_an_unknown_heading_is_refused(tmp_path, photos, message):
         save(tmp_path / "lab" / name, scenery(16, 8), **facing)
     with pytest.raises(InputError, match=message):
         find_viewpoints(tmp_path, None)
+
+
+def test_a_duet_sees_a_forward_camera_s_ring_as_it_was_trained_on_it(encoder, tmp_path):
+    site, robot = Site.load(write_site(tmp_path)), SimulatedRobot("forward")
+    robot.at, script = (*site.positions["office"], 0.3), Script()
+    script.needs_panorama = True
+    pilot = Pilot(robot, site, Settings(camera="forward"))
+    pilot.follow(script, "Go.")
+    assert pilot.wait(30).state == "arrived"
+    [seen], folder = script.seen, tmp_path / "photos" / "office" / "office"
+    for number, (picture, (_, _, yaw)) in enumerate(zip(seen.ring, robot.goals, strict=True)):
+        save(folder / f"{number:02}.png", Image.open(io.BytesIO(picture)), yaw=yaw)
+    spec = extract_features(tmp_path / "photos", encoder, tmp_path / "views.hdf5").encoder
+    stored = replace(
+        seen, ring=None, panorama=open_features(tmp_path / "views.hdf5").panorama("office", "office")
+    )
+
+    bundle = make_picture_bundle(tmp_path / "bundle", spec, ["duet"])
+    with serving(bundle) as server, Client(server.address) as client:
+        live, trained = (client.episode("go on").step(each).scores for each in (seen, stored))
+        turned_round = client.episode("go on").step(replace(seen, ring=seen.ring[6:] + seen.ring[:6])).scores
+        assert np.abs(live - trained).max() < 1e-4 < np.abs(turned_round - trained).max()
+        with pytest.raises(InvalidInput, match="has 11 pictures"):
+            client.episode("go on").step(replace(seen, ring=seen.ring[1:]))

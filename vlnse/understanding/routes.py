@@ -16,6 +16,7 @@ from vlnse.world.observation import nearest_view
 from vlnse.world.simulator import Pose
 
 _SNAP = 0.5  # metres by which a measured move may end in an obstacle's margin
+_SAMPLES = 1000  # points of a measured move that are looked up on the floor
 _LONGEST = 60.0  # metres of a described route
 _MOST_ENDS = 100  # that are weighed, by their last landmark
 _LOOK_AHEAD = 2.5  # metres of a way that give its direction
@@ -48,24 +49,25 @@ class Directions(NamedTuple):
 
 def measured(layout: Layout, start: Spot, clauses: Sequence[Clause]) -> list[Stop] | str:
     """The stops of a route of turns and distances, or why it cannot be driven."""
-    (x, y, yaw), stops, driven = start, list[Stop](), 0.0
+    floor, stops = layout.floor, list[Stop]()
+    at, yaw, driven, is_clear = np.array(start[:2]), start.yaw, 0.0, True
     for clause in clauses:
         yaw += clause.turn or 0.0
         if clause.metres:
             way = yaw + clause.sideways
-            x, y, driven = (
-                x + clause.metres * math.cos(way),
-                y + clause.metres * math.sin(way),
-                driven + clause.metres,
-            )
-            if spot := layout.floor.nearest_reachable(x, y, _SNAP):
-                stops.append(Stop(layout.nearest(*spot), f"[{spot[0]:.1f}, {spot[1]:.1f}]", spot, yaw))
-    if not (end := layout.floor.nearest_reachable(x, y, _SNAP)):
-        return f"That would end at [{x:.1f}, {y:.1f}], where the robot cannot be."
-    here, there = layout.nearest(*start[:2]), layout.nearest(*end)
-    if layout.ways(here).metres.get(there, math.inf) > 1.5 * driven + 2 * _LOOK_AHEAD:
-        return f"That would end at [{x:.1f}, {y:.1f}], behind a wall."
-    return [*stops[:-1], Stop(there, f"[{end[0]:.1f}, {end[1]:.1f}]", end, yaw)]
+            before, at = at, at + clause.metres * np.array([math.cos(way), math.sin(way)])
+            is_clear &= bool(floor.clear[floor.cells(np.linspace(before, at, _SAMPLES))].all())
+            driven += clause.metres
+            if spot := floor.nearest_reachable(*at.tolist(), _SNAP):
+                stops.append(Stop(layout.nearest(*spot), "[{:.1f}, {:.1f}]".format(*spot), spot, yaw))
+    label = "[{:.1f}, {:.1f}]".format(*at)
+    if not (end := floor.nearest_reachable(*at.tolist(), _SNAP)):
+        return f"That would end at {label}, where the robot cannot be."
+    last = Stop(layout.nearest(*end), label, end, yaw)
+    # The way round a sofa is a little longer, and the way round a wall far longer.
+    if not is_clear and sum(each.metres for each in layout.goals(start, [last]) or ()) > 1.5 * driven + 3:
+        return f"That would end at {label}, behind a wall."
+    return [*stops[:-1], last]
 
 
 def members_support(
