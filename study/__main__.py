@@ -26,6 +26,7 @@ def main(
     seeds: Annotated[
         list[int] | None, Option("--seed", help="Of the runs; repeatable. Default: 51, 52 and 53.")
     ] = None,
+    plan: Annotated[bool, Option("--plan", help="Also plan with each run's average and a speaker.")] = False,
     recipes: Annotated[
         bool, Option("--recipes", help="Also try a decaying rate, back-translation, distillation and R4R.")
     ] = False,
@@ -39,9 +40,15 @@ def main(
     if recipes and not {0, 1, 2}.isdisjoint(study.seeds):
         raise InputError("--recipes has runs of its own with seeds 0 to 2. Give --seed others.")
     features, split = open_features(features_file), load_split(data, "val_unseen")
+    wanted = study.choice_jobs()
+    if plan or recipes:
+        wanted.append(study.speaker_job())
+    if plan:
+        wanted += study.plan_jobs()
     if recipes:
         study.write_r4r_sample()
-    jobs.run_all([*study.choice_jobs(), *(study.recipe_jobs() if recipes else [])], study.logs, workers)
+        wanted += study.recipe_jobs()
+    jobs.run_all(wanted, study.logs, workers)
 
     note("Walking each policy through the held-out half.")
     r2r = results.Judge(split, features, out / "scores")
@@ -53,8 +60,11 @@ def main(
     claims["cpu_minutes"] = {
         file.stem: read_json(file)["cpu_seconds"] / 60 for file in study.logs.glob("*.json")
     }
-    write_json(out / "results.json", {"claims": claims, "rows": [row.model_dump() for row in rows]})
-    (out / "table.md").write_text(table := results.as_markdown(rows))
+    plans = results.plan_table(study, r2r) if plan else []
+    tables = {"rows": [row.model_dump() for row in rows], "plans": [row.model_dump() for row in plans]}
+    write_json(out / "results.json", {"claims": claims, **tables})
+    table = results.as_markdown(rows) + (f"\n{results.plans_as_markdown(plans)}" if plan else "")
+    (out / "table.md").write_text(table)
     print(table, json.dumps(claims, indent=2), sep="\n")
 
 

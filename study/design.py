@@ -29,6 +29,7 @@ BACK_TRANSLATED = {
     "prevalent-back-translated": (SEEDS[0], "prevalent"),
     "duet-back-translated": ("duet", "duet"),
 }
+PLANNERS = {"planned": [], "planned without the speaker": ["--no-speaker"]}
 AUGMENTED_PATHS = 100_000
 R4R_EPISODES = 1200  # of val_unseen's 45,000, which would take longer to validate on than to train
 
@@ -70,6 +71,9 @@ class Study:
     def per_episode(self, name: str) -> Path:
         return self.out / "ensembles" / f"{name}.held-out.jsonl"
 
+    def plans(self, name: str, planner: str) -> Path:
+        return self.per_episode(f"{name}-{planner.replace(' ', '-')}")
+
     def runs_of(self, arch: str) -> list[str]:
         return [f"{arch}-{seed}" for seed in self.seeds]
 
@@ -95,6 +99,31 @@ class Study:
             if len(self.seeds) > 1:
                 jobs.append(self._search(f"{arch}-all", self.runs_of(arch)))
         return trainings + jobs
+
+    def speaker_job(self) -> Job:
+        out = self.run("speaker")
+        return Job("speaker", ["vlnse", "speaker", *self.inputs, "--preset", self.preset, "--out", out])
+
+    def plan_jobs(self) -> list[Job]:
+        """Each run's average plans with the speaker. It also writes the files that name the two."""
+        jobs = []
+        for name in (name for arch in ARCHS for name in self.runs_of(arch)):
+            if not (file := self.ensemble(f"{name}-plan")).exists():  # one that exists may hold its fit
+                members = [str(self.average(f"{name}-last"))]
+                write_json(file, {"members": members, "speaker": str(self.run("speaker"))})
+            given = "--plan", "--ensemble", file, *self.inputs, "--split"
+            fit = Job(
+                f"calibrate-{name}-plan",
+                ["vlnse", "calibrate", *given, "val_unseen:a"],
+                [f"average-{name}-last", "speaker"],
+                finding="no better than chance",
+            )
+            jobs.append(fit)
+            for planner, flags in PLANNERS.items():
+                lines = self.plans(name, planner)
+                judge = ["vlnse", "eval", *given, "val_unseen:b", "--per-episode", lines, *flags]
+                jobs.append(Job(lines.stem, judge, [fit.name]))
+        return jobs
 
     def recipe_jobs(self) -> list[Job]:
         jobs = [self._train(name, *flags.split()) for name, flags in RUNS.items()]
@@ -134,10 +163,7 @@ class Study:
     def _back_translation(self) -> list[Job]:
         speaker, paths = self.run("speaker"), self.out / "R2R_augmented.json"
         write = ["vlnse", "augment", *self.inputs, "--speaker", speaker, "--paths", AUGMENTED_PATHS]
-        jobs = [
-            Job("speaker", ["vlnse", "speaker", *self.inputs, "--preset", self.preset, "--out", speaker]),
-            Job("augment", [*write, "--out", paths], ["speaker"]),
-        ]
+        jobs = [Job("augment", [*write, "--out", paths], ["speaker"])]
         for name, (_, arch) in BACK_TRANSLATED.items():
             config = self._config(arch)
             longer = (

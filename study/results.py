@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from study.design import ARCHS, BACK_TRANSLATED, CONTROL, RUNS, SEEDS, Study
+from study.design import ARCHS, BACK_TRANSLATED, CONTROL, PLANNERS, RUNS, SEEDS, Study
 from vlnse.base.files import Record, key_of, read_json, read_text, sha256, write_json
-from vlnse.evaluation.calibration import judge
+from vlnse.evaluation.calibration import Quality, judge
 from vlnse.evaluation.local import evaluate
+from vlnse.evaluation.walks import PLANNED_LABEL
 from vlnse.members.ensemble_file import MemberEntry, read_ensemble_file
 from vlnse.members.loading import load_members
 from vlnse.members.snapshot import read_header, snapshots_of
@@ -34,6 +35,18 @@ class Row(Record):
     successes: list[float]  # of each run
     gains: list[float]  # in success, of each run, over the group's first row
     gain: Interval | None  # their mean
+
+
+class PlanRow(Record):
+    """Its lists are by run."""
+
+    group: str
+    policy: str
+    sr: list[float]
+    spl: list[float]
+    gains: list[float]  # in success, over the same member's single run
+    aurocs: list[float]  # of the chance before the first move, in the runs that have one
+    calibration_errors: list[float]
 
 
 class Searched(NamedTuple):
@@ -131,25 +144,60 @@ def recipe_table(study: Study, r2r: Judge, r4r: Judge) -> list[Row]:
     return rows + r4r.rows("R4R", [{"best snapshot": single, "ensemble": team}])
 
 
-def as_markdown(rows: Sequence[Row]) -> str:
-    def spread(values: Sequence[float], sign: str = "") -> str:
-        mean, low, high = (f"{each(values):{sign}.1f}" for each in (fmean, min, max))
-        return f"{mean} ({low} to {high})" if len(values) > 1 else mean
+def plan_table(study: Study, judge: Judge) -> list[PlanRow]:
+    rows = []
+    for arch, planner in product(ARCHS, PLANNERS):
+        names = study.runs_of(arch)
+        singles = [summarise(judge.scores([study.average(f"{name}-last")]))["sr"] for name in names]
+        runs = [_episodes(study.plans(name, planner)) for name in names]
+        sr, spl = ([fmean(line[key] for line in lines) for lines in runs] for key in ("sr", "spl"))
+        qualities = list(filter(None, map(_quality, runs)))
+        rows.append(
+            PlanRow(
+                group=arch,
+                policy=planner,
+                sr=sr,
+                spl=spl,
+                gains=np.subtract(sr, singles).tolist(),
+                aurocs=[each.auroc for each in qualities if each.auroc is not None],
+                calibration_errors=[each.calibration_error for each in qualities],
+            )
+        )
+    return rows
 
+
+def as_markdown(rows: Sequence[Row]) -> str:
     head = ["Runs", "Policy", "Members", "SR", "SPL", "Gain in SR", "95% interval"]
     lines = [
         [
             "" if row.gain else row.group,
             row.policy,
             f"{row.members:.2g}",
-            spread(row.successes),
+            _spread(row.successes),
             f"{row.metrics['spl']:.1f}",
-            spread(row.gains, "+") if row.gain else "",
+            _spread(row.gains, "+.1f") if row.gain else "",
             f"{row.gain.low:+.1f} to {row.gain.high:+.1f}" if row.gain else "",
         ]
         for row in rows
     ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in [head, ["---"] * len(head), *lines])
+    return _table(head, lines)
+
+
+def plans_as_markdown(rows: Sequence[PlanRow]) -> str:
+    head = ["Runs", "Policy", "SR", "SPL", "Gain in SR", "AUROC", "Calibration error"]
+    lines = [
+        [
+            row.group,
+            row.policy,
+            _spread(row.sr),
+            _spread(row.spl),
+            _spread(row.gains, "+.1f"),
+            _spread(row.aurocs, ".3f"),
+            _spread(row.calibration_errors, ".3f"),
+        ]
+        for row in rows
+    ]
+    return f"{PLANNED_LABEL}\n\n{_table(head, lines)}"
 
 
 def claims(study: Study, r2r: Judge) -> dict[str, Any]:
@@ -159,14 +207,10 @@ def claims(study: Study, r2r: Judge) -> dict[str, Any]:
         best = _by_validation(snapshots_of(study.run(name)))[:2]
         first, second = (np.array([scores.sr for scores in r2r.scores([path])]) for path in best)
         differing[name] = 100 * float(np.mean(first != second))
+    wanted: Any = {"auroc": True, "calibration_error": True, "thresholds": {4: {"confidence", "at_end"}}}
     for name in SEEDS:
-        lines = list(map(json.loads, read_text(study.per_episode(name)).splitlines()))
-        if lines[0].get("confidence") is None:
-            continue
-        ends = [np.array([line["confidence"]]) for line in lines]
-        confidence[name] = judge(ends, np.array([line["sr"] > 0 for line in lines])).model_dump(
-            include={"auroc": True, "calibration_error": True, "thresholds": {4: {"confidence", "at_end"}}}
-        )
+        if quality := _quality(_episodes(study.per_episode(name))):
+            confidence[name] = quality.model_dump(include=wanted)
     ensembles, last = [searched(study, name).team for name in SEEDS], snapshots_of(study.run(CONTROL))[-1:]
     return {
         "percent_on_which_the_two_best_snapshots_differ": differing,
@@ -182,3 +226,26 @@ def claims(study: Study, r2r: Judge) -> dict[str, Any]:
 
 def _by_validation(snapshots: Team) -> Team:
     return sorted(snapshots, key=lambda path: -read_header(path).history.metrics["sr"])
+
+
+def _episodes(per_episode: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, read_text(per_episode).splitlines()))
+
+
+def _quality(episodes: Sequence[dict[str, Any]]) -> Quality | None:
+    """Of their confidences. None if calibration was refused, so that they have none."""
+    if episodes[0]["confidence"] is None:
+        return None
+    ends = [np.array([each["confidence"]]) for each in episodes]
+    return judge(ends, np.array([each["sr"] > 0 for each in episodes]))
+
+
+def _spread(values: Sequence[float], form: str = ".1f") -> str:
+    if not values:
+        return ""
+    mean, low, high = (format(each(values), form) for each in (fmean, min, max))
+    return f"{mean} ({low} to {high})" if len(values) > 1 else mean
+
+
+def _table(head: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in [head, ["---"] * len(head), *lines])

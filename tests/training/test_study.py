@@ -31,9 +31,8 @@ def test_the_whole_study_runs_on_generated_houses(tmp_path):
     world = write_world(tmp_path, houses=6, unseen=2)
     inputs = "--data", world.data, "--features", world.features, "--out", tmp_path / "study"
     brief = "--preset", "tiny", "--set", "iterations=10", "--set", "periods=5", "--set", "batch=4"
-    subprocess.run(
-        [sys.executable, "-m", "study", *inputs, *brief, "--seed=7", "--seed=8", "--recipes"], check=True
-    )
+    everything = "--seed=7", "--seed=8", "--plan", "--recipes"
+    subprocess.run([sys.executable, "-m", "study", *inputs, *brief, *everything], check=True)
     results = json.loads((tmp_path / "study" / "results.json").read_text())
     rows = {(row["group"], row["policy"]): row for row in results["rows"]}
     assert {("duet", "the default search of all runs"), ("R4R", "ensemble")} <= rows.keys()
@@ -45,6 +44,10 @@ def test_the_whole_study_runs_on_generated_houses(tmp_path):
         ]
         gains = [search["holdout"]["gain"]["sr"]["gain"] for search in searches]
         assert rows[arch, "the default search"]["gains"] == pytest.approx(gains)
+    assert len(results["plans"]) == 4
+    for row in results["plans"]:
+        singles = [sr - gain for sr, gain in zip(row["sr"], row["gains"], strict=True)]
+        assert singles == pytest.approx(rows[row["group"], "last four, averaged"]["successes"])
     half = results["claims"]["held_out_half"]
     assert half["server"] == pytest.approx(half["search"])
     assert "| last four, averaged | 1 |" in (tmp_path / "study" / "table.md").read_text()
