@@ -13,7 +13,7 @@ from pydantic import Field, FiniteFloat
 from vlnse.base.arrays import Doubles, Floats, Ints
 from vlnse.base.files import Record
 from vlnse.ensemble.confidence import logistic
-from vlnse.planning.routes import Route
+from vlnse.planning.routes import ROUNDING, Route
 from vlnse.world.graph import Graph
 from vlnse.world.metrics import SUCCESS_RADIUS
 
@@ -91,7 +91,7 @@ def ends_of(routes: Sequence[Route], graph: Graph, words: int, spoken: Floats | 
         "log_metres": np.log1p(metres),
         "metres_by_words": np.log1p(metres) * np.log(words),
         "detour": detour,
-        "is_shortest": (detour < 1e-6).astype(float),
+        "is_shortest": (detour <= ROUNDING).astype(float),
     }
     if spoken is not None:
         signs["speaker"] = spoken.sum(1, dtype=float)

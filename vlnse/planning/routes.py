@@ -12,9 +12,11 @@ from vlnse.world.graph import Graph
 from vlnse.world.observation import Observation
 from vlnse.world.simulator import Panoramas, Pose, follow, observe
 
-BEAM = 6  # routes that take a step in each round
-_MARGIN = 8.0  # a route is given up once its log-probability is this far below the likeliest end's
-_DETOUR_COST = 1.0  # log-probability for each metre that a route is longer than the shortest to its end
+BEAM = 8  # routes that take a step in each round
+_MARGIN = 16.0  # a route is given up once its log-probability is this far below the likeliest end's
+# Log-probability that a route loses for being longer than the shortest to its end, and for each metre more.
+_DETOUR_COST, _METRE_COST = 4.0, 1.0
+ROUNDING = 1e-6  # metres by which two equal ways may differ
 _LEAST_PROBABILITY = 1e-12
 
 
@@ -99,9 +101,11 @@ def _extended(
         if name not in passed:
             [pose], move = follow(graph, prefix.pose, [name]), moves[space.options.index(name)]
             leg = graph.distances.item(here, pose.viewpoint)
-            detour = shortest.item(here) + leg - shortest.item(pose.viewpoint)
-            merit = prefix.merit + move.log_probability - _DETOUR_COST * detour
-            yield _Prefix(state, pose, seen, prefix.metres + leg, (*prefix.moves, move), merit)
+            metres, taken = prefix.metres + leg, (*prefix.moves, move)
+            detour = metres - shortest.item(pose.viewpoint)
+            cost = _DETOUR_COST * (detour > ROUNDING) + _METRE_COST * detour
+            merit = sum(each.log_probability for each in taken) - cost
+            yield _Prefix(state, pose, seen, metres, taken, merit)
 
 
 def explore_together(ensemble: Ensemble, explorations: Sequence[Exploration]) -> list[list[Route]]:
