@@ -29,6 +29,7 @@ BACK_TRANSLATED = {
     "prevalent-back-translated": (SEEDS[0], "prevalent"),
     "duet-back-translated": ("duet", "duet"),
 }
+NOT_CALIBRATED = "no better than chance|nothing tells failure from success"
 PLANNERS = {"planned": [], "planned without the speaker": ["--no-speaker"]}
 AUGMENTED_PATHS = 100_000
 R4R_EPISODES = 1200  # of val_unseen's 45,000, which would take longer to validate on than to train
@@ -116,7 +117,7 @@ class Study:
                 f"calibrate-{name}-plan",
                 ["vlnse", "calibrate", *given, "val_unseen:a"],
                 [f"average-{name}-last", "speaker"],
-                finding="no better than chance",
+                finding=NOT_CALIBRATED,
             )
             jobs.append(fit)
             for planner, flags in PLANNERS.items():
@@ -144,7 +145,7 @@ class Study:
                     f"calibrate-{name}",
                     ["vlnse", "calibrate", *given, "val_unseen:a", "--split", "val_seen"],
                     [f"average-{name}"],
-                    finding="no better than chance",
+                    finding=NOT_CALIBRATED,
                 ),
                 Job(f"confidence-{name}", judge, [f"calibrate-{name}"]),
             ]

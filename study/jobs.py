@@ -1,6 +1,7 @@
 """Runs commands side by side, a core each, and remembers the finished ones so that a study can resume."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -18,7 +19,7 @@ class Job(NamedTuple):
     name: str
     command: Sequence[object]  # starts with the name of one of our programs
     needs: Sequence[str] = ()
-    finding: str | None = None  # the words of an error that is a result of the study, and does not stop it
+    finding: str | None = None  # the pattern of an error that is a result of the study, and does not stop it
 
 
 def run_all(jobs: Sequence[Job], logs: Path, workers: int) -> None:
@@ -54,7 +55,7 @@ def run(job: Job, logs: Path) -> None:
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)  # the CPU's time does not depend on what else is running
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode and not (job.finding and job.finding in log.read_text()):
+    if process.returncode and not (job.finding and re.search(job.finding, log.read_text())):
         raise InputError(f"{job.name} failed. {log} ends:\n{log.read_text()[-1000:]}")
     write_json(record, {"command": command, "cpu_seconds": usage.ru_utime + usage.ru_stime, "output": output})
 
