@@ -145,6 +145,13 @@ def test_ends_that_agree_outweigh_a_likelier_one_that_stands_alone():
     assert [each.support for each in picks] == pytest.approx([0.55, 0.35, 0.1])
 
 
+def test_of_two_ends_that_succeed_alike_the_plan_takes_the_nearer():
+    places = np.array([0.0, 6, 8])
+    signs = {"moves": np.log([0.02, 0.48, 0.5]), "metres": places}
+    [best] = pick(ends_at(places, signs), {"moves": 1}, 1)
+    assert (best.route, best.support) == (1, pytest.approx(0.98))
+
+
 def made_up_cases(count, weights, seed=0):
     random, cases = np.random.default_rng(seed), []
     for number in range(count):

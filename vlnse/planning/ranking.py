@@ -99,12 +99,15 @@ def ends_of(routes: Sequence[Route], graph: Graph, words: int, spoken: Floats | 
 
 
 def pick(ends: Ends, weights: Mapping[Sign, float], count: int) -> list[Pick]:
-    """Up to `count` ends, best first. Each adds the most support, and is not near an earlier one."""
+    """Up to `count` ends, best first. Each adds the most expected SPL, and is not near an earlier one."""
     near = ends.gaps < SUCCESS_RADIUS
+    # The SPL of going to each end (rows), were each the goal (columns). By support alone, plans overshoot.
+    way = ends.signs["metres"] - ends.signs["detour"] + ROUNDING
+    spl = near * np.minimum(1, way / way[:, None])
     merits = sum((weights.get(name, 0) * sign for name, sign in ends.signs.items()), np.zeros(len(near)))
     shares, left, picks = _shares(merits), np.ones(len(near), bool), list[Pick]()
     while left.any() and len(picks) < count:
-        best = int(np.where(left, near @ (shares * left) + _OWN_SHARE * shares, -1).argmax())
+        best = int(np.where(left, spl @ (shares * left) + _OWN_SHARE * shares, -1).argmax())
         picks.append(Pick(best, float(near[best] @ shares), _evidence(ends, merits, best, not picks)))
         left &= ~near[best]
     return picks
