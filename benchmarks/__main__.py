@@ -16,6 +16,7 @@ from benchmarks import (
     shapes,
     site,
     training,
+    understanding,
     workers,
 )
 from vlnse.base.terminal import new_app, run
@@ -33,6 +34,7 @@ for module in (
     recording,
     site,
     training,
+    understanding,
     workers,
 ):
     app.command(module.__name__.removeprefix("benchmarks."))(module.main)

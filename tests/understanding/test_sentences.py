@@ -77,6 +77,7 @@ def test_it_sets_out_for(interpreter, text, stops):
         "Go to the kitchen, but avoid the rug.",
         "Geh nicht zur kitchen",
         "Go forward.",
+        f"Go {'9' * 400} metres.",
         "Turn left, and go 3 steps.",
         "Go forward 100 metres.",
         "Turn left and go 3 metres.",  # through a wall
@@ -123,6 +124,12 @@ def test_turns_and_distances_are_measured_from_the_pose(interpreter, text, end):
 def test_names_are_found_but_not_their_neighbours(text, found):
     speller = Speller(["Aisle 1", "ward A", "exit", "Caf\u00e9", "R&D and Testing", "\u53a8\u623f"], is_word)
     assert [each.name for each in speller.mentions(words_of(text))] == found
+
+
+def test_a_word_that_several_names_share_is_asked_about(tmp_path):
+    (write_site(tmp_path) / "places.yaml").write_text("add: {lab 1: [3, 9.8], lab 2: [9, 9.8]}")
+    answer = interpreter_of(tmp_path).understand("Go to the lab.", CORRIDOR)
+    assert not answer.sure and [each.label for each in answer.errands] == ["lab 2", "lab 1"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=400)

@@ -76,7 +76,7 @@ _TURN = re.compile(
     r"(?:(?P<size>slight|sharp|hard)(?:ly)? )?(?P<side>left|right)\b"
     r"(?! (?:of|side|now|away|next|here|there|across|up to))"
 )
-_DEGREES = re.compile(r"\b(\d+) degrees\b")
+_DEGREES = re.compile(r"\b(\d{1,3}) degrees\b")
 _UNITS = {
     "m": 1,
     "met": 1,
@@ -88,7 +88,7 @@ _UNITS = {
     "yar": 0.9144,
 }
 _DISTANCE = re.compile(
-    r"(?<![\w@.])(\d*\.?\d+|half an?|an?) ?((?:centi)?met(?:er|re)s?|c?m|ft|feet|foot|yards?)\b"
+    r"(?<![\w@.])(\d{0,6}\.?\d{1,6}|half an?|an?) ?((?:centi)?met(?:er|re)s?|c?m|ft|feet|foot|yards?)\b"
 )
 _SIDEWAYS = re.compile(r"\b(?:to (?:the|your) )?(left|right)$|\b(back|backwards?|reverse)\b")
 _ONWARDS = re.compile(r"\b(?:straight|forwards?|ahead)\b")

@@ -18,7 +18,8 @@ from vlnse.understanding.spelling import words_of
 from vlnse.understanding.wishes import Wishes, wishes_of
 from vlnse_client.robot.words import asks_to_stop
 
-MAX_CLAUSES, MAX_PHRASES = 40, 24  # each costs a run of a model
+MAX_WORDS, MAX_PHRASES = 200, 24  # each phrase costs a run of a model
+_TOO_MUCH = "That is more than it can take in at once. Give it in shorter parts."
 _NO_ERRAND, _ERRAND = -0.25, 0.05  # between these scores of `are_errands`, it asks
 _PASSING = 3.0  # metres from a named place within which a way passes it
 _PLAIN = 2.0  # log-odds by which a last landmark must tell some waypoints from others
@@ -37,11 +38,12 @@ class Interpreter:
     def understand(self, text: str, start: Spot) -> Understanding:
         if asks_to_stop(text):
             return Understanding("stop", True, [], "It was asked to stop.")
-        words = words_of(text)
+        if len(words := words_of(text)) > MAX_WORDS:
+            return _nothing(_TOO_MUCH)
         mentions = self.places.speller.mentions(words)
         clauses = clauses_of(words, mentions)
-        if len(clauses) > MAX_CLAUSES or sum(len(each.phrases) for each in clauses) > MAX_PHRASES:
-            return _nothing("That is more than it can take in at once. Give it in shorter parts.")
+        if len(clauses) > 2 * MAX_PHRASES or sum(len(each.phrases) for each in clauses) > MAX_PHRASES:
+            return _nothing(_TOO_MUCH)
         wishes = wishes_of(clauses)
         if not wishes.wanted:
             return _nothing(

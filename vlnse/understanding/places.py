@@ -58,6 +58,12 @@ class Places(NamedTuple):
         phrase, *anchors = goal
         if phrase.name and self.is_name(phrase):
             return [self._named(phrase.name, ways, "place", 1.0, f"{phrase.name!r} is a name of the site.")]
+        said = set(words_of(phrase.text))
+        alike = [self._guess(name, ways) for name in self.layout.places if said < set(bare(name))]
+        if len({each.stop.waypoint for each in alike}) > 1:  # "the lab", where there are lab 1 and lab 2
+            return self._distinct(
+                sorted(alike, key=lambda each: ways.metres.get(each.stop.waypoint, math.inf))
+            )
         meaning = self.meanings.of(f"the {phrase.text}", self._same_place)
         named = self._by_meaning(phrase.text, meaning, ways)
         if phrase.name:

@@ -45,7 +45,7 @@ def runs(stage, site, blocked):
         }
 
 
-def main(job, folder, camera, bundle=None):
+def main(job, folder, camera, bundle=None, mode="auto"):
     site, robot = (
         Site.load(folder),
         SimulatedRobot(camera, camera_yaw=0.7 * (camera == "panorama"), tolerance=0.25),
@@ -54,7 +54,10 @@ def main(job, folder, camera, bundle=None):
         with staged(robot, site=folder) as stage:
             stage.call("survey")
             return stage.outcome(300)
-    with server(Path(bundle)) as running, staged(robot, site=folder, server=running.address) as stage:
+    with (
+        server(Path(bundle)) as running,
+        staged(robot, site=folder, server=running.address, mode=mode) as stage,
+    ):
         return list(runs(stage, site, blocked=job == "blocked"))
 
 
