@@ -4,6 +4,7 @@ from pathlib import Path
 
 from benchmarks import (
     commands,
+    encoders,
     evaluation,
     fleet,
     map_growth,
@@ -27,6 +28,7 @@ for module in (
     shapes,
     map_growth,
     commands,
+    encoders,
     evaluation,
     overhead,
     pictures,

@@ -12,8 +12,9 @@ from pydantic import JsonValue
 from vlnse import __version__
 from vlnse.base.files import atomic
 from vlnse.base.precisions import Precision
-from vlnse.base.terminal import progress
+from vlnse.base.terminal import note, progress
 from vlnse.bundle.agreement import MIN_AGREEMENT
+from vlnse.bundle.encoder import OnnxEncoder
 from vlnse.bundle.manifest import TOKENIZER, Manifest, check_bundle_output, member_folder, write_manifest
 from vlnse.bundle.planning import write_planning
 from vlnse.ensemble.confidence import Calibration
@@ -22,15 +23,17 @@ from vlnse.ensemble.vote import Vote
 from vlnse.members.ensemble_file import read_ensemble_file
 from vlnse.members.loading import ensemble_spec, joint_history, load_members
 from vlnse.members.member import Member
+from vlnse.pictures.folders import Viewpoint
 from vlnse.pictures.spec import recorded_encoder
 from vlnse.planning.ranking import PlanCalibration
 from vlnse.planning.routes import Building
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.speaker.planning import speaker_of, valid_plan_calibration
 from vlnse.speaker.speaker import Speaker
+from vlnse.world.feature_identity import FeatureIdentity
 from vlnse_export.graphs import export_graphs
 from vlnse_export.speaker import export_speaker
-from vlnse_export.trial import Trial
+from vlnse_export.trial import SplitTrial, Trial
 from vlnse_export.verification import verify
 
 
@@ -40,6 +43,7 @@ class Options:
     min_agreement: float = MIN_AGREEMENT
     trial: Trial | None = None  # the episodes on which agreement is measured; by default, made-up ones
     encoder: str | bool = True  # where the picture encoder is now, or whether to include the recorded one
+    photos: Sequence[Viewpoint] = ()  # real pictures, on which an int8 encoder is checked
     # For a bundle that can plan: its buildings, once the members are known.
     buildings: Callable[[EnsembleSpec], Mapping[str, Building]] | None = None
 
@@ -102,15 +106,8 @@ def export_members(
     with atomic(out) as draft:
         with progress("Exporting", pictures + len(members)) as advance:
             if pictures:
-                from vlnse_export.encoder import (  # transformers is slow to import
-                    export_encoder,
-                    find_encoder,
-                )
-
                 draft.mkdir()
-                provenance = provenance | {
-                    "encoder_error": export_encoder(find_encoder(features, source), draft)
-                }
+                provenance = provenance | _add_encoder(draft, features, source, options)
                 advance(1)
             for index, member in enumerate(members):
                 folder = member_folder(draft, index)
@@ -129,3 +126,19 @@ def export_members(
             "versions": {"vlnse": __version__, "torch": version("torch"), "onnx": version("onnx")},
         }
         return write_manifest(draft, reference.spec, provenance, options.precision)
+
+
+def _add_encoder(
+    draft: Path, features: FeatureIdentity, source: str | None, options: Options
+) -> dict[str, JsonValue]:
+    """Returns what the manifest should say."""
+    from vlnse_export import encoder as exports  # transformers is slow to import
+
+    encoder = exports.find_encoder(features, source)
+    if options.precision == "int8":
+        if (cosine := exports.export_int8_encoder(encoder, draft, options.photos)) >= exports.LEAST_COSINE:
+            if isinstance(options.trial, SplitTrial):
+                options.trial.see_anew(OnnxEncoder(draft, encoder.spec, "cpu"), options.photos)
+            return {"encoder_cosine": cosine}
+        note(f"{exports.too_rough(encoder, cosine)} So it stays in fp32.")
+    return {"encoder_error": exports.export_encoder(encoder, draft)}

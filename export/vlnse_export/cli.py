@@ -34,6 +34,10 @@ def export(
     encoder: Annotated[
         str | None, Option(help="Where the picture encoder that the members record is now, if it has moved.")
     ] = None,
+    pictures: Annotated[
+        Path | None,
+        Option(help="Photos on which to check an int8 encoder, and with --split the decisions that follow."),
+    ] = None,
     no_encoder: Annotated[
         bool, Option("--no-encoder", help="Leave the picture encoder out. Robots must then send features.")
     ] = False,
@@ -54,6 +58,8 @@ def export(
         raise InputError(
             "--plan puts buildings into the bundle. Say where they are with --data and --features."
         )
+    if pictures and (no_encoder or precision != "int8"):
+        raise InputError("--pictures checks an int8 encoder. Give --precision int8, and not --no-encoder.")
     on_split = split if plan else data or features or split
     if recordings and on_split:
         raise InputError("Measure agreement either on --recordings, or on --data, --features and --split.")
@@ -64,6 +70,7 @@ def export(
     from vlnse.base.files import parse
     from vlnse.bundle.agreement import Agreement
     from vlnse.bundle.encoder import bundled_encoder
+    from vlnse.pictures.folders import find_viewpoints
     from vlnse.planning.survey import read_buildings
     from vlnse.recordings.episodes import Recordings
     from vlnse.runtimes.ort import silence_log
@@ -83,10 +90,11 @@ def export(
         buildings = partial(
             read_buildings, graphs=graphs, features_file=features, name=features_name, drop_logits=drop_logits
         )
+    photos = find_viewpoints(pictures, data) if pictures else []
     manifest = export_ensemble(
         ensemble,
         out.resolve(),
-        Options(precision, min_agreement, trial, encoder or not no_encoder, buildings),
+        Options(precision, min_agreement, trial, encoder or not no_encoder, photos, buildings),
     )
     print(
         f"Wrote {out}: {len(manifest.spec.members)} members, {manifest.nbytes / 1e6:.0f} MB "
@@ -103,7 +111,10 @@ def export(
     if buildings:
         helper = "with its speaker" if "speaker_error" in manifest.provenance else "without a speaker"
         print(f"It plans in {some_of(graphs)}, {helper}.")
-    if spec := bundled_encoder(manifest):
+    if (spec := bundled_encoder(manifest)) and (cosine := manifest.provenance.get("encoder_cosine")):
+        views = "these pictures" if pictures else "made-up views. Check it on real ones with --pictures"
+        print(f"It takes pictures: {spec.name} in int8, with a cosine of {cosine:.4f} to torch on {views}.")
+    elif spec:
         print(f"It takes pictures: {spec.name}, within {manifest.provenance['encoder_error']:.1e} of torch.")
 
 

@@ -32,8 +32,13 @@ class _Input(NamedTuple):
     steps: str  # (..., 1), from one level to the next
 
 
-def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onnx.ModelProto) -> None:
-    """Only a `built_in` architecture is known to put its padding last, as fused attention needs."""
+def to_int8(
+    samples: LayerInputs, spared: set[bytes], built_in: bool, model: onnx.ModelProto, is_batched: bool = True
+) -> None:
+    """Only a `built_in` architecture is known to put its padding last, as fused attention needs.
+
+    A graph that is not batched needs no care that one row leaves another alone.
+    """
     graph = Rewriter(model)
     attention = FusedAttention(graph) if built_in else None
     keys = {name: key_of(each.weight) for name, each in graph.linears.items()}
@@ -55,7 +60,9 @@ def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onn
             layer = layer._replace(bias=graph.add("Gemm", angles, folded, *filter(None, [layer.bias])))
         sampled, width = samples.get(keys[layer.output]), weight.shape[1]
         usual = sampled.rows[:, :width] if sampled else weight[:0]  # only an nn.Linear can be watched
-        if layer.rows not in inputs:
+        if not is_batched and (pixels := _patches_of(graph, rows)):
+            inputs[layer.rows] = _add_patches(graph, rows, pixels, weight, usual)
+        elif layer.rows not in inputs:
             factors = None
             if not (attention and attention.gives(rows)):  # means of values have no outliers to spread
                 factors = channel_factors([each[:, :width] for each in readers[layer.rows]], usual)
@@ -69,7 +76,9 @@ def to_int8(samples: LayerInputs, spared: set[bytes], built_in: bool, model: onn
         graph.finish(layer, graph.add(INTEGER_PRODUCT, levels, *constants, *zeros, domain=MICROSOFT))
 
     def other(node: onnx.NodeProto) -> None:
-        if not (attention and attention.replaces(node)):
+        if not is_batched:
+            graph.nodes.append(node)
+        elif not (attention and attention.replaces(node)):
             add_invariant(graph, node)
 
     graph.rewrite(linear, other)
@@ -93,6 +102,31 @@ def _add_rounding(graph: Rewriter, rows: str, width: int, flat: bool) -> tuple[s
     zeros = graph.add("QuantizeLinear", peaks, graph.constant(np.float32(np.inf)), graph.constant(_ZERO))
     # A row of zeros gets arbitrary levels, which its step of zero then cancels.
     return graph.add("QuantizeLinear", rows, steps, zeros, axis=-1, block_size=width), steps
+
+
+def _patches_of(graph: Rewriter, rows: str) -> tuple[str, str, int] | None:
+    """If these rows are a convolution's patches: their pixels (P, C), those pixels' numbers, and C."""
+    joined = graph.made_by("Reshape", rows)
+    gather = joined and graph.made_by("Gather", joined.input[0])
+    padded = gather and graph.made_by("Pad", gather.input[0])
+    pixels = padded and graph.made_by("Reshape", padded.input[0])
+    if not (gather and pixels) or (shape := graph.value_of(pixels.input[1])) is None:
+        return None
+    return gather.input[0], gather.input[1], int(shape[1])
+
+
+def _add_patches(
+    graph: Rewriter, rows: str, source: tuple[str, str, int], weight: Floats, usual: Floats
+) -> _Input:
+    """Each pixel is in nine patches, so it is rounded before they are cut. They must then share one step."""
+    pixels, numbers, channels = source
+    factors = channel_factors([weight.reshape(-1, channels)], usual.reshape(-1, channels))
+    pixels = _add_rotation(graph, pixels, factors, flat=True)
+    peak = graph.add("ReduceMax", graph.add("Abs", pixels), keepdims=0)
+    step = graph.add("Mul", peak, graph.constant(np.float32(1 / LEVELS)))
+    levels = graph.add("Gather", graph.add("QuantizeLinear", pixels, step, graph.constant(_ZERO)), numbers)
+    levels = graph.add("Reshape", levels, graph.makers[rows].input[1])
+    return _Input(np.tile(factors, weight.shape[1] // channels), levels, step)
 
 
 def _joined_with_angles(graph: Rewriter, rows: str) -> tuple[str, str] | None:

@@ -36,7 +36,8 @@ class Rewriter:
         self.makers = {name: node for node in self.graph.node for name in node.output}
         self._stored = {tensor.name: tensor for tensor in self.graph.initializer}
         self.linears = {each.output: each for each in map(self._as_linear, self.graph.node) if each}
-        self._numbers = count()
+        ends = (name.rpartition("/")[2] for name in (*self.makers, *self._stored))  # of an earlier rewriting
+        self._numbers = count(max((int(each) + 1 for each in ends if each.isdecimal()), default=0))
         self._added: dict[object, str] = {}  # so that equal nodes and small constants are added once
 
     def made_by(self, operator: str, name: str) -> onnx.NodeProto | None:

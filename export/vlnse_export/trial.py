@@ -1,7 +1,8 @@
 """The agreement of an export with torch, on the user's own episodes."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
@@ -9,10 +10,13 @@ from typing import TypeAlias
 from vlnse.base.arrays import Floats
 from vlnse.base.terminal import note, progress
 from vlnse.bundle.agreement import Agreement, same_decision
+from vlnse.bundle.encoder import OnnxEncoder
 from vlnse.ensemble.action_space import best_option
 from vlnse.ensemble.engine import Ensemble
 from vlnse.evaluation.local import evaluate
 from vlnse.evaluation.walks import Evaluation
+from vlnse.pictures.extraction import encoded_views
+from vlnse.pictures.folders import Viewpoint
 from vlnse.recordings.episodes import Recordings
 from vlnse.recordings.replay import BATCH, replay, replay_batch, unbundled
 from vlnse.world.features import ViewFeatures, features_for
@@ -26,6 +30,7 @@ class SplitTrial:
     features_name: str | None = None
     drop_logits: bool = False
     _opened: ViewFeatures | None = None
+    _seen_anew: dict[str, Floats] = field(default_factory=dict)
 
     def check(self, exact: Ensemble) -> None:
         """Refuse, before the export's work, episodes that the members cannot take."""
@@ -43,11 +48,19 @@ class SplitTrial:
             )
         return self._opened
 
+    def see_anew(self, encoder: OnnxEncoder, photos: Sequence[Viewpoint]) -> None:
+        """The export will walk on its own encoder's features of these, so that its rounding counts too."""
+        photos = [
+            each for each in photos if each.key.startswith(tuple(f"{scan}_" for scan in self.split.scans))
+        ]
+        found = encoded_views(photos, encoder.spec.preprocessing, encoder.encode)
+        self._seen_anew = {viewpoint.key: views for viewpoint, views in found}
+
     def agreement(self, ours: Ensemble, exact: Ensemble) -> Agreement:
         """Each walks by itself. Decisions count until the walks part, since only those saw the same."""
         (expected, exact_walks), (found, our_walks) = (
-            self._walk(exact, "torch"),
-            self._walk(ours, "the export"),
+            self._walk(exact, self.features(exact), "torch"),
+            self._walk(ours, self.features(ours).with_views(self._seen_anew), "the export"),
         )
         same = []
         for row, votes in expected.items():
@@ -64,13 +77,15 @@ class SplitTrial:
             success={name: walked.metrics()["sr"] for name, walked in walks.items()},
         )
 
-    def _walk(self, ensemble: Ensemble, label: str) -> tuple[dict[int, list[Floats]], Evaluation]:
+    def _walk(
+        self, ensemble: Ensemble, features: ViewFeatures, label: str
+    ) -> tuple[dict[int, list[Floats]], Evaluation]:
         votes: dict[int, list[Floats]] = defaultdict(list)
         with progress(f"{self.split.name} under {label}", len(self.split.episodes)) as advance:
             walked = evaluate(
                 ensemble,
                 self.split,
-                self.features(ensemble),
+                features,
                 advance=advance,
                 on_step=lambda row, outcome: votes[row].append(outcome.scores),
             )

@@ -25,7 +25,9 @@ from vlnse.base.precisions import Precision
 from vlnse.ensemble.spec import EnsembleSpec
 
 VERSION = 3
-PLAIN_VERSION = 2  # of a bundle with members, and without parts or outputs, which 0.2.0 can serve too
+PLAIN_VERSION = (
+    2  # of a bundle with members, and no parts, outputs or int8 encoder, which 0.2.0 can serve too
+)
 MANIFEST, SELF_CHECK, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
 DAMAGED = "The bundle is damaged: copy or export it again."
 NO_MEMBERS = (
@@ -76,8 +78,9 @@ def write_manifest(
     bundle: Path, spec: EnsembleSpec | None, provenance: dict[str, JsonValue], precision: Precision = "fp32"
 ) -> Manifest:
     names = sorted(path.relative_to(bundle).as_posix() for path in bundle.rglob("*") if path.is_file())
+    is_plain = spec and not (spec.parts or spec.outputs or "encoder_cosine" in provenance)
     draft = Manifest(
-        version=VERSION if spec is None or spec.parts or spec.outputs else PLAIN_VERSION,
+        version=PLAIN_VERSION if is_plain else VERSION,
         id="",
         precision=precision,
         ensemble=spec,

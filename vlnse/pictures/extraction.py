@@ -1,14 +1,17 @@
 """From a folder of pictures to a file of view features."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import h5py
 import numpy as np
 
+from vlnse.base.arrays import Floats
+from vlnse.base.device_names import demands_gpu
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.machine import usable_cores
 from vlnse.base.terminal import note, progress
@@ -20,6 +23,9 @@ from vlnse.world.observation import VIEWS
 _CPU_BATCH = 6  # views. Larger batches fall out of the cache; a GPU takes all 36
 _MOST_CUTTERS = 8  # each holds a decoded panorama
 
+# Gives a TorchEncoder's `encode` in int8, once it has checked that on some of the viewpoints.
+InInt8: TypeAlias = Callable[[Any, Sequence[Viewpoint]], AbstractContextManager[Callable[[Pixels], Floats]]]
+
 
 class Extracted(NamedTuple):
     encoder: EncoderSpec
@@ -28,7 +34,12 @@ class Extracted(NamedTuple):
 
 
 def extract_features(
-    images: Path, source: str, out: Path, data: Path | None = None, device: str = "auto"
+    images: Path,
+    source: str,
+    out: Path,
+    data: Path | None = None,
+    device: str = "auto",
+    int8: InInt8 | None = None,
 ) -> Extracted:
     check_features_output(out)
     viewpoints = find_viewpoints(images, data)
@@ -38,16 +49,17 @@ def extract_features(
     from vlnse.base.devices import choose_device
     from vlnse.pictures.torch_encoder import load_encoder
 
-    chosen = choose_device(device)
+    if int8 and demands_gpu(device):
+        raise InputError("An int8 encoder runs only on a CPU. For a GPU, use fp32.")
+    chosen = choose_device("cpu" if int8 else device)
     encoder = load_encoder(source).to(chosen)
-    size = _CPU_BATCH if chosen.type == "cpu" else VIEWS
-    store = Store(out, encoder.spec)
-    with store.held():
+    size = _CPU_BATCH if chosen.type == "cpu" and not int8 else VIEWS
+    store = Store(out, encoder.spec, "int8" if int8 else "fp32")
+    with store.held(), ExitStack() as stack:
         waiting = [each for each in viewpoints if not store.has(each.key, checksums[each.key])]
+        encode = stack.enter_context(int8(encoder, waiting)) if int8 and waiting else encoder.encode
         with progress("Encoding viewpoints", len(viewpoints), len(viewpoints) - len(waiting)) as advance:
-            for viewpoint, pixels in zip(waiting, _cut(waiting, encoder.spec.preprocessing), strict=True):
-                batches = np.split(pixels, range(size, len(pixels), size))
-                views = np.concatenate(list(map(encoder.encode, batches)))[viewpoint.shown]
+            for viewpoint, views in encoded_views(waiting, encoder.spec.preprocessing, encode, size):
                 if not np.isfinite(views).all():
                     raise InputError(f"{source} gives NaN or infinity for {viewpoint.key}. Choose another.")
                 store.add(checksums[viewpoint.key], views)
@@ -81,6 +93,18 @@ def checksums_of(viewpoints: Sequence[Viewpoint]) -> dict[str, str]:
         more = [f"{len(faults) - 10} more viewpoints have such faults."] if len(faults) > 10 else []
         raise InputError("\n".join(faults[:10] + more))
     return checksums
+
+
+def encoded_views(
+    viewpoints: Sequence[Viewpoint],
+    preprocessing: Preprocessing,
+    encode: Callable[[Pixels], Floats],
+    batch: int = VIEWS,
+) -> Iterator[tuple[Viewpoint, Floats]]:
+    """Each with its (36, D) features."""
+    for viewpoint, pixels in zip(viewpoints, _cut(viewpoints, preprocessing), strict=True):
+        batches = np.split(pixels, range(batch, len(pixels), batch))
+        yield viewpoint, np.concatenate(list(map(encode, batches)))[viewpoint.shown]
 
 
 def _cut(viewpoints: Sequence[Viewpoint], preprocessing: Preprocessing) -> Iterator[Pixels]:

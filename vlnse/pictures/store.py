@@ -23,7 +23,7 @@ from vlnse.pictures.spec import EncoderSpec, recorded_encoder
 from vlnse.world.feature_files import read_origin
 from vlnse.world.observation import VIEWS
 
-_PICTURES = "pictures_sha256"  # a dataset's attribute
+_PICTURES, _PRECISION = "pictures_sha256", "precision"  # a dataset's attributes. Without the second, fp32
 
 
 def check_features_output(out: Path) -> None:
@@ -35,10 +35,10 @@ def _recorded(out: Path) -> EncoderSpec | None:
 
 
 class Store:
-    def __init__(self, out: Path, encoder: EncoderSpec) -> None:
-        self._out, self._encoder = out, encoder
+    def __init__(self, out: Path, encoder: EncoderSpec, precision: str = "fp32") -> None:
+        self._out, self._encoder, self._precision = out, encoder, precision
         self._parts = out.with_name(f"{out.name}.parts")
-        self._recipe = encoder.model_dump_json(exclude={"source"})
+        self._recipe = encoder.model_dump_json(exclude={"source"}) + precision.removeprefix("fp32")
         self._written: dict[str, str] = {}  # the checksums of the pictures that the file has, by key
 
     @contextmanager
@@ -78,7 +78,7 @@ class Store:
                     if (views := self._load(checksum)) is None:
                         raise InputError(f"{self._part(checksum)} has changed. Run the same command again.")
                     dataset = file.create_dataset(key, data=views, chunks=views.shape, fletcher32=True)
-                    dataset.attrs[_PICTURES] = checksum
+                    dataset.attrs[_PICTURES], dataset.attrs[_PRECISION] = checksum, self._precision
                     disk.check()
         for checksum in checksums.values():
             self._part(checksum).unlink(missing_ok=True)
@@ -96,11 +96,13 @@ class Store:
                 "which must not be mixed with these. Choose another --out."
             )
         with h5py.File(self._out, "r") as file:
-            return {key: _checked(dataset) for key, dataset in file.items()}
+            return {key: _checked(dataset, self._precision) for key, dataset in file.items()}
 
 
-def _checked(dataset: h5py.Dataset) -> str:
-    """The checksum of its pictures. Empty if HDF5 finds its values damaged, so that it is encoded again."""
+def _checked(dataset: h5py.Dataset, precision: str) -> str:
+    """The checksum of its pictures. Empty if it is damaged or of another precision, to be encoded again."""
+    if dataset.attrs.get(_PRECISION, "fp32") != precision:
+        return ""
     try:
         dataset[...]
     except OSError:

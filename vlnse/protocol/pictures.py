@@ -61,7 +61,18 @@ class Pictures:
             )
         self._encoder, self._max_pixels = loaded.encoder, limits.max_picture_pixels
         self.sent: list[SentPicture] = []
-        self._own: list[int] = []  # the candidates with pictures
+        self._own: dict[
+            int, int
+        ] = {}  # the candidates with pictures, and their rows among the views of `sent`
+        known: dict[bytes, int] = {}
+
+        def row_of(name: str, data: bytes) -> int:
+            """Two candidates in one direction have the same picture, which is encoded once."""
+            if data not in known:
+                known[data] = len(self.sent)
+                self.sent.append(SentPicture(name, data))
+            return known[data]
+
         self._cut: list[int] = []  # those that the panorama must show
         panorama, heading = seen.panorama_picture, _panorama_heading(seen)
         ring = _ring(seen)
@@ -75,8 +86,7 @@ class Pictures:
             if data := candidate.picture:
                 if candidate.features:
                     raise invalid(f"Candidate {name} has both features and a picture. Send one of them.")
-                self.sent.append(SentPicture(f"The picture of candidate {name}", data))
-                self._own.append(index)
+                self._own[index] = row_of(f"The picture of candidate {name}", data)
                 candidate.picture, candidate.features = b"", blank
             elif (panorama or ring) and not candidate.features:
                 self._cut.append(index)
@@ -90,16 +100,13 @@ class Pictures:
         cut = (seen.candidates[index] for index in self._cut)
         self._showing = [int(nearest_view(seen.heading + each.heading, each.elevation)) for each in cut]
         views = sorted(range(VIEWS) if self._whole else set(self._showing))
-        self._rows = {
-            view: row for row, view in enumerate(views)
-        }  # among those that follow the candidates' own
+        self._rows = {view: row for row, view in enumerate(views, len(self.sent))}
         if panorama:
             self.sent.append(SentPicture("The panorama", panorama, heading, views))
         elif ring:
             ahead = int(nearest_view(seen.heading, 0.0))
-            places = sorted({(view - ahead) % RING for view in views})
-            self._rows = {view: places.index((view - ahead) % RING) for view in views}
-            self.sent += [SentPicture(f"Picture {place} of the ring", ring[place]) for place in places]
+            places = {view: (view - ahead) % RING for view in views}
+            self._rows = {view: row_of(f"Picture {at} of the ring", ring[at]) for view, at in places.items()}
         # As bytes and without the blanks, because a message keeps the memory of all that it ever held.
         for index in (*self._own, *self._cut):
             seen.candidates[index].features = b""
@@ -126,9 +133,9 @@ class Pictures:
         """The observation, given a row of `features` for each view of `sent`."""
         seen = wire.Observation.FromString(self._rest)
         rows = [row.astype(FLOAT32).tobytes() for row in features]
-        for index, row in zip(self._own, rows, strict=False):
-            seen.candidates[index].features = row
-        by_view = {view: rows[len(self._own) + row] for view, row in self._rows.items()}
+        for index, row in self._own.items():
+            seen.candidates[index].features = rows[row]
+        by_view = {view: rows[row] for view, row in self._rows.items()}
         for index, view in zip(self._cut, self._showing, strict=True):
             seen.candidates[index].features = by_view[view]
         if self._whole:

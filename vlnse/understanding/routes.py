@@ -58,10 +58,10 @@ def measured(layout: Layout, start: Spot, clauses: Sequence[Clause]) -> list[Sto
             before, at = at, at + clause.metres * np.array([math.cos(way), math.sin(way)])
             is_clear &= bool(floor.clear[floor.cells(np.linspace(before, at, _SAMPLES))].all())
             driven += clause.metres
-            if spot := floor.nearest_reachable(*at.tolist(), _SNAP):
+            if spot := floor.nearest_reachable(at.item(0), at.item(1), _SNAP):
                 stops.append(Stop(layout.nearest(*spot), "[{:.1f}, {:.1f}]".format(*spot), spot, yaw))
     label = "[{:.1f}, {:.1f}]".format(*at)
-    if not (end := floor.nearest_reachable(*at.tolist(), _SNAP)):
+    if not (end := floor.nearest_reachable(at.item(0), at.item(1), _SNAP)):
         return f"That would end at {label}, where the robot cannot be."
     last = Stop(layout.nearest(*end), label, end, yaw)
     # The way round a sofa is a little longer, and the way round a wall far longer.

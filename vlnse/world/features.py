@@ -61,6 +61,7 @@ class ViewFeatures:
         self.digest = self._views_digest = index.digest  # of the content, whatever the file's format
         self._rows = {key: row for row, key in enumerate(index.keys)}
         self._views = views  # (viewpoints, 36, D)
+        self._fresh: Mapping[str, Floats] = {}
         self.parts: Mapping[str, PartSource] = {}
 
     def __len__(self) -> int:
@@ -68,8 +69,10 @@ class ViewFeatures:
 
     def panorama(self, scan: str, viewpoint: str) -> Floats:
         """(36, D), read-only."""
+        if (key := f"{scan}_{viewpoint}") in self._fresh:
+            return self._fresh[key]
         try:
-            views: Floats = self._views[self._rows[f"{scan}_{viewpoint}"]]
+            views: Floats = self._views[self._rows[key]]
         except KeyError:
             raise InputError(f"{self.path} has no features for viewpoint {viewpoint} of {scan}.") from None
         return views
@@ -85,6 +88,12 @@ class ViewFeatures:
         features, digests = copy(self), sorted((name, each.digest) for name, each in sources.items())
         features.parts = sources
         features.digest = key_of(self._views_digest, digests) if sources else self._views_digest
+        return features
+
+    def with_views(self, fresh: Mapping[str, Floats]) -> "ViewFeatures":
+        """The same, but for these (36, D) panoramas, by "<scan>_<viewpoint>"."""
+        features = copy(self)
+        features._fresh, features.digest = fresh, key_of(self.digest, sorted(fresh))
         return features
 
     def require(self, split: Split) -> None:
