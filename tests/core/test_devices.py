@@ -16,7 +16,7 @@ from tests.members import sharp_member
 from vlnse.base.devices import choose_device
 from vlnse.base.errors import InputError
 from vlnse.bundle.loading import load_bundle, open_graphs
-from vlnse.bundle.scripts import random_observation, random_walk, varied_scripts
+from vlnse.bundle.scripts import random_observation, random_walk, typical_scripts, varied_scripts
 from vlnse.bundle.self_check import Script, play, record, step_errors
 from vlnse.protocol.torch_source import TorchSource
 from vlnse.runtimes import device_store, torch_backend
@@ -25,6 +25,7 @@ from vlnse.runtimes.ort import CUDA
 from vlnse_export.bundling import Options, export_members
 
 ARCHS = ["prevalent", "past-action", "envdrop", "prevalent", "oscar", "past-action"]
+PANORAMIC = ["duet", "hamt"]
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +146,9 @@ def test_what_a_graph_records_never_waits_for_the_device(members):
             used.add(operator)
             return operator(*args, **kwargs or {})
 
-    for member in filter(lambda member: member.policy.stackable, members[1:]):
+    for member in filter(
+        lambda member: member.policy.stackable, [*members[1:], *map(sharp_member, PANORAMIC)]
+    ):
         ours = stacked_ensemble([member], "sum", torch.device("cpu"))  # a lone runtime stays on this thread
         with Listening():
             play(ours, varied_scripts(ours.spec)[:1])
@@ -171,7 +174,20 @@ class KeepsTensors(torch_backend.TorchBackend):
         self.on_host = False
 
 
-@pytest.mark.parametrize("arch", ["duet", "hamt"])
+@pytest.mark.parametrize("arch", PANORAMIC)
+def test_maps_and_histories_are_stacked_in_few_shapes_and_in_half_precision(arch, device):
+    members = [sharp_member(arch, seed) for seed in range(2)]
+    plain = torch_ensemble(members)
+    ours, half = (stacked_ensemble(members, "sum", choose_device(device), each) for each in (False, True))
+    scripts = typical_scripts(plain.spec)[:3]  # a batch that is no power of two
+    assert all(errors(ours, plain, each).max() < 1e-4 for each in (scripts, scripts[:1]))
+    [(backend, _, _)] = ours.runtimes
+    assert len(backend.steps) <= 8 < sum(len(each.observations) for each in scripts)
+    assert errors(ours, plain, varied_scripts(plain.spec)).max() < 1e-4
+    assert 1e-4 < errors(half, plain, scripts[:1], False).max() < 0.1
+
+
+@pytest.mark.parametrize("arch", PANORAMIC)
 def test_a_map_or_a_history_can_stay_on_the_device(arch, device, tmp_path, monkeypatch):
     monkeypatch.setattr(device_store, "FIRST_ROWS", 8)
     export_members([member := sharp_member(arch)], "sum", tmp_path / "bundle", {})
@@ -179,7 +195,7 @@ def test_a_map_or_a_history_can_stay_on_the_device(arch, device, tmp_path, monke
     bound = open_graphs(tmp_path / "bundle", plain.spec, device, on_device=True)
     with monkeypatch.context() as patch:  # or else, on a CPU, it would be `plain` over again
         patch.setattr(torch_backend, "TorchBackend", KeepsTensors)
-        under_torch = stacked_ensemble([sharp_member(arch)], "sum", choose_device(device))
+        under_torch = torch_ensemble([sharp_member(arch)], "sum", choose_device(device))
     for ours in (bound, under_torch):
         assert errors(ours, plain, varied_scripts(plain.spec)).max() < 1e-4
         [(_, memories, states)] = ours.runtimes

@@ -7,11 +7,11 @@ import numpy as np
 from vlnse.world.observation import Packing, TextBatch
 
 # The smallest buckets. On a GPU, less would be no quicker, and would only make more graphs.
-VIEWS, TOKENS, STEPS = 16, 64, 16
+VIEWS, PANORAMA, TOKENS, STEPS = 16, 48, 64, 16
 
 
 def bucket(size: int, smallest: int = 1) -> int:
-    return max(smallest, 1 << max(0, size - 1).bit_length())
+    return smallest if size <= smallest else 1 << (size - 1).bit_length()
 
 
 def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -26,11 +26,15 @@ def pad_text(text: TextBatch[np.ndarray]) -> TextBatch[np.ndarray]:
     return TextBatch(padded(text.tokens, packing.cells.shape), *packing)
 
 
-def pad_packing(packing: Packing[np.ndarray], narrowest: int) -> Packing[np.ndarray]:
-    """No real episode reads an added row or episode, so what those compute does not matter."""
+def pad_packing(packing: Packing[np.ndarray], narrowest: int, fills: bool = False) -> Packing[np.ndarray]:
+    """No real episode reads an added row or episode, so what those compute does not matter.
+
+    If it `fills`, it gets a row for every slot, so that several packings do not multiply the shapes.
+    """
     count, width = packing.slots.shape
     shape = bucket(count), bucket(width, narrowest)
     slots, mask = padded(packing.slots, shape), padded(packing.mask, shape)
     slots[:, width:] = slots[:, :1]  # its own first row, as in `packing_of`
     episode, column = np.divmod(packing.cells, width)
-    return Packing(slots, mask, padded(episode * shape[1] + column, [bucket(len(episode), narrowest)]))
+    rows = slots.size if fills else bucket(len(episode), narrowest)
+    return Packing(slots, mask, padded(episode * shape[1] + column, [rows]))

@@ -131,6 +131,7 @@ class Duet(PanoramicPolicy):
     arch = "duet"
     Config = DuetConfig
     reads = "map"
+    stackable = True
     checkpoint = _KEYS
     presets = {
         "paper": {**_RECIPE, "imitation_weight": 0.2, "iterations": 200_000, "validate_every": 1000},

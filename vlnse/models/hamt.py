@@ -102,6 +102,7 @@ class Hamt(PanoramicPolicy):
     arch = "hamt"
     Config = HamtConfig
     reads = "history"
+    stackable = True
     checkpoint = _KEYS
     presets = {
         "paper": {**_RECIPE, "imitation_weight": 0.2, "frozen": r"history\.|text\.(?!types)"},
@@ -154,12 +155,15 @@ class Hamt(PanoramicPolicy):
         first, always = functional.embedding(0 * seen.moved, remembered).unsqueeze(1), seen.mask[:, :1]
         views = functional.embedding(seen.views.slots, self.view_rows(seen.features, seen.angles, seen.kinds))
         real = torch.cat([always, seen.views.mask, is_past], 1)
-        rows = pack(torch.cat([first, views, past], 1), _packing_of(real))
-        # Attention gets them without gaps, since an int8 graph needs all the padding at the end.
-        packing = _packing_of(torch.arange(real.shape[1], device=real.device) < real.sum(1, keepdim=True))
+        packing_of = _every_slot if self.is_stacked else _packing_of
+        rows = pack(torch.cat([first, views, past], 1), packing := packing_of(real))
+        if (
+            not self.is_stacked
+        ):  # attention gets no gaps, since an int8 graph needs all the padding at the end
+            packing = packing_of(torch.arange(real.shape[1], device=real.device) < real.sum(1, keepdim=True))
         grid = Grid.of(packing, heads)
-        asked = _packing_of(torch.cat([always, seen.mask], 1))
-        text = _packing_of(memory["is_word"])
+        asked = packing_of(torch.cat([always, seen.mask], 1))
+        text = packing_of(memory["is_word"])
         words, word_grid, cached = pack(memory["words"], text), Grid.of(text, heads), self.words(memory)
 
         for index, (reader, layer, word_layer) in enumerate(
@@ -196,3 +200,9 @@ def _packing_of(mask: Tensor) -> Packing[Tensor]:
     """The first column must be all True. Padding then repeats a row of its own episode."""
     flat = mask.flatten()
     return Packing((flat.long().cumsum(0) - 1).reshape(mask.shape), mask, flat.nonzero()[:, 0])
+
+
+def _every_slot(mask: Tensor) -> Packing[Tensor]:
+    """Padding is computed too, so no shape depends on a value."""
+    cells = torch.arange(mask.numel(), device=mask.device)
+    return Packing(cells.reshape(mask.shape), mask, cells)

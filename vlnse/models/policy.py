@@ -68,6 +68,7 @@ class Policy(nn.Module, ABC):
     checkpoint: ClassVar[CheckpointKeys | None] = None  # if its authors' own files are to load
     # Both methods run under vmap and never read a tensor's values, so a GPU can stack and record them.
     stackable: ClassVar[bool] = False
+    is_stacked = False  # True of the copy that runs so
     # By preset, where this architecture departs from the preset's training settings. Sizes go under "model".
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 

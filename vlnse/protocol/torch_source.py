@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlnse.base.devices import choose_device, torch_threads
-from vlnse.base.errors import InputError
+from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import key_of
 from vlnse.base.precisions import Precision
 from vlnse.bundle.agreement import agreement_on_scripts
@@ -47,6 +47,10 @@ class TorchSource:
         for member in members:
             if member.assumptions:
                 self.tell("assumed", member=member.name, settings=list(member.assumptions))
+        if half and (whole := [each.name for each in members if not each.policy.stackable]):
+            raise InputError(
+                f"{some_of(whole)} cannot run in fp16 under torch. Use fp32, or export a bundle in fp16."
+            )
         calibration = file.valid_calibration()
         if device.type == "cpu":  # where members are quicker side by side, a core each
             ensemble = torch_ensemble(members, file.vote, calibration=calibration)

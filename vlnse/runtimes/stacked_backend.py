@@ -29,6 +29,7 @@ class StackedBackend(Backend):
         self.starts, self.steps = CudaGraphs(device, "start"), CudaGraphs(device, "step")
         first = members[0].policy
         self._methods = _Methods(empty_policy(type(first), first.config).to("meta").eval())
+        self._methods.policy.is_stacked = True
         self._weights = _stack_weights([member.policy for member in members], device, half)
 
     def start(self, text: TextBatch[np.ndarray]) -> tuple[Named, Named]:

@@ -6,9 +6,11 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from vlnse.base.arrays import Ints
+from vlnse.ensemble import buckets
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.batches.kind import BatchKind
 from vlnse.ensemble.batches.view_rows import view_rows
+from vlnse.ensemble.buckets import padded
 from vlnse.world.observation import (
     VIEW_ELEVATIONS,
     VIEW_HEADINGS,
@@ -85,6 +87,25 @@ def _view_owners(seen: HistoryBatch[np.ndarray]) -> dict[str, Ints]:
     return {"features": seen.views.mask.nonzero()[0], "faced": moved, "last_views": moved.repeat(VIEWS)}
 
 
+def _pad(seen: HistoryBatch[np.ndarray]) -> HistoryBatch[np.ndarray]:
+    """As if every episode had a move to remember."""
+    views = buckets.pad_packing(seen.views, buckets.PANORAMA, fills=True)
+    episodes, width = len(views.slots), buckets.bucket(seen.mask.shape[1], buckets.VIEWS)
+    return HistoryBatch(
+        *(padded(each, views.cells.shape) for each in (seen.features, seen.angles, seen.kinds)),
+        views,
+        padded(seen.mask, (episodes, width)),
+        *(padded(each, [episodes]) for each in (seen.moved, seen.move_numbers, seen.turns, seen.faced)),
+        *(padded(each, [episodes * VIEWS]) for each in (seen.last_views, seen.last_angles)),
+        packing_of([VIEWS] * episodes),
+    )
+
+
 HISTORIES = BatchKind(
-    pack=_pack, view_owners=_view_owners, first_space=ActionSpace(), needs_viewpoint=True, step_cost=4
+    pack=_pack,
+    pad=_pad,
+    view_owners=_view_owners,
+    first_space=ActionSpace(),
+    needs_viewpoint=True,
+    step_cost=4,
 )

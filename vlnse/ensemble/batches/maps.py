@@ -6,9 +6,11 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from vlnse.base.arrays import Floats, Ints
+from vlnse.ensemble import buckets
 from vlnse.ensemble.action_space import MapActionSpace
 from vlnse.ensemble.batches.kind import BatchKind
 from vlnse.ensemble.batches.view_rows import view_rows
+from vlnse.ensemble.buckets import pad_packing, padded
 from vlnse.world.observation import A, Packing, angle_features, direction, packing_of
 
 _FAR_METRES, _FAR_HOPS = 30, 10  # the units of a place
@@ -132,8 +134,36 @@ def _places(spaces: Sequence[MapActionSpace], owners: Ints) -> Floats:
     return places
 
 
+def _pad(seen: MapBatch[np.ndarray]) -> MapBatch[np.ndarray]:
+    views, local = (pad_packing(each, buckets.PANORAMA, fills=True) for each in (seen.views, seen.local))
+    asked, nodes = (
+        pad_packing(seen.asked, buckets.VIEWS, fills=True),
+        pad_packing(seen.nodes, buckets.STEPS, fills=True),
+    )
+    count, (episodes, width) = len(seen.mask), nodes.slots.shape
+    added = np.where(seen.added > count, seen.added + episodes - count, seen.added)  # past the added means
+    return MapBatch(
+        *(padded(each, views.cells.shape) for each in (seen.features, seen.angles, seen.kinds)),
+        views,
+        *(padded(each, local.cells.shape) for each in (seen.local_rows, seen.local_places)),
+        local,
+        padded(seen.asked_rows, asked.cells.shape),
+        asked,
+        *(
+            padded(each, nodes.cells.shape)
+            for each in (seen.carried, added, seen.shares, seen.step_ids, seen.places)
+        ),
+        padded(seen.distances, (episodes, width, width)),
+        nodes,
+        padded(seen.option_rows, (episodes, width)),
+        padded(seen.fusion, (episodes, width, asked.slots.shape[1])),
+        padded(seen.mask, (episodes, width)),
+    )
+
+
 MAPS = BatchKind(
     pack=_pack,
+    pad=_pad,
     view_owners=lambda seen: {"features": seen.views.mask.nonzero()[0]},
     grids=("distances", "fusion"),
     first_space=MapActionSpace(),
