@@ -1,5 +1,6 @@
 """The map that an agent builds as it walks (Chen et al. 2022). It has no weights, so all members share it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -14,6 +15,12 @@ MAX_NODES = 512  # R2R's largest building has fewer than 350 viewpoints, and a w
 MAX_DRIFT = 1.5  # metres by which a place's position may differ from the last one given
 _DIRECT = -1
 _NODE_BYTES = 200  # its id and its entries in the lists below
+# The distances, hops and ways of nodes that nothing joins yet.
+_UNJOINED = (
+    np.where(np.eye(MAX_NODES, dtype=bool), 0, np.inf),
+    np.zeros((MAX_NODES, MAX_NODES), np.int16),
+    np.full((MAX_NODES, MAX_NODES), _DIRECT, np.int16),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,25 +55,29 @@ class TopologicalMap:
                 "place the same id whenever it is seen, or begin a new episode."
             )
 
-        def grown(array: np.ndarray, axes: int, blank: float) -> np.ndarray:
-            result = np.full((len(numbers),) * axes + array.shape[axes:], blank, array.dtype)
-            result[tuple(map(slice, array.shape))] = array
-            return result
-
+        old, size = len(self.numbers), len(numbers)
         new = type(self)(
             numbers,
-            grown(self.positions, 1, 0),
-            grown(self.last_steps, 1, 0),
-            grown(self.sightings, 1, 0),
-            grown(self.distances, 2, np.inf),
-            grown(self.hops, 2, 0),
-            grown(self.via, 2, _DIRECT),
+            np.empty((size, 3)),
+            np.zeros(size, np.int64),
+            np.zeros(size, np.int64),
+            *(blank[:size, :size].copy() for blank in _UNJOINED),
             (*self.trail, here),
         )
-        np.fill_diagonal(new.distances, 0)
+        new.positions[:old], new.last_steps[:old], new.sightings[:old] = (
+            self.positions,
+            self.last_steps,
+            self.sightings,
+        )
+        new.distances[:old, :old], new.hops[:old, :old], new.via[:old, :old] = (
+            self.distances,
+            self.hops,
+            self.via,
+        )
         new.positions[nodes] = seen.positions
         new.last_steps[here] = len(new.trail)
-        new.sightings[around] += 1
+        for node in around:
+            new.sightings[node] += 1
         if self.trail and here >= len(self.numbers):  # it was never a candidate, yet the agent got there
             new._join(self.trail[-1], [here])
         new._join(here, around)
@@ -82,32 +93,39 @@ class TopologicalMap:
     def _check(self, ids: list[str], positions: Doubles) -> None:
         if ids[0] in ids[1:]:
             raise InputError(f"Candidate {ids[0]!r} is the viewpoint where the agent stands. Leave it out.")
-        known = [place for place, name in enumerate(ids) if name in self.numbers]
-        recorded = self.positions[[self.numbers[ids[place]] for place in known]]
-        drift = np.linalg.norm(positions[known] - recorded, axis=1)
-        if drift.max(initial=0) > MAX_DRIFT:
-            raise InputError(
-                f"The position of {ids[known[drift.argmax()]]!r} is {drift.max():.1f} m from the one given "
-                "before. Are ids being reused? Each must name one place for the whole episode, and positions "
-                "must be in the map's frame."
-            )
+        for name, position in zip(ids, positions.tolist(), strict=True):
+            number = self.numbers.get(name)
+            if (
+                number is not None
+                and (drift := math.dist(position, self.positions[number].tolist())) > MAX_DRIFT
+            ):
+                raise InputError(
+                    f"The position of {name!r} is {drift:.1f} m from the one given before. Are ids being "
+                    "reused? Each must name one place for the whole episode, and positions must be in the "
+                    "map's frame."
+                )
 
     def _join(self, node: int, others: list[int]) -> None:
         """Add straight edges, then shorten every route that can go through `node`: a Floyd-Warshall round."""
-        distances, ends = self.distances, np.array(others, int)
-        lengths = np.linalg.norm(self.positions[ends] - self.positions[node], axis=1)
-        shorter = lengths < distances[node, ends]
-        for pair in ((node, ends[shorter]), (ends[shorter], node)):
-            distances[pair], self.hops[pair], self.via[pair] = lengths[shorter], 1, _DIRECT
+        distances, hops, via, visited = self.distances, self.hops, self.via, []
+        x, y, z = self.positions[node].tolist()
+        for end in others:  # they are few, so plain numbers are quicker than numpy
+            end_x, end_y, end_z = self.positions[end].tolist()
+            dx, dy, dz = end_x - x, end_y - y, end_z - z
+            if (length := math.sqrt(dx * dx + dy * dy + dz * dz)) < distances.item(node, end):
+                distances[node, end] = distances[end, node] = length
+                hops[node, end] = hops[end, node] = 1
+                via[node, end] = via[end, node] = _DIRECT
+                visited += [end] * (self.last_steps.item(end) > 0)
         # A visited place that did not see `node` had its round without this edge, so it needs one for `node`.
-        for end in ends[shorter & (self.last_steps[ends] > 0)].tolist():
+        for end in visited:
             onward = distances[node, end] + distances[end]
             nearer = np.flatnonzero(onward < distances[node])
-            hops = self.hops[node, end] + self.hops[end, nearer]
+            counts = hops[node, end] + hops[end, nearer]
             for pair in ((node, nearer), (nearer, node)):
-                distances[pair], self.hops[pair], self.via[pair] = onward[nearer], hops, end
+                distances[pair], hops[pair], via[pair] = onward[nearer], counts, end
         through = distances[node, :, None] + distances[node]
         shorter = through < distances
-        np.copyto(self.hops, self.hops[node, :, None] + self.hops[node], where=shorter)
-        np.copyto(distances, through, where=shorter)
-        self.via[shorter] = node
+        np.putmask(hops, shorter, hops[node, :, None] + hops[node])
+        np.minimum(distances, through, out=distances)
+        via[shorter] = node
