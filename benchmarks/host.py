@@ -19,7 +19,8 @@ def microseconds(arch: str, batch: int, rounds: int) -> float:
     ensemble, random = torch_ensemble([make_member(arch, width=WIDTHS[arch])]), np.random.default_rng(0)
     walks = [random_walk(random, WIDTHS[arch], [CANDIDATES] * STEPS, True) for _ in range(batch)]
     firsts = ensemble.start([ensemble.tokenize("go on . " * 10, True)] * batch)
-    backend, answers = ensemble.runtimes[0].backend, list[Any]()
+    backend: Any = ensemble.runtimes[0].backend
+    answers: list[Any] = []
 
     def walk() -> float:
         states, began = firsts, time.process_time()
@@ -30,16 +31,19 @@ def microseconds(arch: str, batch: int, rounds: int) -> float:
             states = [each.state for each in outcomes]
         return time.process_time() - began
 
+    def remember(*given: Any) -> Any:
+        answers.append(compute(*given))
+        return answers[-1]
+
     # The model runs once. After that, its answers are only handed back.
-    compute = backend.step
-    backend.step = lambda *given: answers.append(compute(*given)) or answers[-1]  # type: ignore[method-assign,assignment,func-returns-value]
+    compute, backend.step = backend.step, remember
     walk()
     stored = iter(answers * rounds)
-    backend.step = lambda *_: next(stored)  # type: ignore[method-assign,assignment]
+    backend.step = lambda *_: next(stored)
     return 1e6 * min(walk() for _ in range(rounds)) / (batch * STEPS)
 
 
 def main(batch: int = 128, rounds: int = 5) -> None:
-    """Microseconds for one step of one episode with one member: its map, packing, state, vote and decision."""
+    """Microseconds for one episode's step with one member: its map, packing, state, vote and decision."""
     reuse_freed_memory()
     print_json({arch: round(microseconds(arch, batch, rounds), 1) for arch in WIDTHS})

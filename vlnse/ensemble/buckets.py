@@ -1,6 +1,7 @@
 """A batch, padded to one of a few shapes: a CUDA graph replays only the shape that it recorded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,10 @@ def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     result = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)
     result[tuple(map(slice, array.shape))] = array
     return result
+
+
+def padded_fields(batch: object, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    return {name: padded(getattr(batch, name), shape) for name, shape in shapes.items()}
 
 
 def pad_text(text: TextBatch[np.ndarray]) -> TextBatch[np.ndarray]:

@@ -10,7 +10,6 @@ from vlnse.ensemble import buckets
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.ensemble.batches.kind import BatchKind
 from vlnse.ensemble.batches.view_rows import view_rows
-from vlnse.ensemble.buckets import padded
 from vlnse.world.observation import (
     VIEW_ELEVATIONS,
     VIEW_HEADINGS,
@@ -91,13 +90,14 @@ def _pad(seen: HistoryBatch[np.ndarray]) -> HistoryBatch[np.ndarray]:
     """As if every episode had a move to remember."""
     views = buckets.pad_packing(seen.views, buckets.PANORAMA, fills=True)
     episodes, width = len(views.slots), buckets.bucket(seen.mask.shape[1], buckets.VIEWS)
-    return HistoryBatch(
-        *(padded(each, views.cells.shape) for each in (seen.features, seen.angles, seen.kinds)),
-        views,
-        padded(seen.mask, (episodes, width)),
-        *(padded(each, [episodes]) for each in (seen.moved, seen.move_numbers, seen.turns, seen.faced)),
-        *(padded(each, [episodes * VIEWS]) for each in (seen.last_views, seen.last_angles)),
-        packing_of([VIEWS] * episodes),
+    shapes = {
+        **dict.fromkeys(["features", "angles", "kinds"], views.cells.shape),
+        **dict.fromkeys(["moved", "move_numbers", "turns", "faced"], (episodes,)),
+        **dict.fromkeys(["last_views", "last_angles"], (episodes * VIEWS,)),
+        "mask": (episodes, width),
+    }
+    return seen._replace(
+        views=views, last=packing_of([VIEWS] * episodes), **buckets.padded_fields(seen, shapes)
     )
 
 

@@ -10,7 +10,7 @@ from vlnse.ensemble import buckets
 from vlnse.ensemble.action_space import MapActionSpace
 from vlnse.ensemble.batches.kind import BatchKind
 from vlnse.ensemble.batches.view_rows import view_rows
-from vlnse.ensemble.buckets import pad_packing, padded
+from vlnse.ensemble.buckets import pad_packing, padded_fields
 from vlnse.world.observation import A, Packing, angle_features, direction, packing_of
 
 _FAR_METRES, _FAR_HOPS = 30, 10  # the units of a place
@@ -142,23 +142,17 @@ def _pad(seen: MapBatch[np.ndarray]) -> MapBatch[np.ndarray]:
     )
     count, (episodes, width) = len(seen.mask), nodes.slots.shape
     added = np.where(seen.added > count, seen.added + episodes - count, seen.added)  # past the added means
-    return MapBatch(
-        *(padded(each, views.cells.shape) for each in (seen.features, seen.angles, seen.kinds)),
-        views,
-        *(padded(each, local.cells.shape) for each in (seen.local_rows, seen.local_places)),
-        local,
-        padded(seen.asked_rows, asked.cells.shape),
-        asked,
-        *(
-            padded(each, nodes.cells.shape)
-            for each in (seen.carried, added, seen.shares, seen.step_ids, seen.places)
-        ),
-        padded(seen.distances, (episodes, width, width)),
-        nodes,
-        padded(seen.option_rows, (episodes, width)),
-        padded(seen.fusion, (episodes, width, asked.slots.shape[1])),
-        padded(seen.mask, (episodes, width)),
-    )
+    shapes = {
+        **dict.fromkeys(["features", "angles", "kinds"], views.cells.shape),
+        **dict.fromkeys(["local_rows", "local_places"], local.cells.shape),
+        **dict.fromkeys(["carried", "added", "shares", "step_ids", "places"], nodes.cells.shape),
+        **dict.fromkeys(["option_rows", "mask"], (episodes, width)),
+        "asked_rows": asked.cells.shape,
+        "distances": (episodes, width, width),
+        "fusion": (episodes, width, asked.slots.shape[1]),
+    }
+    seen = seen._replace(added=added, views=views, local=local, asked=asked, nodes=nodes)
+    return seen._replace(**padded_fields(seen, shapes))
 
 
 MAPS = BatchKind(
