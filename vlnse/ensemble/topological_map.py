@@ -15,12 +15,9 @@ MAX_NODES = 512  # R2R's largest building has fewer than 350 viewpoints, and a w
 MAX_DRIFT = 1.5  # metres by which a place's position may differ from the last one given
 _DIRECT = -1
 _NODE_BYTES = 200  # its id and its entries in the lists below
-# The distances, hops and ways of nodes that nothing joins yet.
-_UNJOINED = (
-    np.where(np.eye(MAX_NODES, dtype=bool), 0, np.inf),
-    np.zeros((MAX_NODES, MAX_NODES), np.int16),
-    np.full((MAX_NODES, MAX_NODES), _DIRECT, np.int16),
-)
+# The distances and ways of nodes that nothing joins yet. A copy is quicker than filling an array.
+_UNJOINED = np.where(np.eye(MAX_NODES, dtype=bool), 0, np.inf)
+_NO_WAYS = np.full((MAX_NODES, MAX_NODES), _DIRECT, np.int16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +58,9 @@ class TopologicalMap:
             np.empty((size, 3)),
             np.zeros(size, np.int64),
             np.zeros(size, np.int64),
-            *(blank[:size, :size].copy() for blank in _UNJOINED),
+            _UNJOINED[:size, :size].copy(),
+            np.zeros((size, size), np.int16),
+            _NO_WAYS[:size, :size].copy(),
             (*self.trail, here),
         )
         new.positions[:old], new.last_steps[:old], new.sightings[:old] = (
