@@ -34,7 +34,7 @@ def test_identical_encoders_are_loaded_and_counted_once(picture_bundle, encoder,
         return before - bundles.episode_budget - bundles.request_budget - members - cost.overhead_bytes
 
     assert add("depot", encoder.spec) == 0
-    assert add("shop", other.spec) == bundles.current["shop"].cost.contents.encoder_bytes > 0
+    assert add("shop", other.spec) == sum(bundles.current["shop"].cost.contents.encoders.values()) > 0
     office, depot, shop = (bundles.current[name].loaded.encoder for name in ("office", "depot", "shop"))
     pixels = np.stack([office.spec.preprocessing.prepare(*sample_views(1))])
     assert office is depot and not np.allclose(office.encode(pixels), shop.encode(pixels))

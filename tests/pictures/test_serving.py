@@ -153,11 +153,14 @@ def test_a_member_that_reads_the_panorama_gets_all_36_views_and_failover_replays
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def unlike_candidates(photo, count):
+    """Their files differ after their ends, since equal ones would be decoded only once."""
+    return [Candidate(str(n), 0, 0, picture=photo + bytes(n)) for n in range(count)]
+
+
 def test_episodes_that_send_features_go_on_while_pictures_wait(client, picture_server, views):
     photo = saved(PHOTO.resize((4096, 2048)), "JPEG")
-    heavy = replace(
-        with_panorama(None), candidates=[Candidate(str(n), 0, 0, picture=photo) for n in range(12)]
-    )
+    heavy = replace(with_panorama(None), candidates=unlike_candidates(photo, 12))
     plain, answered = with_features(views.panorama("flat", "hall")), 0
     with ThreadPoolExecutor(1) as pool, client.episode("Go.") as slow, client.episode("Go.") as quick:
         pending = pool.submit(slow.step, heavy, 300)
@@ -171,9 +174,7 @@ def test_episodes_that_send_features_go_on_while_pictures_wait(client, picture_s
 
 def test_a_step_with_many_pictures_takes_turns_with_other_robots(client, picture_server):
     photo = saved(PHOTO.resize((3000, 1500)), "JPEG")
-    heavy = replace(
-        with_panorama(None), candidates=[Candidate(str(n), 0, 0, picture=photo) for n in range(64)]
-    )
+    heavy = replace(with_panorama(None), candidates=unlike_candidates(photo, 64))
     with ThreadPoolExecutor(1) as pool, client.episode("Go.") as slow, client.episode("Go.") as quick:
         pending = pool.submit(slow.step, heavy, 300)
         wait_until(lambda: picture_server.metrics()['vlnse_queue_depth{kind="decode"}'] > 40)

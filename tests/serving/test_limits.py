@@ -263,8 +263,9 @@ def test_clients_that_flood_stall_or_vanish_leak_nothing(bundle, ensemble):
         assert all(line.startswith("{") for line in server.lines)
 
 
-def test_under_overload_admitted_episodes_finish_within_the_memory_limit(bundle, server):
-    limit = round(server.memory_mb("VmRSS") + 128)
+def test_under_overload_admitted_episodes_finish_within_the_memory_limit(bundle):
+    with serving(bundle) as fresh:  # one that other tests have used may have grown, and leave too much room
+        limit = round(fresh.memory_mb("VmRSS") + 128)
     with serving(bundle, "--memory-mb", limit) as small:
         with Client(small.address) as client:
             places = client.describe().limits.episode_memory_bytes / (200 * 1024)
