@@ -91,6 +91,7 @@ _DISTANCE = re.compile(
     r"(?<![\w@.])(\d{0,6}\.?\d{1,6}|half an?|an?) ?((?:centi)?met(?:er|re)s?|c?m|ft|feet|foot|yards?)\b"
 )
 _SIDEWAYS = re.compile(r"\b(?:to (?:the|your) )?(left|right)$|\b(back|backwards?|reverse)\b")
+_ASIDE = re.compile(r"\b(?:your (?:left|right)|behind you)\b")
 _ONWARDS = re.compile(r"\b(?:straight|forwards?|ahead)\b")
 
 
@@ -218,12 +219,11 @@ def _phrases(text: str, names: Sequence[str]) -> tuple[tuple[Phrase, ...], str]:
     openings: list[tuple[int, int, Relation]] = []  # where its preposition starts and ends
     for match in _PHRASE.finditer(text):
         relation = next(each for each in _RELATIONS if match[f"{each}_"])
-        if not (match[0] == "with " and openings and "your" not in text[match.end() :]):
+        if match[0] != "with " or _ASIDE.search(text, match.end()):
             openings.append((match.start(), match.end(), relation))
     head = text[: openings[0][0]] if openings else text
     if lone := re.search(rf"^the (?!{_NO_PLACE}|.*\b(?:is|are)\b)|(?:\b{_DETERMINER} )?{_NAME}", head):
-        is_aside = re.search(r"\b(?:your (?:left|right)|behind you)\b", text)
-        openings.insert(0, (lone.start(), lone.start(), "past" if is_aside else "bare"))
+        openings.insert(0, (lone.start(), lone.start(), "past" if _ASIDE.search(text) else "bare"))
     phrases, form, done = [], "", 0
     for (_, start, relation), end in zip(
         openings, [*(each[0] for each in openings[1:]), len(text)], strict=False

@@ -21,6 +21,7 @@ from vlnse_client.robot.words import asks_to_stop
 MAX_WORDS, MAX_PHRASES = 200, 24  # each phrase costs a run of a model
 _TOO_MUCH = "That is more than it can take in at once. Give it in shorter parts."
 _NO_ERRAND, _ERRAND = -0.25, 0.05  # between these scores of `are_errands`, it asks
+_LIKELY = 0.4  # the chance from which a clause with no place in it may still mean one
 _PASSING = 3.0  # metres from a named place within which a way passes it
 _PLAIN = 2.0  # log-odds by which a last landmark must tell some waypoints from others
 
@@ -74,7 +75,7 @@ class Interpreter:
             doubts.append("It heard of several places, and cannot tell which is its goal.")
             return self._answer(start, wishes, [self._either(placed, ways)])
         if placed:
-            return self._answer(start, wishes, [self._readings(each, ways) for each in placed])
+            return self._answer(start, wishes, self._stops(wanted, placed, ways))
         if wishes.refused or any(each.phrases for each in wanted):  # "Get out of the bedroom."
             doubts.append("It was not told where to end up.")
         return self._answer(start, wishes, [places.for_use(", ".join(each.text for each in wanted), ways)])
@@ -100,6 +101,20 @@ class Interpreter:
                 gaps = places.layout.gaps(*places.layout.positions[named.stop.waypoint])
                 stops += [[named]] * (phrase.relation == "to" or bool(gaps[way].min() > _PASSING))
         return self._answer(start, wishes, [*stops, [goal]])
+
+    def _stops(self, wanted: Sequence[Clause], placed: Sequence[Clause], ways: Ways) -> list[list[Reading]]:
+        """In "Go to the lab, then recharge", the second names no place, and is a stop all the same."""
+        stops = []
+        for number, clause in enumerate(wanted):
+            is_step = any("then" in each.link.split() for each in wanted[number : number + 2])
+            if clause in placed:
+                stops.append(self._readings(clause, ways))
+            elif is_step and not (clause.phrases or asks_to_stop(f"{clause.text} stop")):
+                readings = self.places.for_use(clause.text, ways)
+                is_meant = readings and readings[0].chance >= _LIKELY
+                if is_meant or clause.text.split()[0] in ("go", "come", "return"):
+                    stops.append(readings)
+        return stops
 
     def _is_asked(self, clause: Clause) -> bool:
         if clause.is_command or clause.gives_directions:
