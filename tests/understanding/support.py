@@ -75,4 +75,4 @@ def interpreter_of(folder, sights=None):
     names = list(layout.places)
     meanings = Meanings(bag_of_words, Lexicon.of(bag_of_words), names, name_vectors(bag_of_words, names))
     places = Places(layout, Speller(names, is_word), meanings, sights, sights and bag_of_words)
-    return Interpreter(places, is_word, Thresholds())
+    return Interpreter(places, Thresholds())

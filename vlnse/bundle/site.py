@@ -93,7 +93,7 @@ def open_site(
     support = partial(members_support, planning[0], planning[1][site.scan], layout) if planning else None
     places = Places(layout, Speller(names, words.is_word), meanings, sights, looks)
     check_unchanged(bundle, manifest)
-    interpreter = Interpreter(places, words.is_word, index.thresholds, support)
+    interpreter = Interpreter(places, index.thresholds, support)
     return BundledSite(site.checksum, interpreter, [words, *filter(None, [looks])])
 
 

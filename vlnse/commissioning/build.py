@@ -104,7 +104,7 @@ class _Build:
             raise InputError(f"{site} has neither names nor photos. Name some places in {places_file(site)}.")
 
     def run(self, thresholds: Thresholds) -> Built:
-        words = self._text_encoder(WORDS, self.settings["words"])
+        words = TextEncoder(self._text_model(WORDS, self.settings["words"]))
         lexicon = self._part(
             "lexicon.npz",
             [self.made[WORDS], *map(listed, LISTS)],
@@ -132,23 +132,22 @@ class _Build:
         self._note_made(**{f"--{name}": value for name, value in self.settings.items()})
         return Built(bundle_of(self.site), manifest, len(self.layout.places), len(self.photos.checksums))
 
-    def _text_encoder(self, name: str, source: str) -> TextEncoder:
+    def _text_model(self, name: str, source: str) -> Path:
         def export(draft: Path) -> None:
             note(f"Preparing {source}. It is downloaded once.")
             from vlnse_export.text_encoder import export_looks, export_words  # torch is slow to import
 
             (export_words if name == WORDS else export_looks)(source, draft)
 
-        return TextEncoder(self._part(name, [source], export))
+        return self._part(name, [source], export)
 
     def _sights(self) -> Sights:
         source = self.settings["sights"]
+        model = self._text_model(LOOKS, source)
 
         def describe_things(draft: Path) -> None:
-            np.save(draft, self._text_encoder(LOOKS, source)([f"the {each}" for each in listed("things")]))
+            np.save(draft, TextEncoder(model)([f"the {each}" for each in listed("things")]))
 
-        if not (self.work / LOOKS).exists():
-            self._text_encoder(LOOKS, source)
         things = np.load(self._part("things.npy", [source, listed("things")], describe_things))
         return fuse(self.layout, self.photos.seen(source, self.work / "seen", self.options.device), things)
 

@@ -32,7 +32,6 @@ Support: TypeAlias = Callable[[str, int, float], Doubles]
 @dataclass(frozen=True)
 class Interpreter:
     places: Places
-    is_word: Callable[[str], bool]
     thresholds: Thresholds
     support: Support | None = None
 
@@ -52,7 +51,8 @@ class Interpreter:
             )
         named = {place for each in mentions for place in range(each.start, each.end)}
         others = [word for place, word in enumerate(words) if place not in named and word != ","]
-        if len(strange := [each for each in others if not self.is_word(each)]) >= max(2, 0.4 * len(others)):
+        strange = [each for each in others if not self.places.speller.is_word(each)]
+        if len(strange) >= max(2, 0.4 * len(others)):
             wishes.doubts.append(f"It does not know {some_of(strange, 3)}, and reads only English.")
         return self._read(text, start, wishes)
 
@@ -109,7 +109,7 @@ class Interpreter:
             is_step = any("then" in each.link.split() for each in wanted[number : number + 2])
             if clause in placed:
                 stops.append(self._readings(clause, ways))
-            elif is_step and not (clause.phrases or asks_to_stop(f"{clause.text} stop")):
+            elif is_step and not (clause.phrases or _adds_nothing(clause)):
                 readings = self.places.for_use(clause.text, ways)
                 is_meant = readings and readings[0].chance >= _LIKELY
                 if is_meant or clause.text.split()[0] in ("go", "come", "return"):
@@ -132,10 +132,9 @@ class Interpreter:
 
     def _measured(self, start: Spot, wishes: Wishes) -> Understanding:
         for number, clause in enumerate(wishes.wanted):
-            # Beside turns and distances, it may have only what a call to stop may have, such as "please".
             is_turn = clause.turn is not None and not clause.goes_straight
             leads_in = clause.goes_straight and any(each.metres for each in wishes.wanted[number:])
-            if not (clause.metres or is_turn or leads_in or asks_to_stop(f"{clause.text} stop")):
+            if not (clause.metres or is_turn or leads_in or _adds_nothing(clause)):
                 return _nothing(f"It cannot measure {clause.text!r}. Give each distance in metres or feet.")
         if isinstance(stops := measured(self.places.layout, start, wishes.wanted), str):
             return _nothing(stops)
@@ -208,6 +207,11 @@ class Interpreter:
             else:  # it cannot tell how far a carpet or a wet floor reaches
                 wishes.doubts.append(f"It cannot promise to keep away from the {phrase.text}.")
         return avoided
+
+
+def _adds_nothing(clause: Clause) -> bool:
+    """Whether it has only what a call to stop may have, such as "wait there" or "please"."""
+    return asks_to_stop(f"{clause.text} stop")
 
 
 def _form(clauses: Sequence[Clause]) -> str:

@@ -106,9 +106,10 @@ class Layout:
 
     def describe(self, waypoint: int) -> str:
         """By its name, or by the nearest that has one."""
-        id, metres = self.ids[waypoint], self.ways(waypoint).metres
+        id = self.ids[waypoint]
+        metres = {} if id in self.site.names else self.ways(waypoint).metres
         named = [each for each in metres if self.ids[each] in self.site.names]
-        if id in self.site.names or not named:
+        if not named:
             return self.site.label(id)
         nearest = min(named, key=metres.__getitem__)
         return f"{id}, {max(1, round(metres[nearest]))} m from {self.site.names[self.ids[nearest]]}"

@@ -47,7 +47,7 @@ def bare(name: str) -> list[str]:
 class Speller:
     def __init__(self, names: Iterable[str], is_word: Callable[[str], bool]) -> None:
         """`is_word` knows English. A real word is never taken for a slip: a kitten is no kitchen."""
-        self._is_word = is_word
+        self.is_word = is_word
         self._words = {name: bare(name) for name in names}
         self._joined = {"".join(words): name for name, words in self._words.items()}
         self._most_words = 1 + max(map(len, self._words.values()), default=0)
@@ -82,7 +82,7 @@ class Speller:
         for form in (typed, *([f"{typed}s", typed.removesuffix("s")] if len(typed) > 3 else [])):
             if name := self._joined.get(form):
                 return 0, name
-        if all(map(self._is_word, words)) or len(typed) < 4:
+        if all(map(self.is_word, words)) or len(typed) < 4:
             return None
         near = sorted(
             (slips, name)
