@@ -11,7 +11,6 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
 from vlnse.bundle.encoder import OnnxEncoder
-from vlnse.bundle.manifest import NO_MEMBERS
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import TOLERANCE, play, worst_errors
 from vlnse.bundle.text_encoder import REMEMBERED
@@ -25,8 +24,7 @@ from vlnse.protocol.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES, Limits
 from vlnse.protocol.navigation import step_work
 from vlnse.protocol.pictures import SentPicture
 from vlnse.protocol.plans import Planning
-from vlnse.protocol.refusals import Refused
-from vlnse.protocol.sources import Contents, Loaded, LoadedEnsemble
+from vlnse.protocol.sources import Contents, Loaded, LoadedEnsemble, NoMembers
 from vlnse.world.observation import VIEWS
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import GpuTables, Reservation
@@ -103,7 +101,7 @@ class ServedBundle:
     @property
     def with_members(self) -> "ServedEnsemble":
         if not isinstance(self, ServedEnsemble):
-            raise Refused("bundle_mismatch", NO_MEMBERS)
+            raise NoMembers
         return self
 
     @property

@@ -70,6 +70,7 @@ def test_it_sets_out_for(interpreter, text, stops):
         "Go to the kitchen... never mind",
         "Get out of the kitchen.",
         "Go to the kitchen or the office.",
+        "Go straight to the kitchen or the office.",
         "If the office is busy, go to the kitchen.",
         "Go to the kitchen in ten minutes.",
         "Go to the guest kitchen.",

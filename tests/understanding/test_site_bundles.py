@@ -153,7 +153,9 @@ def test_all_three_interfaces_agree(named, client):
             for bad in [("kitchen", math.nan, 0, 0), ("kitchen", 9, 6.2, 90), ("go " * 9999, 9, 6.2, 0)]:
                 with pytest.raises(InvalidInput):
                     each.understand(*bad)
-    assert "-" in run("vlnse-client", "describe", *client.addresses).stdout
+    assert Site.load(named).checksum in run("vlnse-client", "describe", *client.addresses).stdout
+    with pytest.raises(InputError, match="no members"):
+        vlnse.load(named / "best.bundle", data=named, features="views.hdf5")
 
 
 def test_a_renamed_place_reaches_a_running_robot(copy):

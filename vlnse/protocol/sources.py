@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from vlnse.base.errors import InputError
 from vlnse.base.files import parse
 from vlnse.base.precisions import Precision
 from vlnse.bundle.encoder import OnnxEncoder, bundled_encoder, open_encoder
@@ -32,6 +33,13 @@ class Contents(NamedTuple):
     encoders: Mapping[str, int] = {}  # their parts of `nbytes`, by keys that are equal only if they are
 
 
+class NoMembers(Refused, InputError):
+    """A server refuses the call with it, and a command prints it."""
+
+    def __init__(self) -> None:
+        super().__init__("bundle_mismatch", NO_MEMBERS)
+
+
 class Loaded:
     """Whatever can be served. This by itself is a site that has no members."""
 
@@ -49,7 +57,7 @@ class Loaded:
     @property
     def with_members(self) -> "LoadedEnsemble":
         if not isinstance(self, LoadedEnsemble):
-            raise Refused("bundle_mismatch", NO_MEMBERS)
+            raise NoMembers
         return self
 
 

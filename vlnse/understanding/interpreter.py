@@ -69,11 +69,11 @@ class Interpreter:
         # "The hall is shut, so go to the lab" has one goal. "Come here, I am in the hall" has only a remark.
         goals = list(filter(self._is_asked, placed)) if placed[1:] else []
         placed = goals or placed
-        if any(each.gives_directions for each in wanted):
-            return self._directed(text, start, wishes, placed, ways)
         if placed[1:] and (not goals or any("or" in each.link.split() for each in placed[1:])):
             doubts.append("It heard of several places, and cannot tell which is its goal.")
             return self._answer(start, wishes, [self._either(placed, ways)])
+        if any(each.gives_directions for each in wanted):
+            return self._directed(text, start, wishes, placed, ways)
         if placed:
             return self._answer(start, wishes, self._stops(wanted, placed, ways))
         if wishes.refused or any(each.phrases for each in wanted):  # "Get out of the bedroom."
