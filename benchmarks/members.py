@@ -42,7 +42,8 @@ def make_member(
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         policy = kind(kind.Config(**config)).eval()
-    return Member(f"{arch}-{seed}", policy, tokenizer, FeatureIdentity(width=width))
+    objects = FeatureIdentity(width=policy.object_width) if policy.object_width else None
+    return Member(f"{arch}-{seed}", policy, tokenizer, FeatureIdentity(width=width, objects=objects))
 
 
 def make_full_size(arch: str = "prevalent", seed: int = 0, **settings: Any) -> Member:

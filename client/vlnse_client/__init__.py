@@ -16,7 +16,7 @@ from vlnse_client.errors import (
     VlnseError,
 )
 from vlnse_client.frames import heading_from_quaternion, observation_from_pose
-from vlnse_client.observation import Candidate, Observation, Part
+from vlnse_client.observation import Candidate, Object, Observation, Part
 from vlnse_client.plans import Destination, Plan
 
 __version__ = "0.3.0.dev0"
@@ -37,6 +37,7 @@ __all__ = [
     "Limits",
     "Member",
     "ModelFailure",
+    "Object",
     "Observation",
     "OutputSpec",
     "Part",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,13 @@ class Decision:
     confidence: float | None = None  # that this episode will end in success; None unless calibrated
     episode_id: str = ""
     outputs: dict[str, Part] = field(default_factory=dict)  # by name, if the members add any
+    object: str | None = None  # on stop, the id of the object that the members name; None if they name none
+
+    @property
+    def object_scores(self) -> dict[str, float]:
+        """Summed over the members, for each of this step's objects."""
+        scores = self.outputs.get("object_scores")
+        return dict(zip(scores.ids, scores.values.tolist())) if scores else {}
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,12 @@ class Description:
     false_arrivals: list[float] = field(default_factory=list, repr=False)
     site: str = ""  # the `Site.checksum` of the site in which it understands instructions, if it has one
 
+    @property
+    def object_width(self) -> int | None:
+        """Of each Object's features. None unless the members name an object."""
+        objects = json.loads(self.features_identity or "{}").get("objects")
+        return objects["width"] if objects else None
+
     def confidence_for(self, false_arrivals: float) -> float | None:
         """The lowest threshold on the last confidence that kept false arrivals within this share of the
         calibration's episodes. None if they were not measured."""
@@ -145,6 +159,7 @@ def decode_decision(
         confidence=message.confidence if message.HasField("confidence") else None,
         episode_id=episode_id,
         outputs=_outputs(message) if message.outputs else {},
+        object=message.object or None,
     )
 
 

@@ -385,7 +385,12 @@ class Observation(google.protobuf.message.Message):
 
     @property
     def parts(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Part]:
-        """Each of Description.parts, by name. Any others are ignored."""
+        """Each of Description.parts, by name. Any others are ignored.
+
+        Members for REVERIE read the part "objects", which has a row for each object in view, and perhaps none.
+        A row is the object's features and then four numbers: its heading and its elevation, as for a Candidate,
+        and its box's width and height, in pixels of a 640 x 480 view that is 60 degrees high.
+        """
 
     @property
     def ring(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
@@ -549,6 +554,7 @@ class Decision(google.protobuf.message.Message):
     PROBABILITIES_FIELD_NUMBER: builtins.int
     CONFIDENCE_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    OBJECT_FIELD_NUMBER: builtins.int
     number: builtins.int
     tag: builtins.int
     choice: builtins.int
@@ -568,6 +574,10 @@ class Decision(google.protobuf.message.Message):
     confidence: builtins.float
     """The probability, 0 to 1, that this episode will end in success. Absent unless the bundle is calibrated.
     It is 0 where the move limit forces a STOP on members that vote to go on.
+    """
+    object: builtins.str
+    """On STOP, from members that read objects: the id of the one that they name. It is in view at the end of
+    `path`, and is empty if none is. The output "object_scores" has the summed scores of this step's objects.
     """
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
@@ -628,9 +638,10 @@ class Decision(google.protobuf.message.Message):
         probabilities: collections.abc.Iterable[builtins.float] | None = ...,
         confidence: builtins.float | None = ...,
         outputs: collections.abc.Mapping[builtins.str, global___Part] | None = ...,
+        object: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_confidence", b"_confidence", "confidence", b"confidence", "encoded", b"encoded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_confidence", b"_confidence", "agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "confidence", b"confidence", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "options", b"options", "outputs", b"outputs", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_confidence", b"_confidence", "agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "confidence", b"confidence", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "object", b"object", "options", b"options", "outputs", b"outputs", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_confidence", b"_confidence"]) -> typing.Literal["confidence"] | None: ...
 
 global___Decision = Decision

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 VIEWS = 36
+OBJECTS = "objects"  # the part in which they travel
 _FLOAT32 = np.dtype("<f4")
 
 
@@ -28,6 +29,18 @@ class Candidate:
     features: ArrayLike | None = None  # (D,)
     picture: Picture | None = None
     position: Sequence[float] | None = None  # (x, y, z) in metres, if the members keep a map
+
+
+@dataclass(frozen=True)
+class Object:
+    """One that is in view, for members that name an object, as on REVERIE."""
+
+    id: str
+    heading: float  # of its box's centre, relative to the agent's, clockwise
+    elevation: float  # from the horizon
+    width: float  # of its box, in pixels of a 640 x 480 view that is 60 degrees high
+    height: float
+    features: ArrayLike  # (Description.object_width,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +65,9 @@ class Observation:
     parts: Mapping[str, Part | ArrayLike] | None = None  # by name, if the members read any
     # A forward camera's twelve level views: straight ahead, and then clockwise. They stand in for `panorama`.
     ring: Sequence[Picture] | None = None
+    objects: Sequence[Object] | None = (
+        None  # if the members name one. Give an empty list where none is in view
+    )
 
 
 def has_pictures(observation: Observation) -> bool:
@@ -109,6 +125,8 @@ def fill_observation(seen: wire.Observation, observation: Observation) -> None:
             _fill_position(seen.position, observation.position)
         if observation.parts is not None:
             _fill_parts(seen, observation.parts)
+        if observation.objects is not None:
+            _fill_objects(seen, observation.objects)
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise InvalidInput(
             "A step takes an Observation whose viewpoint and candidates have text ids, and whose angles, "
@@ -153,6 +171,23 @@ def _fill_parts(seen: wire.Observation, parts: Mapping[str, Part | ArrayLike]) -
             raise InvalidInput(
                 f"The part {name!r} must be an array of numbers, or Part(rows, ids) with text ids: {error}"
             ) from None
+
+
+def _fill_objects(seen: wire.Observation, objects: Sequence[Object]) -> None:
+    if OBJECTS in seen.parts:
+        raise InvalidInput(
+            f"The observation has both objects and a part called {OBJECTS!r}. Give one of them."
+        )
+    if not all(isinstance(each, Object) and isinstance(each.id, str) for each in objects):
+        raise InvalidInput("An observation's objects are a list of vlnse_client.Object, each with a text id.")
+    features = [np.asarray(each.features, _FLOAT32) for each in objects]
+    for each, own in zip(objects, features):
+        if own.shape != (features[0].size,):
+            raise InvalidInput(
+                f"The features of object {each.id!r} have shape {own.shape}, not ({features[0].size},)."
+            )
+    geometry = [(each.heading, each.elevation, each.width, each.height) for each in objects]
+    fill_part(seen.parts[OBJECTS], np.hstack([features, geometry]), [each.id for each in objects])
 
 
 def fill_part(message: wire.Part, values: ArrayLike, ids: Sequence[str]) -> None:

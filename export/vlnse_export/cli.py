@@ -9,7 +9,15 @@ from typer import Option
 from vlnse.base.errors import InputError, some_of
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import Version, new_app, run
-from vlnse.cli.options import DropLogits, FeaturesName, Language, MinAgreement, Recorded, RecordedModel
+from vlnse.cli.options import (
+    DropLogits,
+    FeaturesName,
+    Language,
+    MinAgreement,
+    Objects,
+    Recorded,
+    RecordedModel,
+)
 
 
 def export(
@@ -30,6 +38,7 @@ def export(
     model: RecordedModel = None,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
+    objects: Objects = None,
     language: Language = None,
     encoder: Annotated[
         str | None, Option(help="Where the picture encoder that the members record is now, if it has moved.")
@@ -83,7 +92,9 @@ def export(
     out = out or ensemble.with_suffix(".bundle")
     trial: Trial | None = RecordedTrial(Recordings(recordings).of_model(model, out)) if recordings else None
     if data and features and split:
-        trial = SplitTrial(load_split(data, split, language), features, features_name, drop_logits)
+        trial = SplitTrial(
+            load_split(data, split, language, objects=objects), features, features_name, drop_logits, objects
+        )
     buildings = None
     if plan and data and features:
         graphs = trial.split.graphs if isinstance(trial, SplitTrial) else load_graphs(data)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from vlnse.base.arrays import Floats
 from vlnse.base.terminal import note, progress
-from vlnse.bundle.agreement import Agreement, same_decision
+from vlnse.bundle.agreement import Agreement, Voted, same_decision
 from vlnse.bundle.encoder import OnnxEncoder
 from vlnse.ensemble.action_space import best_option
 from vlnse.ensemble.engine import Ensemble
@@ -29,6 +29,7 @@ class SplitTrial:
     features_file: Path
     features_name: str | None = None
     drop_logits: bool = False
+    objects_file: Path | None = None
     _opened: ViewFeatures | None = None
     _seen_anew: dict[str, Floats] = field(default_factory=dict)
 
@@ -45,6 +46,7 @@ class SplitTrial:
                 self.split,
                 name=self.features_name,
                 drop_logits=self.drop_logits,
+                objects=self.objects_file,
             )
         return self._opened
 
@@ -66,7 +68,7 @@ class SplitTrial:
         for row, votes in expected.items():
             for own, theirs in zip(found[row], votes, strict=False):
                 same.append(same_decision(own, theirs))
-                if best_option(own) != best_option(theirs):
+                if best_option(own.scores) != best_option(theirs.scores):
                     break
         walks = {"exact": exact_walks, "exported": our_walks} if self.split.has_goals else {}
         return Agreement(
@@ -79,15 +81,15 @@ class SplitTrial:
 
     def _walk(
         self, ensemble: Ensemble, features: ViewFeatures, label: str
-    ) -> tuple[dict[int, list[Floats]], Evaluation]:
-        votes: dict[int, list[Floats]] = defaultdict(list)
+    ) -> tuple[dict[int, list[Voted]], Evaluation]:
+        votes: dict[int, list[Voted]] = defaultdict(list)
         with progress(f"{self.split.name} under {label}", len(self.split.episodes)) as advance:
             walked = evaluate(
                 ensemble,
                 self.split,
                 features,
                 advance=advance,
-                on_step=lambda row, outcome: votes[row].append(outcome.scores),
+                on_step=lambda row, outcome: votes[row].append(Voted.of(outcome)),
             )
         return votes, walked
 
@@ -109,7 +111,7 @@ class RecordedTrial:
                 replay_batch(exported, [each.episode for each in batch]), batch, strict=True
             ):
                 pairs = zip(own.outcomes, theirs.outcomes, strict=False)
-                same += [same_decision(found.scores, wanted.scores) for found, wanted in pairs]
+                same += [same_decision(Voted.of(found), Voted.of(wanted)) for found, wanted in pairs]
                 same += [False] * (len(theirs.outcomes) - len(own.outcomes))  # its scores were not finite
                 left_out += bool(theirs.refusal)
         if left_out:

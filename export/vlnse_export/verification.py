@@ -11,7 +11,7 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import progress
-from vlnse.bundle.agreement import agreement_of, agreement_on_scripts
+from vlnse.bundle.agreement import Voted, agreement_of, agreement_on_scripts
 from vlnse.bundle.loading import open_graphs
 from vlnse.bundle.manifest import SELF_CHECK
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
@@ -24,6 +24,7 @@ from vlnse.bundle.self_check import (
     step_errors,
 )
 from vlnse.ensemble.engine import Ensemble
+from vlnse.ensemble.vote import vote
 from vlnse_export.trial import Trial
 
 
@@ -57,7 +58,8 @@ def verify(
         agreement = trial.agreement(exported, reference)
     elif precision == "fp32":  # scores that are equal leave little to measure
         found, expected = (
-            [step.scores for step in chain(*own)] for own in (record(exported, scripts, recorded), recorded)
+            [Voted(vote(step.scores, reference.spec.vote)) for step in chain(*own)]
+            for own in (record(exported, scripts, recorded), recorded)
         )
         agreement = agreement_of(exported, found, expected)
     else:

@@ -33,11 +33,12 @@ def pretraining_file(member):
     """What DUET's and HAMT's pre-training saves: a bare state dict, with heads for its other tasks."""
     weights = authors_checkpoint(member)["vln_bert"]["state_dict"]
     saved = {
-        key.replace("vln_bert.", "" if re.search("sap_|next_action", key) else "bert."): weight
+        key.replace("vln_bert.", "" if re.search("sap_|og_head|next_action", key) else "bert."): weight
         for key, weight in weights.items()
     }
     unused = {
         "duet": ["bert.local_encoder.encoder.x_layers.0.lang_inter.dense.bias"],
+        "duet-reverie": ["obj_classifier.net.0.bias"],
         "hamt": [
             *(f"{head}.net.0.bias" for head in ("itm_head", "regress_action", "sprel_head")),
             "bert.vision_backbone.cls_token",

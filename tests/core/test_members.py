@@ -291,13 +291,12 @@ def test_a_result_keeps_the_calibration_of_the_same_members_alone(tmp_path, caps
         assert read_ensemble_file(path).valid_calibration() == (UNDECIDED if kept else None)
 
 
-@pytest.mark.parametrize("arch", ["duet", "hamt"])
-def test_models_that_pick_objects_are_refused_by_name(tmp_path, arch):
-    member, entry = write_member(tmp_path, arch)
+def test_a_hamt_that_picks_objects_is_refused_by_name(tmp_path):
+    member, entry = write_member(tmp_path, "hamt")
     saved = authors_checkpoint(member)
-    saved["vln_bert"]["state_dict"]["vln_bert.og_head.net.0.bias"] = torch.ones(64)
+    saved["vln_bert"]["state_dict"]["vln_bert.ref_object.net.0.bias"] = torch.ones(64)
     torch.save(saved, tmp_path / entry["path"])
-    with pytest.raises(InputError, match="REVERIE or SOON"):
+    with pytest.raises(InputError, match="HAMT for REVERIE"):
         load(tmp_path, entry)
 
 

@@ -44,7 +44,7 @@ def test_a_search_does_not_leave_out_pointers_in_silence(tmp_path):
 @pytest.mark.parametrize(
     ("content", "name"),
     [
-        ([entry(1, "ab", objId=7)], "REVERIE"),
+        ([{"bboxes": [], "path": [["a"]]}], "SOON"),
         ([{"scan": "house", "planner_path": ["a"], "dialog_history": []}], "CVDN"),
         ({"episodes": [{"scene_id": "house.glb"}]}, "Habitat"),
         ({"1": entry(1, "ab")}, "a JSON object, with keys such as '1', where a list belongs"),

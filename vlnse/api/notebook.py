@@ -13,7 +13,7 @@ from vlnse.evaluation.walks import Evaluation
 from vlnse.world import features as feature_files
 from vlnse.world.features import ViewFeatures
 from vlnse.world.splits import Split, halves, load_split
-from vlnse.world.trajectories import check_trajectories_output, read_submission, write_trajectories
+from vlnse.world.trajectories import check_trajectories_output, read_submission
 
 if TYPE_CHECKING:
     from vlnse.api.navigator import Navigator
@@ -26,9 +26,12 @@ def open_split(data: Name, split: Name, language: str | None = None) -> Split:
     return load_split(Path(data), os.fspath(split), language)
 
 
-def open_features(path: Name, name: str | None = None, drop_logits: bool = False) -> ViewFeatures:
+def open_features(
+    path: Name, name: str | None = None, drop_logits: bool = False, objects: Name | None = None
+) -> ViewFeatures:
     """`name` says what the features are, such as places365, where their file does not."""
-    return feature_files.open_features(Path(path), name=name, drop_logits=drop_logits)
+    features = feature_files.open_features(Path(path), name=name, drop_logits=drop_logits)
+    return features.with_object_file(Path(objects)) if objects else features
 
 
 def evaluate(
@@ -45,11 +48,11 @@ def evaluate(
     if out is not None:
         check_trajectories_output(Path(out))
     engine = (ensemble if isinstance(ensemble, Navigator) else load(ensemble)).loaded.with_members.ensemble
-    features = features.at_width(engine.spec.features.width)
+    features = feature_files.features_for(engine.spec.features, features)
     with progress(split.name, len(split.episodes)) as advance:
         evaluation = local.evaluate(engine, split, features, no_revisit=no_revisit, advance=advance)
     if out is not None:
-        write_trajectories(Path(out), split, evaluation.walks)
+        evaluation.write_trajectories(Path(out))
     return evaluation
 
 

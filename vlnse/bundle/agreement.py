@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record
-from vlnse.bundle.self_check import TOLERANCE, Script, play
+from vlnse.bundle.self_check import TOLERANCE, Script, outcomes_of
 from vlnse.ensemble.action_space import best_option
-from vlnse.ensemble.engine import Ensemble
-from vlnse.ensemble.vote import vote
+from vlnse.ensemble.engine import Ensemble, Outcome
 
 MIN_AGREEMENT = 0.99
 _TOGETHER = 16  # scripts
@@ -34,9 +34,23 @@ class Agreement(Record):
             raise InputError(f"Only {self}, and --min-agreement is {least:g}. {remedy}")
 
 
-def same_decision(found: Floats, exact: Floats) -> bool:
-    """Of two votes, (C + 1,). Where the exact one is a tie, either side of it will do."""
-    return bool(exact[best_option(found)] >= exact.max() - TOLERANCE)
+class Voted(NamedTuple):
+    """One step's decision, without the episode's state."""
+
+    scores: Floats  # (options + 1,)
+    named: str | None = None  # the object, on STOP
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Voted":
+        return cls(outcome.scores, outcome.named if outcome.votes_to_stop else None)
+
+
+def same_decision(found: Voted, exact: Voted) -> bool:
+    """Where the exact vote is a tie, either side of it will do. Two that stop must name the same object."""
+    choice = best_option(found.scores)
+    if choice == best_option(exact.scores):
+        return found.named == exact.named
+    return bool(exact.scores[choice] >= exact.scores.max() - TOLERANCE)
 
 
 def agreement_on_scripts(
@@ -45,18 +59,16 @@ def agreement_on_scripts(
     scripts: Sequence[Script],
     advance: Callable[[int], None] = lambda count: None,
 ) -> Agreement:
-    found: list[Floats] = []
-    expected: list[Floats] = []
+    found, expected = list[Voted](), list[Voted]()
     for first in range(0, len(scripts), _TOGETHER):
         group = scripts[first : first + _TOGETHER]
-        found += chain(*play(ours, group))
-        expected += chain(*play(exact, group))
+        found += map(Voted.of, chain(*outcomes_of(ours, group)))
+        expected += map(Voted.of, chain(*outcomes_of(exact, group)))
         advance(len(group))
     return agreement_of(ours, found, expected)
 
 
-def agreement_of(ours: Ensemble, found: Sequence[Floats], expected: Sequence[Floats]) -> Agreement:
-    """From each step's member scores, (M, C + 1), on made-up episodes."""
-    rule = ours.spec.vote
-    same = [same_decision(vote(a, rule), vote(b, rule)) for a, b in zip(found, expected, strict=True)]
+def agreement_of(ours: Ensemble, found: Sequence[Voted], expected: Sequence[Voted]) -> Agreement:
+    """On made-up episodes."""
+    same = [same_decision(own, theirs) for own, theirs in zip(found, expected, strict=True)]
     return Agreement(decisions=len(same), same=sum(same), episodes="made-up", provider=ours.provider)

@@ -35,7 +35,7 @@ class Played(NamedTuple):
 
 def play(ensemble: Ensemble, scripts: Sequence[Script]) -> list[list[Floats]]:
     """Each script's member scores, (M, options + 1) a step."""
-    return [[outcome.member_scores for outcome in own] for own in _outcomes(ensemble, scripts, None)]
+    return [[outcome.member_scores for outcome in own] for own in outcomes_of(ensemble, scripts)]
 
 
 def record(
@@ -50,12 +50,12 @@ def record(
             Played(outcome.member_scores, ensemble.member_states(outcome.state), outcome.member_outputs)
             for outcome in own
         ]
-        for own in _outcomes(ensemble, scripts, guide)
+        for own in outcomes_of(ensemble, scripts, guide)
     ]
 
 
-def _outcomes(
-    ensemble: Ensemble, scripts: Sequence[Script], guide: Sequence[Sequence[Played]] | None
+def outcomes_of(
+    ensemble: Ensemble, scripts: Sequence[Script], guide: Sequence[Sequence[Played]] | None = None
 ) -> list[list[Outcome]]:
     """Episode i joins at step i, as on a server."""
     states = ensemble.start([ensemble.tokenize(script.instruction, truncate=True) for script in scripts])

@@ -54,6 +54,9 @@ AsJson = Annotated[
 DropLogits = Annotated[
     bool, Option("--drop-logits", help="Leave out the 1,000 class scores that end each view in some files.")
 ]
+Objects = Annotated[
+    Path | None, Option("--objects", help="For REVERIE: the objects' features, as HDF5 or an LMDB folder.")
+]
 FeaturesName = Annotated[
     str | None,
     Option(

@@ -2,6 +2,8 @@
 
 A house is a grid of rooms, each with one viewpoint and one piece of furniture, which names it. A view
 through a door shows the next room's piece, and the views of the floor show this room's.
+
+Most rooms also hold a few small things, which REVERIE's files ask for.
 """
 
 import json
@@ -21,6 +23,7 @@ from vlnse.world.graph import Graph, graph_file
 from vlnse.world.observation import VIEWS
 
 FURNITURE = ("sofa", "piano", "bed", "table", "mirror", "fridge", "bathtub", "bookcase", "plant", "lamp")
+THINGS = ("pillow", "vase", "cup", "clock", "towel", "book")
 FEATURE_WIDTH = 32
 SIDE = 3  # rooms
 SPACING = 4.5  # metres. More than the success radius, so only the right room counts
@@ -30,13 +33,14 @@ SPACING = 4.5  # metres. More than the success radius, so only the right room co
 class World:
     data: Path
     features: Path
+    objects: Path
 
 
 def write_world(folder: Path, houses: int = 120, unseen: int = 10, seed: int = 0) -> World:
     """The splits are train and val_seen in `houses` houses, and val_unseen in `unseen` others."""
     random = np.random.default_rng(seed)
     built = [_build(f"house{number:03}", random) for number in range(houses + unseen)]
-    world = World(folder / "data", folder / "features.tsv")
+    world = World(folder / "data", folder / "features.tsv", folder / "objects.hdf5")
     (world.data / "connectivity").mkdir(parents=True, exist_ok=True)
     for house in built:
         rooms = list(map(Waypoint, house.viewpoints, *house.positions.T[:2].tolist()))
@@ -55,7 +59,54 @@ def write_world(folder: Path, houses: int = 120, unseen: int = 10, seed: int = 0
         ]
         (world.data / f"FGR2R_{split}.json").write_text(json.dumps(items))
         (world.data / f"R2R_{split}.json").write_text(json.dumps(plain, sort_keys=True))
+    _write_things(world, built[:houses], built[houses:], random)
     return world
+
+
+def _write_things(world: World, seen: list[Graph], unseen: list[Graph], random: np.random.Generator) -> None:
+    """REVERIE's files. A thing is in view only in its own room."""
+    import h5py
+
+    boxes: dict[str, dict[str, Any]] = {}
+    with h5py.File(world.objects, "w") as file:
+        for house in seen + unseen:
+            for room, viewpoint in enumerate(house.viewpoints):
+                kinds = random.choice(len(THINGS), random.integers(0 if room else 1, 4), replace=False)
+                ids, sizes = (
+                    [str(10 * room + kind) for kind in kinds],
+                    random.integers(20, 200, (len(kinds), 2)),
+                )
+                boxes[key := f"{house.scan}_{viewpoint}"] = {
+                    name: {"name": THINGS[kind], "visible_pos": [12], "bbox2d": [[0, 0, *size]]}
+                    for name, kind, size in zip(ids, kinds, sizes.tolist(), strict=True)
+                }
+                if ids:
+                    features = random.exponential(0.1, (len(ids), FEATURE_WIDTH))
+                    features[np.arange(len(ids)), len(FURNITURE) + kinds] += 8
+                    directions = random.uniform((0, -0.5), (2 * np.pi, 0.5), (len(ids), 2))
+                    attributes = {"obj_ids": ids, "directions": directions, "sizes": sizes}
+                    file.create_dataset(key, data=features).attrs.update(attributes)
+    (world.data / "BBoxes.json").write_text(json.dumps(boxes))
+    numbers = iter(range(1, 10**9))
+    for split, chosen, count in [("train", seen, 10), ("val_seen", seen, 1), ("val_unseen", unseen, 10)]:
+        items = [_errand(house, next(numbers), boxes, random) for house in chosen for _ in range(count)]
+        (world.data / f"REVERIE_{split}.json").write_text(json.dumps(items))
+
+
+def _errand(graph: Graph, number: int, boxes: dict[str, Any], random: np.random.Generator) -> dict[str, Any]:
+    things = [boxes[f"{graph.scan}_{viewpoint}"] for viewpoint in graph.viewpoints]
+    start, goal = random.choice(np.argwhere(np.isin(graph.hops, (1, 2)) & np.array(things, bool)))
+    target, room = random.choice(list(things[goal])), graph.viewpoints[goal]
+    thing = things[goal][target]["name"]
+    return {
+        "scan": graph.scan,
+        "id": f"{number}_{target}",
+        "path_id": number,
+        "objId": int(target),
+        "path": [graph.viewpoints[each] for each in graph.shortest_path(start, goal) or ()],
+        "heading": random.integers(4) * np.pi / 2,
+        "instructions": [f"Bring me the {thing} by the {room}.", f"Go to the {room} and dust the {thing}."],
+    }
 
 
 def _build(scan: str, random: np.random.Generator) -> Graph:

@@ -22,6 +22,7 @@ class Decision(NamedTuple):
     path: Sequence[str]  # the places to drive through, ending at the choice; on STOP, any way back
     stop_reason: StopReason | None
     confidence: float | None = None  # that the episode will end in success, if the ensemble is calibrated
+    object: str | None = None  # on STOP, the id of the object that it names, if its members name any
 
     @property
     def stop(self) -> bool:
@@ -67,8 +68,12 @@ class ActionSpace:
     def path_to(self, option: int) -> Sequence[str]:
         return (self.options[option],)
 
+    def end_step(self, stop_probabilities: Sequence[float]) -> int:
+        """The step, from 0, at whose place the episode should end, given STOP's probability at each."""
+        return len(stop_probabilities) - 1
+
     def way_back(self, stop_probabilities: Sequence[float]) -> Sequence[str]:
-        """The path to where the episode should end, given STOP's probability at each step so far."""
+        """The path to that place."""
         return ()
 
     @staticmethod
@@ -125,10 +130,14 @@ class MapActionSpace(ActionSpace):
     def path_to(self, option: int) -> Sequence[str]:
         return self._ids(self.map.route(self.map.trail[-1], self.unvisited[option]))
 
+    def end_step(self, stop_probabilities: Sequence[float]) -> int:
+        """Where STOP was likeliest; the earliest of equals. A place's last visit counts."""
+        last_visits = {node: step for step, node in enumerate(self.map.trail)}
+        return max(last_visits.values(), key=stop_probabilities.__getitem__)
+
     def way_back(self, stop_probabilities: Sequence[float]) -> Sequence[str]:
-        """To the place where STOP was likeliest; the earliest of equals. A place's last visit counts."""
-        noted = dict(zip(self.map.trail, stop_probabilities, strict=True))
-        return self._ids(self.map.route(self.map.trail[-1], max(noted, key=noted.__getitem__)))
+        trail = self.map.trail
+        return self._ids(self.map.route(trail[-1], trail[self.end_step(stop_probabilities)]))
 
     def _ids(self, nodes: list[int]) -> list[str]:
         ids = list(self.map.numbers)

@@ -18,6 +18,7 @@ from vlnse.ensemble.instruction import Instruction, read_instruction
 from vlnse.ensemble.runtime import Handle, Named, Runtime, Stepped
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.ensemble.vote import probabilities, softmax, vote
+from vlnse.world.objects import OBJECT_SCORES
 from vlnse.world.observation import Observation, Part
 from vlnse.world.text import Tokenizer
 
@@ -40,6 +41,7 @@ class EpisodeState:
     space: ActionSpace
     stop_probabilities: tuple[float, ...] = ()  # at each step so far
     signs: tuple[list[float], ...] = ()  # likewise, if the ensemble is calibrated: see confidence.SIGNS
+    best_objects: tuple[str | None, ...] = ()  # likewise, if members score the objects in view
 
     @property
     def steps(self) -> int:
@@ -78,8 +80,18 @@ class Outcome:
     def votes_to_stop(self) -> bool:
         return bool(best_option(self.scores) == len(self.scores) - 1)
 
+    @property
+    def named(self) -> str | None:
+        """The object that stopping now would name: the best at the place where the episode would end."""
+        state = self.state
+        return (
+            state.best_objects[state.space.end_step(state.stop_probabilities)] if state.best_objects else None
+        )
+
     def decide(self, max_moves: int) -> Decision:
         decision = self.state.space.decide(self.scores, max_moves, self.state.stop_probabilities)
+        if self.state.best_objects and decision.stop:
+            decision = decision._replace(object=self.named)
         if self.confidence is None:
             return decision
         is_forced = decision.stop and not self.votes_to_stop
@@ -232,7 +244,7 @@ class Ensemble:
         ):
             end = len(space.options) + 1
             stops = (*state.stop_probabilities, chances.item(row, end - 1))
-            following = EpisodeState(state.instruction, own, space, stops, state.signs)
+            following = EpisodeState(state.instruction, own, space, stops, state.signs, state.best_objects)
             outcomes.append(
                 Outcome(following, scores[row, :end], chances[row, :end], member_scores[:, row, :end], words)
             )
@@ -258,7 +270,11 @@ class Ensemble:
                 name: output.combined([own[name] for own in members if name in own], seen)
                 for name, output in self._outputs.items()
             }
-            return replace(outcome, outputs=outputs, member_outputs=members)
+            state = outcome.state
+            if objects := outputs.get(OBJECT_SCORES):
+                best = objects.ids[best_option(objects.values)] if objects.ids else None
+                state = replace(state, best_objects=(*state.best_objects, best))
+            return replace(outcome, state=state, outputs=outputs, member_outputs=members)
 
         return [with_own(row, outcome) for row, outcome in enumerate(outcomes)]
 

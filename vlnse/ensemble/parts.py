@@ -108,7 +108,7 @@ def pad_parts(packed: Mapping[str, Any]) -> dict[str, Any]:
     def pad(part: Any) -> Any:
         if not isinstance(part, PackedRows):
             return buckets.padded(part, [buckets.bucket(len(part))])
-        packing = buckets.pad_packing(part.packing, buckets.VIEWS)
+        packing = buckets.pad_packing(part.packing, buckets.VIEWS, fills=True)
         return PackedRows(buckets.padded(part.rows, packing.cells.shape), *packing)
 
     return {name: pad(part) for name, part in packed.items()}

@@ -56,6 +56,7 @@ def evaluate(
         sum(instruction.truncated for instruction in instructions),
         sum(bool(instruction.unfamiliar) for instruction in instructions),
         confidences,
+        world.named,
     )
 
 

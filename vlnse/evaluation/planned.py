@@ -47,7 +47,7 @@ def evaluate_plans(
         chances[row] = best.chance
     truncated = sum(each.instruction.truncated for each in requests)
     unfamiliar = sum(bool(each.instruction.unfamiliar) for each in requests)
-    return Evaluation(split, world.walks, truncated, unfamiliar, chances, planned=True)
+    return Evaluation(split, world.walks, truncated, unfamiliar, chances, world.named, planned=True)
 
 
 def plan_cases(
@@ -136,6 +136,7 @@ def _weigh(cases: Sequence[PlanCase], signs: list[Sign]) -> Doubles:
 
 
 def _requests(planner: Planner, split: Split, features: ViewFeatures) -> list[Request]:
+    split.require_plannable()
     check_features(planner.ensemble.spec.features, features, split)
     graphs = [split.graphs[episode.scan] for episode in split.episodes]
     return [

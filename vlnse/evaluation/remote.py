@@ -83,12 +83,13 @@ class RemoteEnsemble:
                 advance(1)
 
         self._run(robot, concurrency)
-        return Evaluation(split, world.walks, truncated, len(unfamiliar), confidences)
+        return Evaluation(split, world.walks, truncated, len(unfamiliar), confidences, world.named)
 
     def evaluate_plans(
         self, split: Split, features: ViewFeatures, concurrency: int, advance: Callable[[int], None]
     ) -> Evaluation:
         """The server plans in its own copies of the buildings."""
+        split.require_plannable()
         if missing := set(split.scans) - set(self.description.buildings):
             raise InputError(
                 f"The bundle at {self.address} cannot plan in {some_of(missing)}. Export it with --plan and "
@@ -128,7 +129,7 @@ class RemoteEnsemble:
                 advance(1)
 
         self._run(robot, concurrency)
-        return Evaluation(split, world.walks, truncated, len(unfamiliar), chances, planned=True)
+        return Evaluation(split, world.walks, truncated, len(unfamiliar), chances, world.named, planned=True)
 
     def _run(
         self, robot: Callable[[vlnse_client.AsyncClient], Coroutine[Any, Any, None]], concurrency: int

@@ -15,12 +15,13 @@ from vlnse.ensemble.engine import Ensemble
 from vlnse.ensemble.instruction import Instruction
 from vlnse.world.episodes import Episode
 from vlnse.world.json_stream import json_entries
-from vlnse.world.metrics import Scores, score_walk, summarise
+from vlnse.world.metrics import AnyScores, ObjectScores, score_walk, summarise
 from vlnse.world.simulator import Pose, Simulator
 from vlnse.world.splits import Split
+from vlnse.world.trajectories import write_trajectories
 
 MOST_UNFAMILIAR = 0.1  # of a split's instructions. In R2R's and RxR's English ones it is far less
-_ROW = {"instr_id", "episodes", *Scores._fields, "confidence", "setting"}
+_ROW = {"instr_id", "episodes", *ObjectScores._fields, "object", "confidence", "setting"}
 PLANNED = {"setting": "planned"}  # goes into all JSON of plans' figures, as the label goes above their text
 PLANNED_LABEL = (
     "Setting: planned in a known building, where routes are tried before the first move. "
@@ -35,17 +36,20 @@ class Evaluation:
     truncated: int  # how many instructions were cut
     unfamiliar: int  # and how many a server would refuse, as the members know too few of their words
     confidences: Sequence[float | None]  # at each episode's end, or its plan's chance
+    named: Sequence[str | None]  # the id of the object that each episode gave as its answer, if any
     planned: bool = False
 
     @property
     def setting(self) -> dict[str, str]:
         return PLANNED if self.planned else {}
 
-    def scores(self) -> list[Scores]:
+    def scores(self) -> list[AnyScores]:
         self.split.require_goals()
         return [
-            score_walk(self.split.graphs[episode.scan], episode, [pose.viewpoint for pose in walk])
-            for episode, walk in zip(self.split.episodes, self.walks, strict=True)
+            score_walk(
+                self.split.graphs[episode.scan], episode, [pose.viewpoint for pose in walk], named=named
+            )
+            for episode, walk, named in zip(self.split.episodes, self.walks, self.named, strict=True)
         ]
 
     def metrics(self) -> dict[str, float]:
@@ -57,10 +61,16 @@ class Evaluation:
         metrics = (
             [summarise([own]) for own in self.scores()] if self.split.has_goals else [{}] * len(episodes)
         )
+        answers = [{"object": each} if self.split.seeks_objects else {} for each in self.named]
         return [
-            {"instr_id": episode.id, **own, "confidence": confidence, **self.setting}
-            for episode, own, confidence in zip(episodes, metrics, self.confidences, strict=True)
+            {"instr_id": episode.id, **own, **answer, "confidence": confidence, **self.setting}
+            for episode, own, answer, confidence in zip(
+                episodes, metrics, answers, self.confidences, strict=True
+            )
         ]
+
+    def write_trajectories(self, path: Path) -> None:
+        write_trajectories(path, self.split, self.walks, named=self.named)
 
     def write_per_episode(self, path: Path) -> None:
         with atomic(path) as draft:
@@ -114,6 +124,8 @@ class Advice(Protocol):
     def scores(self) -> Floats: ...
     @property
     def confidence(self) -> float | None: ...
+    @property
+    def object(self) -> str | None: ...
 
 
 def final_confidence(last: Advice) -> float | None:
@@ -127,4 +139,5 @@ def follow(world: Simulator, row: int, decision: Advice, no_revisit: bool = Fals
     if no_revisit and not decision.stop and path[-1] in (visited := world.visited(row)):
         path = best_unvisited(decision.options, decision.scores, visited)
     world.move(row, path)
+    world.named[row] = decision.object
     return bool(path) and not decision.stop

@@ -74,6 +74,8 @@ def load_checkpoint(
             "trains them."
         )
     found, kind = matching.arch, architecture(arch or matching.arch)
+    if issubclass(matching, kind):  # to its users, a DUET for REVERIE is a "duet" too
+        kind = matching
     if kind.checkpoint is not keys:
         raise InputError(f"{path} has the weights of a {found} model, but its entry says arch {arch!r}.")
     is_pretraining = keys.pretraining and any(re.search(keys.pretraining, key) for key in theirs)
@@ -129,7 +131,9 @@ def load_checkpoint(
             f'{tokenizer.size}. Give the one that it was trained with as its "vocab" in the ensemble file.'
         )
     features = FeatureIdentity(
-        width=config.feature_width, name=_published_features(keys, path, config.feature_width)
+        width=config.feature_width,
+        name=_published_features(keys, path, config.feature_width),
+        objects=FeatureIdentity(width=policy.object_width) if policy.object_width else None,
     )
     return Member(name, policy, tokenizer, features, assumptions=(*assumed,))
 

@@ -85,12 +85,14 @@ def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> Featur
     for (name, ours), (_, theirs) in permutations(identities, 2):
         check_told_apart(name, ours, theirs)
     each = [identity for _, identity in identities]
+    objects = [(name, identity.objects) for name, identity in identities if identity.objects]
     return FeatureIdentity(
         width=each[0].width,
         name=next((identity.name for identity in each if identity.name), None),
         probes={key: probe for identity in each for key, probe in identity.probes.items()},
         encoder=next((identity.encoder for identity in each if identity.encoder), None),
         scale=max((i.scale for i in each if i.scale), key=lambda scale: scale.largest, default=None),
+        objects=shared_features(objects) if objects else None,
     )
 
 

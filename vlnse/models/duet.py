@@ -61,7 +61,7 @@ def _branch_names(ours: str, theirs: str, places: str) -> dict[str, str]:
 
 
 _PANORAMA = f"{BERT_ROOT}img_embeddings.pano_encoder."
-_KEYS = keys.CheckpointKeys(
+KEYS = keys.CheckpointKeys(
     marker=r"\bglobal_encoder\.",
     names={
         **keys.text_names(BERT_ROOT, f"{BERT_ROOT}lang_encoder.layer.#."),
@@ -132,7 +132,7 @@ class Duet(PanoramicPolicy):
     Config = DuetConfig
     reads = "map"
     stackable = True
-    checkpoint = _KEYS
+    checkpoint = KEYS
     presets = {
         "paper": {**_RECIPE, "imitation_weight": 0.2, "iterations": 200_000, "validate_every": 1000},
         "small": {**_RECIPE, **panoramic.SMALL},
@@ -199,14 +199,22 @@ class Duet(PanoramicPolicy):
             seen.fusion * functional.embedding(seen.asked.slots, self.local.head(near)).transpose(1, 2)
         ).sum(2)
         scores = gate * on_map[:, :, 0] + (1 - gate) * nearby + bias_of(seen.mask)
-        return Step(
-            scores, {"sums": functional.embedding(seen.nodes.slots, sums)}, word_scores, stops[0] * stops[1]
-        )
+        state = {"sums": functional.embedding(seen.nodes.slots, sums)}
+        return Step(scores, state, word_scores, stops[0] * stops[1], self.outputs_of(near, seen))
+
+    def embed(self, seen: MapBatch[Tensor]) -> Tensor:
+        """Each row of the panorama, from its features and angles."""
+        # The three ones stand where an object has its box's size.
+        angles = torch.cat([seen.angles, torch.ones_like(seen.angles[:, :3])], 1)
+        rows: Tensor = self.views(seen.features, angles)
+        return rows
+
+    def outputs_of(self, asked: Tensor, seen: MapBatch[Tensor]) -> Tensors:
+        """From the local branch's rows."""
+        return {}
 
     def _panorama_rows(self, seen: MapBatch[Tensor]) -> Tensor:
-        # The three ones stand where the authors' models for objects have a box's size.
-        angles = torch.cat([seen.angles, torch.ones_like(seen.angles[:, :3])], 1)
-        rows, grid = self.view_rows(seen.features, angles, seen.kinds), Grid.of(seen.views, self.config.heads)
+        rows, grid = self.view_rows(self.embed(seen), seen.kinds), Grid.of(seen.views, self.config.heads)
         for layer in self.panorama:
             assert isinstance(layer, PanoramaLayer)
             rows = layer.transform(rows, grid)

@@ -153,7 +153,9 @@ class Hamt(PanoramicPolicy):
 
         # The first history row, the candidates and STOP come first: only they need the last layer's output.
         first, always = functional.embedding(0 * seen.moved, remembered).unsqueeze(1), seen.mask[:, :1]
-        views = functional.embedding(seen.views.slots, self.view_rows(seen.features, seen.angles, seen.kinds))
+        views = functional.embedding(
+            seen.views.slots, self.view_rows(self.views(seen.features, seen.angles), seen.kinds)
+        )
         real = torch.cat([always, seen.views.mask, is_past], 1)
         packing_of = _every_slot if self.is_stacked else _packing_of
         rows = pack(torch.cat([first, views, past], 1), packing := packing_of(real))

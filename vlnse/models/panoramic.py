@@ -18,7 +18,7 @@ FEW_LAYERS = {"panorama_layers": 1, "step_layers": 1}
 # With a row for every view, an iteration costs several of VLN-BERT's.
 SMALL = {"model": FEW_LAYERS, "iterations": 1600, "validate_every": 200}
 # Pre-training's heads for its other tasks, and the picture encoder that HAMT may train with them.
-PRETRAINING_ONLY = r"\b(mlm_head|image_classifier|itm_head|regress_action|sprel_head|vision_backbone)\."
+PRETRAINING_ONLY = r"\b(mlm_head|(image|obj)_classifier|itm_head|regress_action|sprel_head|vision_backbone)\."
 PRETRAINING = rf"^/bert\.|{PRETRAINING_ONLY}"
 
 
@@ -43,9 +43,9 @@ class PanoramicPolicy(BertPolicy):
     def words_of(self, text: TextBatch[Tensor]) -> Tensors:
         return {"words": self.text(text), "is_word": text.mask.clone()}
 
-    def view_rows(self, features: Tensor, angles: Tensor, kinds: Tensor) -> Tensor:
-        """(N, H)"""
-        summed = self.views(features, angles) + self.view_kinds(kinds) + self.text.types.weight[1]
+    def view_rows(self, embedded: Tensor, kinds: Tensor) -> Tensor:
+        """(N, H), from the rows' features and angles as `views` embeds them."""
+        summed = embedded + self.view_kinds(kinds) + self.text.types.weight[1]
         rows: Tensor = self.dropout(self.view_norm(summed))
         return rows
 
@@ -114,9 +114,9 @@ def panoramic_sizes(shapes: Shapes, panorama: str, readers: str, steps: str) -> 
 
 def as_fine_tuned(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """A pre-training file is a bare state dict, with "bert." before all but its heads."""
-    if any(re.search(r"\b(og_head|ref_object|obj_embeddings)\.", key) for key in weights):
+    if any(re.search(r"\b(ref_object|obj_embeddings)\.", key) for key in weights):
         raise InputError(
-            "it is a REVERIE or SOON model, which also reads objects and picks one. Only models for "
-            "navigation alone, as on R2R, R4R and RxR, can be run."
+            "it is a HAMT for REVERIE, which also reads objects and picks one. Of the models for REVERIE, "
+            "only DUET's and ScaleVLN's can be run."
         )
     return {re.sub(r"^/(vln_bert\.|bert\.)?", BERT_ROOT, key): weight for key, weight in weights.items()}

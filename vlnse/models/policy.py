@@ -65,6 +65,7 @@ class Policy(nn.Module, ABC):
     # By name. Set them in `__init__` where they depend on the config. `step` finds the parts in `seen.parts`.
     reads_parts: Mapping[str, PartSpec] = {}
     adds_outputs: Mapping[str, OutputSpec] = {}
+    object_width: int | None = None  # of each object's features, if it reads those of vlnse.world.objects
     checkpoint: ClassVar[CheckpointKeys | None] = None  # if its authors' own files are to load
     # Both methods run under vmap and never read a tensor's values, so a GPU can stack and record them.
     stackable: ClassVar[bool] = False

@@ -5,6 +5,7 @@ import pkgutil
 
 from vlnse.base.errors import InputError, unknown_name
 from vlnse.models.duet import Duet
+from vlnse.models.duet_reverie import ReverieDuet
 from vlnse.models.envdrop import EnvDrop
 from vlnse.models.hamt import Hamt
 from vlnse.models.oscar import Oscar
@@ -12,7 +13,7 @@ from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.prevalent import Prevalent
 
-BUILT_IN: tuple[type[Policy], ...] = (Prevalent, PastAction, Oscar, EnvDrop, Hamt, Duet)
+BUILT_IN: tuple[type[Policy], ...] = (Prevalent, PastAction, Oscar, EnvDrop, Hamt, ReverieDuet, Duet)
 
 
 def architectures() -> dict[str, type[Policy]]:

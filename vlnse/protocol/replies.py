@@ -51,6 +51,8 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
     message.choice, message.stop_reason = decision.choice, _STOP_REASONS[decision.stop_reason]
     if not decision.stop:
         message.candidate = decision.path[-1]
+    elif decision.object is not None:
+        message.object = decision.object
     message.options.extend(decision.options)
     message.path.extend(decision.path)
     message.scores.extend(scores)

@@ -15,6 +15,7 @@ from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.sources import Loaded, LoadedEnsemble
 from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.objects import GEOMETRY, MAX_OBJECTS, OBJECTS, geometry_fault
 from vlnse.world.observation import VIEWS, Observation, Part, nearest_view
 from vlnse_client import navigator_pb2 as wire
 
@@ -113,10 +114,34 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Lim
     parts = {}
     for name, spec in loaded.parts.items():
         try:
-            parts[name] = _read_part(seen, name, spec, limits)
+            if name == OBJECTS and loaded.spec.features.objects:
+                parts[name] = _read_objects(seen, spec, loaded.spec.features.objects, limits)
+            else:
+                parts[name] = _read_part(seen, name, spec, limits)
         except InputError as error:
             raise invalid(str(error)) from None
     return Observation(*pose, ids, features, both[::2], both[1::2], panorama, viewpoint, positions, parts)
+
+
+def _read_objects(seen: wire.Observation, spec: PartSpec, features: FeatureIdentity, limits: Limits) -> Part:
+    if OBJECTS not in seen.parts:
+        raise InputError(
+            "The members of this bundle name an object, so each observation must list the objects in view. "
+            "Give an empty list where there are none."
+        )
+    if len(shape := seen.parts[OBJECTS].shape) == 2:
+        if shape[0] > MAX_OBJECTS:
+            raise InputError(f"There are {shape[0]} objects, and the limit is {MAX_OBJECTS}.")
+        if (width := shape[1] - GEOMETRY) != features.width:
+            raise InputError(
+                f"The objects have features of width {width}, and the bundle needs {features.width}."
+            )
+    rows, ids = objects = _read_part(seen, OBJECTS, spec, limits)
+    if fault := geometry_fault(rows):
+        raise InputError(f"Object {ids[fault[0]]!r} {fault[1]}.")
+    if reason := features.scale_fault(rows[:, :-GEOMETRY]):
+        raise InputError(f"The objects' features are not on the members' scale: {reason}.")
+    return objects
 
 
 def _read_part(seen: wire.Observation, name: str, spec: PartSpec, limits: Limits) -> Part:

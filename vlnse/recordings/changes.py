@@ -2,23 +2,28 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from vlnse.base.files import Record
 from vlnse.bundle.self_check import TOLERANCE
 from vlnse.ensemble.action_space import Decision
 from vlnse.protocol.sources import LoadedEnsemble
 from vlnse.recordings.episodes import RecordedStep, Recordings
 from vlnse.recordings.replay import replay
+from vlnse.world.objects import OBJECT_SCORES
 from vlnse_client import navigator_pb2 as wire
 
 
 class Choice(Record):
     stop: bool
     place: str | None  # where it goes; on STOP, where it walks back to, if anywhere
+    object: str | None = None  # that it names
 
     def __str__(self) -> str:
         if not self.stop:
             return repr(self.place)
-        return f"STOP, back to {self.place!r}" if self.place else "STOP"
+        back = f", back to {self.place!r}" if self.place else ""
+        return f"STOP{back}, naming {self.object!r}" if self.object else f"STOP{back}"
 
 
 class Change(Record):
@@ -63,8 +68,8 @@ def find_changes(loaded: LoadedEnsemble, recordings: Recordings) -> Changes:
                 Change(
                     episode=name,
                     step=number,
-                    recorded=_choice(bool(old.stop_reason), old.path),
-                    replayed=_choice(new.stop, new.path),
+                    recorded=_choice(bool(old.stop_reason), old.path, old.object),
+                    replayed=_choice(new.stop, new.path, new.object),
                     margin=old.margin if old.options else None,
                 )
             )
@@ -83,19 +88,30 @@ def find_changes(loaded: LoadedEnsemble, recordings: Recordings) -> Changes:
     )
 
 
-def _choice(stop: bool, path: Sequence[str]) -> Choice:
-    return Choice(stop=stop, place=path[-1] if path else None)
+def _choice(stop: bool, path: Sequence[str], named: str | None) -> Choice:
+    return Choice(stop=stop, place=path[-1] if path else None, object=named or None)
 
 
 def is_same(steps: Sequence[RecordedStep], new: Decision) -> bool:
     """As the last of `steps`. Where that was a tie, which rounding decides, either side of it will do."""
     seen, old, *_ = steps[-1]
     if new.stop and old.stop_reason:
-        stopping = {step.seen.viewpoint: step.decision.probabilities[-1] for step in steps}
-        ours, theirs = (path[-1] if path else seen.viewpoint for path in (new.path, old.path))
-        return abs(stopping[ours] - stopping[theirs]) <= TOLERANCE
+        last_visits = {step.seen.viewpoint: step.decision for step in steps}
+        ours, theirs = (last_visits[path[-1] if path else seen.viewpoint] for path in (new.path, old.path))
+        return abs(ours.probabilities[-1] - theirs.probabilities[-1]) <= TOLERANCE and _is_best(
+            new.object, ours
+        )
     if new.stop_reason == "move_limit" or old.stop_reason == wire.STOP_REASON_MOVE_LIMIT:
         return False
     scores = dict(zip([*old.options, None], old.scores, strict=True))
     chosen = None if new.stop else new.path[-1]
     return chosen in scores and scores[chosen] >= max(old.scores) - TOLERANCE
+
+
+def _is_best(named: str | None, old: wire.Decision) -> bool:
+    """Whether that decision had this object, or none, as its best."""
+    objects = old.outputs.get(OBJECT_SCORES, wire.Part())
+    scores = dict(zip(objects.ids, np.frombuffer(objects.values, "<f4").tolist(), strict=True))
+    if named is None:
+        return not scores
+    return named in scores and scores[named] >= max(scores.values()) - TOLERANCE

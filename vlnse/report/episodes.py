@@ -13,11 +13,12 @@ from vlnse.ensemble.action_space import Decision
 from vlnse.ensemble.engine import Outcome
 from vlnse.report.walked import Walked
 from vlnse.world.graph import Graph
-from vlnse.world.metrics import SUCCESS_RADIUS
+from vlnse.world.metrics import goals_of
+from vlnse.world.objects import OBJECT_SCORES
 from vlnse.world.splits import Split
 
 
-# Fields with defaults are those that a report of version 1 lacks.
+# Fields with defaults are those that older reports lack.
 class Step(Record):
     """Scores follow `options`, and end with STOP's."""
 
@@ -29,6 +30,8 @@ class Step(Record):
     path: list[int] | None = None  # the way to the choice; on STOP, any way back
     stop_reason: str | None = None
     confidence: float | None = None
+    objects: dict[str, float] = {}  # the summed scores of those in view, by id
+    named: str | None = None  # the object, on STOP
 
 
 class Walk(Record):
@@ -36,6 +39,7 @@ class Walk(Record):
     success: bool
     error: float
     moves: int | None = None  # a DUET's move may pass several viewpoints, and its walk back is no move
+    named: str | None = None
 
 
 class Shown(Record):
@@ -47,6 +51,7 @@ class Shown(Record):
     ensemble: Walk
     steps: list[Step]  # of the ensemble
     near_goal: list[int] = []  # where a walk must end to succeed
+    target: str | None = None  # on REVERIE, the object to name
 
 
 class Map(Record):
@@ -81,6 +86,7 @@ def rounded(values: ArrayLike) -> Any:
 
 
 def step_of(outcome: Outcome, decision: Decision, graph: Graph, earlier: Sequence[Step]) -> Step:
+    objects = outcome.outputs.get(OBJECT_SCORES)
     return Step(
         vote=rounded(outcome.scores),
         member_scores=rounded(outcome.member_scores),
@@ -90,6 +96,8 @@ def step_of(outcome: Outcome, decision: Decision, graph: Graph, earlier: Sequenc
         path=[graph.index[each] for each in decision.path],
         stop_reason=decision.stop_reason,
         confidence=decision.confidence,
+        objects=dict(zip(objects.ids, rounded(objects.values), strict=True)) if objects else {},
+        named=decision.object,
     )
 
 
@@ -104,6 +112,7 @@ def viewer(split: Split, steps: dict[int, list[Step]], walked: Sequence[Walked])
                 success=bool(each.succeeded[place]),
                 error=round(each.scores[place].ne, 2),
                 moves=each.moves.item(place),
+                named=each.evaluation.named[place],
             )
             for each in walked
         )
@@ -120,7 +129,8 @@ def viewer(split: Split, steps: dict[int, list[Step]], walked: Sequence[Walked])
                 members=members,
                 ensemble=ensemble,
                 steps=[*steps[place][:-1], last],
-                near_goal=np.flatnonzero(graph.distances[path[-1]] < SUCCESS_RADIUS).tolist(),
+                near_goal=goals_of(graph, episode),
+                target=episode.target,
             )
         )
     scans = sorted({episode.scan for episode in episodes})

@@ -43,7 +43,7 @@ def render(report: Report) -> str:
         "names": [each.name for each in report.members],
         "vote": report.vote,
         "filters": _filters(report.viewer.episodes),
-        "success_radius": SUCCESS_RADIUS,
+        "success_radius": None if "rgs" in report.ensemble.metrics else SUCCESS_RADIUS,
     }
     return _fill(
         "page.html",

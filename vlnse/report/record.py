@@ -9,7 +9,7 @@ from vlnse.search.comparison import Interval
 from vlnse.search.results import Table
 from vlnse.search.strategy import Metrics
 
-VERSION = 2
+VERSION = 3  # 3 added REVERIE's objects
 
 
 class Agent(Record):

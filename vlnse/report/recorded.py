@@ -13,7 +13,7 @@ from vlnse.report.recorded_map import RecordedMap, Tracing
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import decode_decision
 
-VERSION = 2
+VERSION = 3  # 3 added objects
 NO_END = "no end was recorded"
 FILTERS = {
     "unfinished": "it did not end by choosing STOP",
@@ -135,6 +135,8 @@ def _shown(episode: RecordedEpisode) -> RecordedShown:
                 path=[tracing.numbers[each] for each in decision.path],
                 stop_reason=decision.stop_reason,
                 confidence=decision.confidence,
+                objects={name: round(score, 3) for name, score in decision.object_scores.items()},
+                named=decision.object,
                 notes=[*notes, f"Bundle {decision.bundle}{of_model} answered in {1000 * seconds:.1f} ms."],
             )
         )

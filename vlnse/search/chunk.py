@@ -16,6 +16,7 @@ from vlnse.search.storage import load_arrays, save_arrays, seal, sealed_files
 from vlnse.search.stores import ChunkMemory, PrefixStates
 from vlnse.search.tree import Places, PrefixTree
 from vlnse.world.features import ViewFeatures
+from vlnse.world.objects import OBJECT_SCORES, OBJECTS
 from vlnse.world.splits import Split
 from vlnse.world.text import Tokenizer
 
@@ -54,13 +55,14 @@ class Chunk:
 
         self._tokens = tokens
 
-    def step(self, depth: int, member: int, nodes: Places) -> tuple[Floats, Places]:
-        """One member's scores at these prefixes, and the tickets of its next states."""
+    def step(self, depth: int, member: int, nodes: Places) -> tuple[Floats, Floats, Places]:
+        """One member's scores at these prefixes, those for their objects, and its next states' tickets."""
         tree, backend = self.tree, self.backends[member]
         level, spec = tree.levels[depth], backend.spec
         episodes, tickets = level.episodes[nodes], tree.tickets_before(depth, nodes, member)
         choices = level.choices[nodes]
         scores = np.full((len(nodes), level.width), -np.inf, np.float32)
+        objects = np.full((len(nodes), 0), -np.inf, np.float32)
         with backend.in_use():
             runtime, tokens, batch = self._started.get(member) or self._start(member)
             # Like numbers of choices share a batch, which spares padding.
@@ -68,7 +70,7 @@ class Chunk:
                 spaces = [tree.space(depth, node) for node in nodes[part].tolist()]
                 pairs = zip(episodes[part].tolist(), tickets[part].tolist(), strict=True)
                 handles = [Handle(episode, ticket, tokens[episode]) for episode, ticket in pairs]
-                stepped = runtime.step(handles, spaces, spec.pack(spaces))
+                stepped = runtime.step(handles, spaces, seen := spec.pack(spaces))
                 following, [own] = stepped.handles, stepped.scores
                 if len(bad := np.flatnonzero(np.isfinite(own).sum(1) < choices[part])):
                     raise InputError(
@@ -77,8 +79,15 @@ class Chunk:
                         "values. If its training diverged, leave it out."
                     )
                 scores[part, : own.shape[1]], tickets[part] = own, [handle.state for handle in following]
+                if OBJECT_SCORES in spec.outputs:
+                    own = np.where(seen.parts[OBJECTS].mask, stepped.outputs[OBJECT_SCORES][0], -np.inf)[
+                        :, 1:
+                    ]
+                    wider = max(0, own.shape[1] - objects.shape[1])
+                    objects = np.pad(objects, [(0, 0), (0, wider)], constant_values=-np.inf)
+                    objects[part, : own.shape[1]] = own
         self.steps[member] += len(nodes)
-        return scores, tickets
+        return scores, objects, tickets
 
     def save(self) -> None:
         self.tree.save()

@@ -8,7 +8,7 @@ import numpy as np
 from vlnse.base.arrays import Doubles, Ints
 from vlnse.base.files import Record
 from vlnse.members.member import History
-from vlnse.world.metrics import Scores, summarise
+from vlnse.world.metrics import AnyScores, summarise
 from vlnse.world.routes import routes_of
 from vlnse.world.splits import Split
 
@@ -37,29 +37,30 @@ class Lead(Record):
     noise: float  # 0 where the two never differ
 
 
-def _by_path(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) -> tuple[Doubles, Ints]:
-    """(paths, 8) sums of ours less theirs, and (paths,) counts. A path's instructions fail together."""
+def _by_path(split: Split, ours: Sequence[AnyScores], theirs: Sequence[AnyScores]) -> tuple[Doubles, Ints]:
+    """(paths, metrics) sums of ours less theirs, and (paths,) counts. A path's instructions fail together."""
     _, paths = np.unique([f"{each.scan}/{each.path_id}" for each in split.episodes], return_inverse=True)
-    units = summarise([Scores(*[1.0] * len(Scores._fields))])
-    differences = (np.array(ours) - np.array(theirs)) * [units[key] for key in Scores._fields]
+    keys = ours[0]._fields
+    units = summarise([type(ours[0])(*[1.0] * len(keys))])
+    differences = (np.array(ours) - np.array(theirs)) * [units[key] for key in keys]
     return np.stack([np.bincount(paths, column) for column in differences.T], axis=1), np.bincount(paths)
 
 
 def lead(
-    split: Split, ours: Sequence[Scores], theirs: Sequence[Scores], metrics: Sequence[str], tried: int
+    split: Split, ours: Sequence[AnyScores], theirs: Sequence[AnyScores], metrics: Sequence[str], tried: int
 ) -> Lead:
     """In the first of `metrics` in which they ever differ.
 
     Were the two alike, each path's difference would be as likely to have the other sign. That gives the
     standard error. Ours is the luckiest of `tried`, so the test has Bonferroni's correction.
     """
-    sums = dict(zip(Scores._fields, _by_path(split, ours, theirs)[0].T / len(ours), strict=True))
+    sums = dict(zip(ours[0]._fields, _by_path(split, ours, theirs)[0].T / len(ours), strict=True))
     metric = next((key for key in metrics if sums[key].any()), metrics[0])
     errors = NormalDist().inv_cdf(1 - FALSE_LEADS / tried)
     return Lead(metric=metric, points=sums[metric].sum(), noise=errors * float(np.linalg.norm(sums[metric])))
 
 
-def paired_gain(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) -> dict[str, Interval]:
+def paired_gain(split: Split, ours: Sequence[AnyScores], theirs: Sequence[AnyScores]) -> dict[str, Interval]:
     """Ours less theirs, by metric. It resamples whole paths."""
     sums, sizes = _by_path(split, ours, theirs)
     random, means = np.random.default_rng(0), []
@@ -70,7 +71,7 @@ def paired_gain(split: Split, ours: Sequence[Scores], theirs: Sequence[Scores]) 
     lows, highs = np.percentile(np.concatenate(means), [2.5, 97.5], axis=0)
     return {
         key: Interval(gain=gain, low=low, high=high)
-        for key, gain, low, high in zip(Scores._fields, sums.sum(0) / len(ours), lows, highs, strict=True)
+        for key, gain, low, high in zip(ours[0]._fields, sums.sum(0) / len(ours), lows, highs, strict=True)
     }
 
 

@@ -22,7 +22,7 @@ from vlnse.search.contenders import ContenderBackend
 from vlnse.search.storage import load_arrays, save_arrays, seal, sealed_files
 from vlnse.search.walking import Endings, Team, walk
 from vlnse.world.features import ViewFeatures
-from vlnse.world.metrics import Scores, summarise
+from vlnse.world.metrics import AnyScores, scores_kind, summarise
 from vlnse.world.splits import Split
 
 # Scores are added as whole multiples of this, so that no order or sharding can change a sum or a tie.
@@ -46,6 +46,7 @@ class SharedEvaluator:
     ):
         self.backends, self.split, self.features, self.rule = backends, split, features, rule
         self.budget, self.folder, self.group = budget, folder, group
+        self._kind = scores_kind(split.episodes[0])
         self.work: Counter[str] = Counter()  # encodes and steps in all, and the resumed_steps among them
         self._rounds: dict[Team, tuple[str, int]] = {}  # each ensemble's round, and its place in that
 
@@ -74,7 +75,7 @@ class SharedEvaluator:
         self._rounds |= {team: (name, place) for place, team in enumerate(teams)}
         for backend in self.backends:
             backend.threads = self.division.threads
-        totals, work = np.zeros((len(teams), len(Scores._fields)), np.int64), Counter[str]()
+        totals, work = np.zeros((len(teams), len(self._kind._fields)), np.int64), Counter[str]()
         episodes = sum(map(len, self.division.chunks))
         with progress(label, episodes, shown=self.group.is_main) as advance:
             for places in self.division.chunks:
@@ -93,21 +94,21 @@ class SharedEvaluator:
         count = len(self.split.episodes)
         sums = np.sum([each for each, _ in gathered], axis=0) * _UNIT
         return [
-            {key: value / count for key, value in summarise([Scores(*row)]).items()} | {"episodes": count}
+            {key: value / count for key, value in summarise([self._kind(*row)]).items()} | {"episodes": count}
             for row in sums.tolist()
         ]
 
-    def scores(self, team: Team) -> list[Scores]:
+    def scores(self, team: Team) -> list[AnyScores]:
         """Of each episode, in the split's order, for an ensemble of an earlier round."""
         name, row = self._rounds[team]
         own: list[tuple[list[int], Doubles]] = []
         for places in self.division.chunks:
             endings = Endings(**load_arrays(self._file(places, name))["endings"])
             own.append((places, endings.scores[endings.rows[row]]))
-        table = np.empty((len(self.split.episodes), len(Scores._fields)))
+        table = np.empty((len(self.split.episodes), len(self._kind._fields)))
         for places, scores in (part for parts in self.group.gather(own) for part in parts):
             table[places] = scores
-        return [Scores(*each) for each in table.tolist()]
+        return [self._kind(*each) for each in table.tolist()]
 
     def truncated(self, team: Team) -> int:
         return len(np.unique(np.concatenate([self.cut[member] for member in team])))
@@ -131,6 +132,6 @@ class SharedEvaluator:
 
 
 def _totals(endings: Endings) -> Ints:
-    """(ensembles, 8)"""
+    """(ensembles, metrics)"""
     whole = np.rint(endings.scores.T / _UNIT).astype(np.int64)
     return np.stack([column.take(endings.rows).sum(1) for column in whole], axis=1)

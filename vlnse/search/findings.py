@@ -33,7 +33,7 @@ from vlnse.search.results import (
 )
 from vlnse.search.strategy import Chosen, Metrics, Settings, worth_having
 from vlnse.search.walking import Team
-from vlnse.world.metrics import Scores, summarise
+from vlnse.world.metrics import AnyScores, summarise
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def gather_findings(
             entries[place] = entry.model_copy(update={"path": str(target)})
 
     @cache
-    def scores(on: SharedEvaluator, team: Team) -> list[Scores]:
+    def scores(on: SharedEvaluator, team: Team) -> list[AnyScores]:
         return on.scores(team)
 
     @cache

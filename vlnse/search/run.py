@@ -41,12 +41,17 @@ def search(
     device: str = "auto",
     features_name: str | None = None,
     drop_logits: bool = False,
+    objects: Path | None = None,
 ) -> Findings:
     """Choose on `split`, report also on `holdout`, and write `out` and more beside it. `memory` is in GB."""
     started = time.monotonic()
     splits = [split] if holdout is None else [split, holdout]
     for each in splits:
         each.require_winnable()
+        if settings.metric.startswith("rgs") and not each.seeks_objects:
+            raise InputError(
+                f"--metric {settings.metric} is REVERIE's, and split {each.name} asks for no objects."
+            )
     entries, chosen_before = find_contenders(sources), earlier_choices(sources)
     check_outputs(out, demand_of(len(entries), settings).size, sources)
 
@@ -54,7 +59,7 @@ def search(
         room = resident_weights(memory * GB)
         contenders = Contenders(entries, group.device(device, may_share=True), room, home)
         features = features_for(
-            contenders.features, views, *splits, name=features_name, drop_logits=drop_logits
+            contenders.features, views, *splits, name=features_name, drop_logits=drop_logits, objects=objects
         )
         key = key_of(
             VERSION, __version__, contenders.key, features.digest, split.digest, settings.model_dump()

@@ -15,12 +15,13 @@ from vlnse.search.comparison import Lead
 from vlnse.search.walking import Team
 
 Metrics: TypeAlias = dict[str, int | float]  # so that the count of episodes stays whole in JSON
-Metric: TypeAlias = Literal["sr", "spl"]
+Metric: TypeAlias = Literal["sr", "spl", "rgs", "rgspl"]
 Rule: TypeAlias = Literal["paper", "steady"]
 Evaluate: TypeAlias = Callable[[Sequence[Team], str, bool], list[Metrics]]  # SharedEvaluator.metrics
 LeadOf: TypeAlias = Callable[[Team, Team], Lead]  # of the first over the second
 
 MOST_ENSEMBLES = 250_000
+_TIE_BREAKERS: dict[Metric, Metric] = {"sr": "spl", "spl": "sr", "rgs": "rgspl", "rgspl": "rgs"}
 
 
 class Settings(Record):
@@ -55,12 +56,12 @@ class Chosen(NamedTuple):
 
 
 def ranked(teams: Iterable[Team], tried: Mapping[Team, Metrics], metric: Metric) -> list[Team]:
-    """Best first. Ties go to the other of SR and SPL, then to fewer members, then to earlier contenders."""
+    """Best first. Ties go to its twin, as SR has SPL, then to fewer members, then to earlier contenders."""
     return sorted(teams, key=lambda team: (*(-tried[team][key] for key in in_turn(metric)), len(team), team))
 
 
 def in_turn(metric: Metric) -> tuple[Metric, Metric]:
-    return ("sr", "spl") if metric == "sr" else ("spl", "sr")
+    return metric, _TIE_BREAKERS[metric]
 
 
 def without_search(runs: Sequence[Run], size: int, tried: Mapping[Team, Metrics], metric: Metric) -> Team:

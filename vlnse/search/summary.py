@@ -7,6 +7,7 @@ from typing import Any
 from vlnse.search.comparison import ONLY_ROUTES
 from vlnse.search.findings import Findings
 from vlnse.search.results import Averaged, BestOfSize, Provenance, Side, Table, table_path
+from vlnse.search.strategy import Metrics
 
 
 def as_json(findings: Findings, out: Path) -> dict[str, Any]:
@@ -46,6 +47,10 @@ def as_text(findings: Findings, out: Path) -> str:
     return "\n".join([*lines, "", *_success_against_cost(findings), "", *_advice(found, out)])
 
 
+def _headline(metrics: Metrics) -> list[str]:
+    return [key for key in ("sr", "spl", "rgs", "rgspl") if key in metrics]
+
+
 def _names(table: Table, row: BestOfSize) -> list[str]:
     return [table.candidates[place].name for place in row.members]
 
@@ -53,7 +58,8 @@ def _names(table: Table, row: BestOfSize) -> list[str]:
 def _success_against_cost(findings: Findings) -> list[str]:
     table = findings.table
     splits = [name for name in (table.split, table.holdout_split) if name]
-    lines = [["", "size", "weights", *["SR %", "SPL %"] * len(splits), "file", "members"]]
+    keys = _headline(table.by_size[0].metrics)
+    lines = [["", "size", "weights", *[f"{key.upper()} %" for key in keys] * len(splits), "file", "members"]]
     for row in table.by_size:
         sides = filter(None, [row.metrics, row.holdout_metrics])
         lines.append(
@@ -61,7 +67,7 @@ def _success_against_cost(findings: Findings) -> list[str]:
                 "*" if row.members == findings.team else "",
                 str(len(row.members)),
                 f"{(row.weights or 0) / 1e6:.1f}M",
-                *(f"{metrics[key]:.2f}" for metrics in sides for key in ("sr", "spl")),
+                *(f"{metrics[key]:.2f}" for metrics in sides for key in keys),
                 row.file or "-",
                 ", ".join(_names(table, row)),
             ]
@@ -93,10 +99,11 @@ def _comparison(side: Side, single: str) -> list[str]:
     extent = "only routes held out" if side.caveat == ONLY_ROUTES else "not held out"
     status = "held out" if side.held_out else f"{extent}: {side.caveat}"
     lines = [f"On {side.split} ({side.ensemble['episodes']:,.0f} episodes; {status}):"]
+    width = max(map(len, _headline(side.ensemble)))
     lines += [
-        f"  {key.upper():3} {side.ensemble[key]:6.2f} against {side.single[key]:.2f} for {single}: "
+        f"  {key.upper():{width}} {side.ensemble[key]:6.2f} against {side.single[key]:.2f} for {single}: "
         f"{side.gain[key]}"
-        for key in ("sr", "spl")
+        for key in _headline(side.ensemble)
     ]
     if side.truncated:
         lines.append(f"  Instructions that were too long, and lost their end: {side.truncated:,}.")

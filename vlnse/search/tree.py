@@ -6,7 +6,7 @@ A prefix is a list of steps. A level holds the N prefixes of one length, and W i
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +18,8 @@ from vlnse.ensemble.action_space import ActionSpace
 from vlnse.search.storage import load_arrays, save_arrays
 from vlnse.world.features import ViewFeatures
 from vlnse.world.graph import Graph
-from vlnse.world.metrics import Scores, score_walk
+from vlnse.world.metrics import score_walk, scores_kind
+from vlnse.world.objects import OBJECTS
 from vlnse.world.observation import Observation
 from vlnse.world.simulator import Pose, follow, observe, start_pose
 from vlnse.world.splits import Split
@@ -36,9 +37,11 @@ class Level:
     hops: Places  # (N, most hops): the viewpoints of the move from the parent, then UNKNOWN
     choices: Places  # (N,): the options there, and STOP
     children: Places  # (N, W): where each choice leads in the next level, or STOP, or UNKNOWN
-    endings: Doubles  # (N, 8): the Scores of a walk that ends here, or NaN
-    rows: Places  # (N, M): each member's row in the two arrays below, or UNKNOWN
+    endings: Doubles  # (N, metrics): the Scores of a walk that ends here, or NaN
+    targets: Places  # (N,): where the episode's target is among the objects in view, or UNKNOWN
+    rows: Places  # (N, M): each member's row in the three arrays below, or UNKNOWN
     scores: Floats  # (rows, W), with -inf in the padding
+    object_scores: Floats  # (rows, K), likewise. All -inf for a member that reads no objects
     tickets: Places  # (rows,): the member's state after that step
 
     @property
@@ -51,6 +54,7 @@ class PrefixTree:
         """It goes on from `file` if that exists. `first` is the action space before any step."""
         self.episodes, self.first, self.members, self.file = split.episodes, first, members, file
         self.graphs = [split.graphs[episode.scan] for episode in split.episodes]
+        self._metrics = len(scores_kind(split.episodes[0])._fields)
         self._spaces: dict[int, dict[int, ActionSpace]] = defaultdict(dict)  # by depth and node, as needed
         shown: dict[tuple[Graph, int], Floats] = {}  # a viewpoint's candidates look the same from any pose
 
@@ -90,15 +94,16 @@ class PrefixTree:
         tickets: Places = before.tickets[before.rows[parents, member]]
         return tickets
 
-    def record(self, depth: int, steps: Sequence[tuple[int, Places, Floats, Places]]) -> None:
-        """Keep each (member, nodes, scores, tickets)."""
+    def record(self, depth: int, steps: Sequence[tuple[int, Places, Floats, Floats, Places]]) -> None:
+        """Keep each (member, nodes, scores, object scores, tickets)."""
         level = self.levels[depth]
         count = len(level.tickets)
-        for member, nodes, _, _ in steps:
+        for member, nodes, *_ in steps:
             level.rows[nodes, member] = count + np.arange(len(nodes))
             count += len(nodes)
         level.scores = np.concatenate([level.scores, *(step[2] for step in steps)])
-        level.tickets = np.concatenate([level.tickets, *(step[3] for step in steps)])
+        level.object_scores = reduce(_joined, (step[3] for step in steps), level.object_scores)
+        level.tickets = np.concatenate([level.tickets, *(step[4] for step in steps)])
 
     def branch(self, depth: int, nodes: Places, choices: Places) -> None:
         """Find where each of these distinct choices leads."""
@@ -116,25 +121,28 @@ class PrefixTree:
         self._grow(depth + 1, added)
 
     def endings(self, depth: int, nodes: Places) -> Doubles:
-        """(n, 8): the Scores of walks that end at these distinct prefixes."""
+        """(n, metrics): the Scores of walks that end at these distinct prefixes."""
         level = self.levels[depth]
         new = nodes[np.isnan(level.endings[nodes, 0])]
         level.endings[new] = self.score(depth, new, [()] * len(new))
         return level.endings[nodes]
 
-    def score(self, depth: int, nodes: Places, ways_back: Sequence[Sequence[str]]) -> Doubles:
-        """(n, 8): of walks that go through these prefixes, and then those paths."""
+    def score(
+        self, depth: int, nodes: Places, ways_back: Sequence[Sequence[str]], found: Sequence[bool] = ()
+    ) -> Doubles:
+        """(n, metrics): of walks through these prefixes and then those paths. Some `found` their targets."""
         hops, above = [], nodes
         for level in self.levels[depth::-1]:
             hops.append(level.hops[above])
             above = level.parents[above]
-        scores = np.empty((len(nodes), len(Scores._fields)))
+        scores = np.empty((len(nodes), self._metrics))
         for row, (episode, walk) in enumerate(
             zip(above.tolist(), np.hstack(hops[::-1]).tolist(), strict=True)
         ):
             graph = self.graphs[episode]
             walk = [each for each in walk if each != UNKNOWN] + [graph.index[each] for each in ways_back[row]]
-            scores[row] = score_walk(graph, self.episodes[episode], walk)
+            named = self.episodes[episode].target if found and found[row] else None
+            scores[row] = score_walk(graph, self.episodes[episode], walk, named=named)
         return scores
 
     def forget(self, depth: int) -> None:
@@ -174,11 +182,19 @@ class PrefixTree:
             hops=hops,
             choices=choices,
             children=np.full((count, choices.max(initial=0)), UNKNOWN, np.int32),
-            endings=np.full((count, len(Scores._fields)), np.nan),
+            endings=np.full((count, self._metrics), np.nan),
+            targets=np.array(
+                [self._target(own[0], space) for own, space in zip(prefixes, spaces, strict=True)], np.int32
+            ),
             rows=np.full((count, self.members), UNKNOWN, np.int32),
             scores=np.empty((0, choices.max(initial=0)), np.float32),
+            object_scores=np.empty((0, 0), np.float32),
             tickets=np.empty(0, np.int64),
         )
+
+    def _target(self, episode: int, space: ActionSpace) -> int:
+        objects, target = space.seen.parts.get(OBJECTS), self.episodes[episode].target
+        return objects.ids.index(target) if objects and target in objects.ids else UNKNOWN
 
 
 def _joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:

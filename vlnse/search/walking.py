@@ -14,16 +14,14 @@ from vlnse.ensemble.vote import Vote, probabilities, vote
 from vlnse.search.tree import STOP, UNKNOWN, Level, Places, PrefixTree
 
 Team: TypeAlias = tuple[int, ...]  # an ensemble, as its members' places among the contenders, in order
-Stepper: TypeAlias = Callable[
-    [int, int, Places], tuple[Floats, Places]
-]  # depth, member, nodes to scores, tickets
+Stepper: TypeAlias = Callable[[int, int, Places], tuple[Floats, Floats, Places]]  # as Chunk.step
 
 COHORT = 32_768  # walkers that vote together; more would only fall out of the cache
 
 
 class Endings(NamedTuple):
     rows: Places  # (ensembles, episodes): each walk's row in `scores`
-    scores: Doubles  # (distinct walks, 8)
+    scores: Doubles  # (distinct walks, metrics)
 
 
 class _Cohort(NamedTuple):
@@ -33,6 +31,7 @@ class _Cohort(NamedTuple):
     members: Places  # (size, n)
     nodes: Places  # (n,)
     stops: Floats  # (steps, n): STOP's probability at each step so far, if the action space walks back
+    found: Bools  # (steps, n), likewise: whether the best object was the episode's target
 
     def only(self, kept: Bools) -> "_Cohort":
         return self if kept.all() else _Cohort(*(each.compress(kept, axis=-1) for each in self))
@@ -94,12 +93,14 @@ def _endings(tree: PrefixTree, depth: int, ended: Sequence[_Cohort]) -> tuple[li
     # A walk has no revisits, so walkers at one prefix whose STOP peaked at the same step go back together.
     nodes, stops = np.concatenate([each.nodes for each in ended]), np.hstack([each.stops for each in ended])
     peaks = stops.argmax(0) if len(nodes) else 0
-    _, first, numbers = np.unique(
-        nodes.astype(np.int64) * (depth + 1) + peaks, return_index=True, return_inverse=True
+    found = (
+        np.hstack([each.found for each in ended])[peaks, np.arange(len(nodes))] if len(nodes) else nodes > 0
     )
+    walks = 2 * (nodes.astype(np.int64) * (depth + 1) + peaks) + found
+    _, first, numbers = np.unique(walks, return_index=True, return_inverse=True)
     ways = [tree.space(depth, nodes.item(each)).way_back(stops[:, each].tolist()) for each in first]
     return np.split(numbers, np.cumsum([len(each.nodes) for each in ended])[:-1]), tree.score(
-        depth, nodes[first], ways
+        depth, nodes[first], ways, found[first].tolist()
     )
 
 
@@ -110,9 +111,8 @@ def _cohorts(teams: Sequence[Team], episodes: int) -> Iterator[_Cohort]:
         count = len(places) * episodes
         for first in range(0, count, COHORT):
             nodes, own = np.divmod(np.arange(first, min(first + COHORT, count), dtype=np.int32), len(places))
-            yield _Cohort(
-                places[own], members.take(own, axis=1), nodes, np.empty((0, len(nodes)), np.float32)
-            )
+            stops = np.empty((0, len(nodes)), np.float32)
+            yield _Cohort(places[own], members.take(own, axis=1), nodes, stops, stops > 0)
 
 
 def _cells(level: Level, cohort: _Cohort) -> Places:
@@ -137,6 +137,18 @@ def _fill(tree: PrefixTree, depth: int, cohorts: Sequence[_Cohort], step: Steppe
     )
 
 
+def _finds(level: Level, cohort: _Cohort) -> Bools:
+    """(n,): whether each walker's best object at this step is its target."""
+    targets = level.targets[cohort.nodes]
+    found: Bools = targets != UNKNOWN
+    if not (found.any() and level.object_scores.size):
+        return found & False
+    scores = level.object_scores.take(level.rows.take(_cells(level, cohort)[:, found]), axis=0)
+    reads = np.isfinite(scores[:, :, :1])
+    found[found] = reads[:, :, 0].any(0) & (best_option(np.where(reads, scores, 0).sum(0)) == targets[found])
+    return found
+
+
 def _follow(
     tree: PrefixTree, depth: int, cohorts: Sequence[_Cohort], rule: Vote, pool: Executor
 ) -> tuple[list[_Cohort], list[Places]]:
@@ -148,7 +160,9 @@ def _follow(
         if tree.first.walks_back:
             chances = probabilities(votes, len(cohort.members), rule)
             stop = chances[np.arange(len(votes)), level.choices[cohort.nodes] - 1]
-            cohort = cohort._replace(stops=np.vstack([cohort.stops, stop]))
+            cohort = cohort._replace(
+                stops=np.vstack([cohort.stops, stop]), found=np.vstack([cohort.found, _finds(level, cohort)])
+            )
         return cohort, cohort.nodes.astype(np.int64) * level.width + best_option(votes)
 
     cohorts, choices = zip(*pool.map(decide, cohorts), strict=True)

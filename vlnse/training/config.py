@@ -69,6 +69,7 @@ class TrainConfig(RunConfig):
     entropy_weight: NonNegativeFloat = 0.01
     discount: float = Field(0.9, ge=0, le=1)
     reward: Literal["plain", "ndtw-hops", "ndtw-metres"] = "ndtw-hops"
+    max_objects: PositiveInt = 20  # on REVERIE, a viewpoint's first so many. Evaluation takes them all
     environmental_dropout: bool = False  # on augmented batches, drop the same channels all episode
     # A speaker that rewrites each augmented batch's instructions, seeing the channels that the policy will.
     speaker: str | None = None

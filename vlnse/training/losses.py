@@ -10,7 +10,9 @@ from vlnse.ensemble.action_space import ActionSpace
 from vlnse.training.config import TrainConfig
 from vlnse.training.rewards import discounted_returns, rewards
 from vlnse.training.rollout import Rollout, RolloutBatch
+from vlnse.training.teacher import Taught
 from vlnse.world.graph import Graph
+from vlnse.world.objects import OBJECTS
 
 
 def make_critic(hidden: int) -> nn.Module:
@@ -18,9 +20,9 @@ def make_critic(hidden: int) -> nn.Module:
 
 
 def losses(
-    config: TrainConfig, critic: nn.Module, batch: RolloutBatch, rollout: Rollout, taught: Floats | None
+    config: TrainConfig, critic: nn.Module, batch: RolloutBatch, rollout: Rollout, taught: Taught | None
 ) -> dict[str, Tensor]:
-    """The weighted terms, by name. Their sum is what is minimised. `taught` is a teacher's probabilities."""
+    """The weighted terms, by name. Their sum is what is minimised."""
     sampled = batch.sampled[rollout.episodes]
     episodes = max(batch.sampled.sum(), (~batch.sampled).sum())  # episodes in one rollout
     terms = {}
@@ -31,9 +33,13 @@ def losses(
         total = _cross_entropy(rollout.scores, sampled, _expert(batch, rollout))
         terms["correction"] = config.correction_weight * total / episodes
     if taught is not None:
-        terms["distillation"] = (
-            config.distillation_weight * _divergence(rollout.scores, sampled, taught) / episodes
-        )
+        total = _divergence(rollout.scores, sampled, taught.moves[sampled])
+        if rollout.object_scores is not None:
+            asked = sampled & taught.objects.any(1) & (_targets(batch, rollout) >= 0)
+            total = total + _divergence(rollout.object_scores, asked, taught.objects[asked])
+        terms["distillation"] = config.distillation_weight * total / episodes
+    if rollout.object_scores is not None and (config.imitation_weight or config.correction_weight):
+        terms["objects"] = _naming(config, batch, rollout, sampled) / episodes
     if config.a2c_weight:
         terms["a2c"] = config.a2c_weight * _a2c(config, critic, batch, rollout, sampled)
     if config.attention_weight and rollout.history_word_scores is not None:
@@ -78,6 +84,28 @@ def _expert(batch: RolloutBatch, rollout: Rollout) -> Ints:
         steps = zip(rollout.spaces[row], task.course.aims(rollout.walks[row]), strict=False)
         choices += [towards_goal(task.graph, space, aim.target) for space, aim in steps]
     return np.array(choices)
+
+
+def _targets(batch: RolloutBatch, rollout: Rollout) -> Ints:
+    """(S,): the target's place among a step's objects, or -1 unless it is there and the step is on a goal."""
+    places = []
+    for task, spaces in zip(batch.tasks, rollout.spaces, strict=True):
+        target, goals = task.episode.target, task.episode.goals
+        for space in spaces:
+            ids = space.seen.parts[OBJECTS].ids
+            places.append(ids.index(target) if target in ids and space.seen.viewpoint in goals else -1)
+    return np.array(places)
+
+
+def _naming(config: TrainConfig, batch: RolloutBatch, rollout: Rollout, sampled: Bools) -> Tensor:
+    """The objects' cross-entropy counts as much as the moves' does in the same rollout."""
+    assert rollout.object_scores is not None
+    targets = _targets(batch, rollout)
+    followed, drawn = (
+        _cross_entropy(rollout.object_scores, chosen, targets[chosen])
+        for chosen in ((targets >= 0) & ~sampled, (targets >= 0) & sampled)
+    )
+    return config.imitation_weight * followed + config.correction_weight * drawn
 
 
 def _a2c(

@@ -5,7 +5,7 @@ steps that were taken, over all episodes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,12 @@ from vlnse.base.arrays import Bools, Doubles, Ints
 from vlnse.base.errors import InputError
 from vlnse.ensemble.action_space import ActionSpace
 from vlnse.models.past_action import PastAction
-from vlnse.models.policy import Policy, Step, Tensors, as_tensors
+from vlnse.models.policy import Policy, Step, Tensors, as_tensors, bias_of
 from vlnse.training.symmetry import AS_IT_IS
 from vlnse.training.tasks import Task
 from vlnse.world.features import ViewFeatures
-from vlnse.world.observation import pack_text
+from vlnse.world.objects import MAX_OBJECTS, OBJECT_SCORES, OBJECTS
+from vlnse.world.observation import Observation, Part, pack_text
 from vlnse.world.simulator import Simulator
 
 
@@ -37,6 +38,7 @@ class RolloutBatch:
     feature_dropout: float
     channels: Tensor | None  # (B, D), for environmental dropout: what multiplies all of an episode's views
     end_at_goal: bool  # a sampled episode ends with its step on the goal
+    max_objects: int = MAX_OBJECTS  # that it is shown at a viewpoint
 
 
 class Rollout(NamedTuple):
@@ -51,6 +53,7 @@ class Rollout(NamedTuple):
     word_scores: Tensor  # (S, L)
     history_word_scores: Tensor | None  # (S, L), of the history row that each step produced
     last_critic_inputs: dict[int, Tensor]  # (H,) one step later, for sampled episodes that ran out of moves
+    object_scores: Tensor | None  # (S, most objects), with -inf in the padding
 
 
 def most_steps(policy: Policy) -> int:
@@ -59,7 +62,7 @@ def most_steps(policy: Policy) -> int:
 
 def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rollout:
     tasks, device = batch.tasks, next(policy.parameters()).device
-    if policy.reads_parts and any(task.symmetry != AS_IT_IS for task in tasks):
+    if policy.reads_parts and not policy.object_width and any(task.symmetry != AS_IT_IS for task in tasks):
         raise InputError(
             f"{policy.arch} reads the parts {', '.join(policy.reads_parts)}, which vlnse cannot turn or "
             "mirror with their building. Train it with --set symmetry=false."
@@ -69,13 +72,19 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
     def look(live: Ints) -> tuple[list[ActionSpace], Any]:
         rows = live.tolist()
         now = [
-            (spaces[row] or [first])[-1].after(tasks[row].symmetry.applied_to(seen))
+            (spaces[row] or [first])[-1].after(
+                tasks[row].symmetry.applied_to(_first_objects(seen, batch.max_objects))
+            )
             for row, seen in zip(rows, world.observe(rows), strict=True)
         ]
         packed = policy.pack_batch(now)
         channels = None if batch.channels is None else batch.channels[live].to(device)
         owners = policy.batch_kind().view_owners(packed)
-        return now, _drop_features(as_tensors(packed, device), owners, batch.feature_dropout, channels)
+        seen = _drop_features(as_tensors(packed, device), owners, batch.feature_dropout, channels)
+        if policy.object_width:
+            objects = seen.parts[OBJECTS]
+            seen.parts[OBJECTS] = objects._replace(rows=dropped(objects.rows, batch.feature_dropout))
+        return now, seen
 
     first = policy.batch_kind().first_space
     spaces: list[list[ActionSpace]] = [[] for _ in tasks]
@@ -83,12 +92,14 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
     memory, state = policy.start(as_tensors(pack_text([task.tokens for task in tasks]), device))
     live, stopped = np.arange(len(tasks)), np.zeros(len(tasks), bool)
     taken: list[tuple[Ints, Ints, Step]] = []
-    recalled = []
+    recalled, object_scores = [], []
     for time in range(most_steps(policy)):
         now, seen = look(live)
         step = policy.step(memory, state, seen)
         if isinstance(policy, PastAction) and any(task.guide for task in tasks):
             recalled.append(policy.history_word_scores(memory, step.state))
+        if policy.object_width:
+            object_scores.append((step.outputs[OBJECT_SCORES] + bias_of(seen.parts[OBJECTS].mask))[:, 1:])
         actions, going = sample(step.scores, batch.draws[live, time]), []
         for place, (row, space) in enumerate(zip(live.tolist(), now, strict=True)):
             spaces[row].append(space)
@@ -123,10 +134,13 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
     episodes = np.concatenate(rows)
     order = np.argsort(episodes, kind="stable")
     index = torch.from_numpy(order).to(device)
-    widest = max(step.scores.shape[1] for step in steps)
 
     def joined(parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts)).index_select(0, index).float()
+
+    def widened(parts: Sequence[Tensor]) -> Tensor:
+        widest = max(each.shape[1] for each in parts)
+        return joined([functional.pad(each, (0, widest - each.shape[1]), value=-np.inf) for each in parts])
 
     return Rollout(
         walks=walks,
@@ -134,13 +148,12 @@ def roll_out(policy: Policy, batch: RolloutBatch, features: ViewFeatures) -> Rol
         stopped=stopped,
         episodes=episodes[order],
         actions=np.concatenate(chosen)[order],
-        scores=joined(
-            [functional.pad(s.scores, (0, widest - s.scores.shape[1]), value=-np.inf) for s in steps]
-        ),
+        scores=widened([step.scores for step in steps]),
         critic_inputs=joined([step.critic_input for step in steps]),
         word_scores=joined([step.word_scores for step in steps]),
         history_word_scores=joined(recalled) if recalled else None,
         last_critic_inputs=last,
+        object_scores=widened(object_scores) if object_scores else None,
     )
 
 
@@ -149,6 +162,12 @@ def sample(scores: Tensor, draws: Doubles) -> Ints:
     cumulative = scores.detach().double().softmax(1).cumsum(1).cpu().numpy()
     actions: Ints = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(1)
     return actions
+
+
+def _first_objects(seen: Observation, count: int) -> Observation:
+    if (objects := seen.parts.get(OBJECTS)) is None or len(objects.ids) <= count:
+        return seen
+    return replace(seen, parts={**seen.parts, OBJECTS: Part(objects.values[:count], objects.ids[:count])})
 
 
 def _has_arrived(task: Task, walk: list[int]) -> bool:

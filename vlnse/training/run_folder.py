@@ -20,7 +20,7 @@ from vlnse.training.config import RunConfig
 
 Config = TypeVar("Config", bound=RunConfig)
 
-VERSION = 3  # 2 and 3 added settings, whose defaults are what the versions before them did
+VERSION = 4  # 2 to 4 added settings, whose defaults are what the versions before them did
 STATE_VERSION = 2  # 2 added the checksum
 RECORD, STATE = "run.json", "state.safetensors"
 

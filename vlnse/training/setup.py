@@ -4,6 +4,7 @@ import hashlib
 import math
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from vlnse.members.checkpoint import architecture_of, authors_weights, read_pick
 from vlnse.members.ensemble_file import is_ensemble_file, read_ensemble_file
 from vlnse.members.member import History, union
 from vlnse.members.snapshot import is_safetensors, read_header
+from vlnse.models.duet import Duet
+from vlnse.models.duet_reverie import ReverieDuet
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
@@ -121,28 +124,35 @@ def set_up(
     *,
     features_name: str | None = None,
     drop_logits: bool = False,
+    objects: Path | None = None,
 ) -> Setup:
     """`features_name` and `drop_logits` say how to open `views`, if that is a file."""
+    has_objects = bool(objects or (isinstance(views, ViewFeatures) and views.objects))
+    if has_objects and config.arch == Duet.arch:
+        config = config.model_copy(update={"arch": ReverieDuet.arch})
+    open_split = partial(load_split, data, language=config.language, objects=has_objects)
     if bool(config.distillation_weight) != bool(teacher):
         raise InputError("distillation_weight must be above 0 for `vlnse distill`, and 0 for `vlnse train`.")
     kind = architecture(config.arch)
     if typos := config.model.keys() - kind.Config.model_fields.keys():
         raise unknown_name(f"{config.arch} model setting", min(typos), kind.Config.model_fields)
-    real, guidance = load_split(data, config.train_split, config.language), None
+    real, guidance = open_split(config.train_split), None
     if issubclass(kind, PastAction) and config.attention_weight:
         real, guidance = _with_sub_instructions(real, config.sub_instructions, data)
     splits = [real]
     if config.augmented:
-        splits.append(load_split(data, config.augmented, config.language, fill_paths=True))
-    validation = load_split(data, config.val_split, config.language)
+        splits.append(open_split(config.augmented, fill_paths=True))
+    validation = open_split(config.val_split)
     for split in (*splits, validation):
         split.require_winnable()
+    _check_objects(kind, has_objects, splits)
     origin = read_origin(config.init, config.vocab, teacher) if config.init else None
     if isinstance(views, ViewFeatures):
         features = views.at_width(_width_to_keep(views.width, origin, config) or views.width)
     else:
         width = _width_to_keep(feature_files.read_header(views).width, origin, config)
         features = open_features(views, name=features_name, width=width, drop_logits=drop_logits)
+    features = features.with_object_file(objects)
     for split in (*splits, validation):
         features.require(split)
     if teacher:
@@ -170,7 +180,10 @@ def set_up(
         for name, size in (origin.sizes if origin else {}).items()
         if name in kind.Config.model_fields
     }
-    given = {"feature_width": features.width, "vocab_size": tokenizer.size}
+    given: dict[str, Any] = {"feature_width": features.width, "vocab_size": tokenizer.size}
+    if features.objects:
+        is_shared = features.objects.width == features.width and not inherited.get("object_width")
+        given["object_width"] = None if is_shared else features.objects.width
     sized = parse(kind.Config, preset_sizes(config) | inherited | given, "Model settings")
     base = sized.model_dump()
     for split in (real, *sites):
@@ -178,6 +191,17 @@ def set_up(
     model = parse(kind.Config, base | config.model | given, "Model settings")
     config = config.model_copy(update={"model": model.model_dump()})
     return Setup(config, splits, validation, features, tokenizer, origin, guidance, teacher)
+
+
+def _check_objects(kind: type[Policy], has_objects: bool, splits: list[Split]) -> None:
+    reads_objects = issubclass(kind, ReverieDuet)
+    if has_objects and not reads_objects:
+        raise InputError(f"{kind.arch} reads no objects. With --objects, give --arch duet.")
+    if not has_objects and (reads_objects or any(split.seeks_objects for split in splits)):
+        raise InputError(
+            "On REVERIE an agent learns to name an object. Give the objects' features with --objects, and "
+            "train --arch duet."
+        )
 
 
 def _width_to_keep(stored: int, origin: Origin | None, config: TrainConfig) -> int | None:
@@ -227,7 +251,8 @@ def _limits(
     tokens = (
         tokens if tokens > _TOKEN_STEP else 0
     )  # on R2R each architecture keeps its own, such as HAMT's 60
-    moves = 2 * max(len(episode.path) - 1 for episode in split.episodes)
+    # REVERIE's paths are R2R's, but for a handful.
+    moves = 0 if split.seeks_objects else 2 * max(len(episode.path) - 1 for episode in split.episodes)
     return {
         "max_tokens": min(max(model["max_tokens"], tokens), model.get("positions", sys.maxsize)),
         "max_moves": min(max(model["max_moves"], moves), move_cap or sys.maxsize),

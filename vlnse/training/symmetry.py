@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vlnse.world.episodes import Episode
-from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, nearest_view
+from vlnse.world.objects import HEADING, OBJECTS
+from vlnse.world.observation import VIEW_ELEVATIONS, VIEW_HEADINGS, Observation, Part, nearest_view
 
 _SIDE = re.compile(r"\b(left|right)(?=s?\b|most|hand|side|ward)", re.IGNORECASE)
 # "Right" also means "exactly", so it is surely a side only after one of these words, or before one of those.
@@ -45,6 +46,10 @@ class Symmetry(NamedTuple):
             return seen
         assert seen.panorama is not None and seen.positions is not None
         sign, turn = -1 if self.mirrored else 1, self.quarter_turns * np.pi / 2
+        parts = {}
+        if objects := seen.parts.get(OBJECTS):
+            parts[OBJECTS] = Part(rows := objects.values.copy(), objects.ids)
+            rows[:, HEADING] *= sign
         return Observation(
             (sign * seen.heading + turn) % (2 * np.pi),
             seen.elevation,
@@ -55,6 +60,7 @@ class Symmetry(NamedTuple):
             seen.panorama.take(_VIEWS[self], axis=0),
             seen.viewpoint,
             seen.positions @ _AXES[self],
+            parts,
         )
 
 

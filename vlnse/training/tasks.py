@@ -16,6 +16,7 @@ from vlnse.training.guidance import Guide, guide_of
 from vlnse.training.symmetry import AS_IT_IS, Symmetry, draw_symmetry, mirrored_words
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph
+from vlnse.world.metrics import goals_of
 from vlnse.world.splits import Split
 from vlnse.world.text import Tokenizer, cut
 
@@ -48,6 +49,13 @@ class TaskStream:
                 )
 
     def batch(self, turn: int, count: int) -> list[Task]:
+        tasks = self._dealt(turn, count)
+        if not self.split.seeks_objects:
+            return tasks
+        random = np.random.default_rng([*self._deck.seed, 3, turn])
+        return [_towards_any_goal(task, random) for task in tasks]
+
+    def _dealt(self, turn: int, count: int) -> list[Task]:
         indices = self._deck.batch(turn, count)
         if not self.config.symmetry or self.split.of_site:  # a site's real layout is worth learning
             return [self._task(index, False) for index in indices]
@@ -74,3 +82,13 @@ class TaskStream:
         tokens = self.tokenizer.encode(episode.instruction, self.max_tokens, self._closed)
         guide = guide_of(episode, tokens) if self.guided else None
         return Task(episode, graph, path, tokens.ids, guide, course)
+
+
+def _towards_any_goal(task: Task, random: np.random.Generator) -> Task:
+    """A REVERIE episode may end wherever its object is in view. Its path becomes the shortest to one goal."""
+    graph, start = task.graph, task.path[0]
+    goals = [each for each in goals_of(graph, task.episode) if np.isfinite(graph.distances[start, each])]
+    if not goals or not (path := graph.shortest_path(start, goals[random.integers(len(goals))])):
+        return task
+    episode = replace(task.episode, path=tuple(graph.viewpoints[each] for each in path))
+    return replace(task, episode=episode, path=path, course=Course(graph, path, follow_detours=False))

@@ -1,12 +1,14 @@
 """An ensemble that tells a student how it would have scored each step of the student's own walks."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from vlnse.base.arrays import Floats
 from vlnse.base.files import key_of
+from vlnse.ensemble.vote import probabilities
 from vlnse.evaluation.walks import instruction_text
 from vlnse.members.averaging import average_of
 from vlnse.members.ensemble_file import read_ensemble_file
@@ -14,6 +16,14 @@ from vlnse.members.loading import ensemble_spec, joint_history, load_members
 from vlnse.members.member import Member
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.training.rollout import Rollout, RolloutBatch
+from vlnse.world.objects import OBJECT_SCORES
+
+
+class Taught(NamedTuple):
+    """An ensemble's probabilities at a rollout's S steps. They are zeros at steps that were not sampled."""
+
+    moves: Floats  # (S, most options + 1). The likeliest is the ensemble's own
+    objects: Floats  # (S, most objects), if both it and its student score objects
 
 
 class Teacher:
@@ -37,11 +47,12 @@ class Teacher:
     def move_to(self, device: torch.device) -> None:
         self._ensemble = torch_ensemble(self.members, self.spec.vote, device)
 
-    def probabilities(self, batch: RolloutBatch, rollout: Rollout) -> Floats:
-        """(sampled steps, most options + 1), in the rollout's order. The likeliest move is the ensemble's."""
+    def probabilities(self, batch: RolloutBatch, rollout: Rollout) -> Taught:
         ensemble, rows = self._ensemble, np.flatnonzero(batch.sampled).tolist()
         firsts = np.searchsorted(rollout.episodes, np.arange(len(batch.tasks)))
         targets = np.zeros(rollout.scores.shape, np.float32)
+        width = 0 if rollout.object_scores is None else rollout.object_scores.shape[1]
+        objects = np.zeros((len(targets), width), np.float32)
         texts = [ensemble.tokenize(instruction_text(batch.tasks[row].episode), truncate=True) for row in rows]
         live = dict(zip(rows, ensemble.start(texts), strict=True))
         while live:
@@ -50,6 +61,9 @@ class Teacher:
                 zip(live, ensemble.run(ensemble.step_work([*live.values()], spaces)), strict=True)
             )
             for row, outcome in outcomes.items():
-                targets[firsts[row] + live[row].steps, : len(outcome.probabilities)] = outcome.probabilities
+                step, seen = firsts[row] + live[row].steps, outcome.outputs.get(OBJECT_SCORES)
+                targets[step, : len(outcome.probabilities)] = outcome.probabilities
+                if width and seen and seen.ids:
+                    objects[step, : len(seen.ids)] = probabilities(seen.values, len(self.members), "sum")
             live = {row: o.state for row, o in outcomes.items() if o.state.steps < len(rollout.spaces[row])}
-        return targets[batch.sampled[rollout.episodes]]
+        return Taught(targets, objects)

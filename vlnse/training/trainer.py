@@ -101,6 +101,7 @@ class PolicyTrainer(Trainer[TrainConfig]):
             feature_dropout=config.feature_dropout,
             channels=channels,
             end_at_goal=config.end_at_goal,
+            max_objects=config.max_objects,
         )
 
     def validate(self) -> dict[str, float]:
@@ -111,6 +112,7 @@ class PolicyTrainer(Trainer[TrainConfig]):
         self.say(
             f"Iteration {self.done}, {setup.validation.name}: "
             f"success {metrics['sr']:.1f}%, SPL {metrics['spl']:.1f}%"
+            + (f", RGS {metrics['rgs']:.1f}%" if "rgs" in metrics else "")
         )
         return metrics
 

@@ -4,6 +4,7 @@ import ast
 import math
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from sys import intern
 from typing import Annotated, Any, Self
@@ -25,15 +26,16 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import parse
 from vlnse.world.episodes import Episode
 from vlnse.world.json_stream import json_entries
+from vlnse.world.layout import REVERIE
 
 ALL_LANGUAGES = "all"
 
 # Benchmarks whose files resemble R2R's but whose rules differ, by the fields that only they have.
-_REVERIE = "REVERIE episodes, where success means finding an object"
+_SOON = "SOON episodes, where an agent must point at an object in the panorama"
 _CVDN = "CVDN dialogues, where an agent is scored on its progress towards a room"
 _HABITAT = "Habitat episodes (such as VLN-CE's), which move through free space and not on a graph"
 _OTHER_BENCHMARKS = {
-    **dict.fromkeys(["objId", "instructions_l"], _REVERIE),
+    **dict.fromkeys(["bboxes"], _SOON),
     **dict.fromkeys(["dialog_history", "planner_path", "start_pano"], _CVDN),
     **dict.fromkeys(["episodes", "scene_id"], _HABITAT),
 }
@@ -59,6 +61,10 @@ class _Entry(BaseModel):
     instruction_id: Id | None = None  # RxR
     language: str | None = None  # RxR
     midstop: str | None = None  # R2R-Back
+    target: Id | None = Field(None, alias="objId")  # REVERIE
+    goals: tuple[str, ...] = Field(
+        (), validation_alias=AliasChoices("end_vps", "pos_vps")
+    )  # in augmented data
     instructions: list[str] | None = Field(None, validation_alias=AliasChoices("instructions", "instruction"))
     instr_encodings: tuple[list[NonNegativeInt], ...] = ()  # for each instruction
     instr_enc: list[NonNegativeInt] | None = Field(  # for the only one
@@ -105,13 +111,14 @@ def read_episodes(path: Path, language: str | None = None) -> Iterator[Episode]:
     kept = 0
     token_pool: dict[int, int] = {}
     for number, value in enumerate(json_entries(path), 1):
-        entry = _validate(value, path, number)
+        seeks_object = _is_reverie(value, path)
+        entry = _validate(_with_reverie_ids(value) if seeks_object else value, path, number)
         if entry.language:
             tags.add(entry.language)
             if wanted != ALL_LANGUAGES and not f"{entry.language.lower()}-".startswith(f"{wanted}-"):
                 continue
         kept += 1
-        yield from _episodes(entry, token_pool)
+        yield from _episodes(entry, seeks_object, token_pool)
 
     choices = f"Choose with --language: {', '.join(sorted(tags))}, or {ALL_LANGUAGES}."
     if tags and not kept:
@@ -119,6 +126,21 @@ def read_episodes(path: Path, language: str | None = None) -> Iterator[Episode]:
     # A member reads one language, and would quietly fail on the others.
     if language is None and len({tag.lower().partition("-")[0] for tag in tags}) > 1:
         raise InputError(f"{path} mixes languages. {choices}")
+
+
+def _is_reverie(value: Any, path: Path) -> bool:
+    if not isinstance(value, dict):
+        return False
+    # Its test split has nothing of its own but an `id` in the place of a `path_id`.
+    is_test = "id" in value and value.keys().isdisjoint(("path_id", "instr_id", "instruction_id"))
+    return is_test or path.name.startswith(REVERIE) or not value.keys().isdisjoint(("objId", "pos_vps"))
+
+
+def _with_reverie_ids(value: dict[str, Any]) -> dict[str, Any]:
+    """An episode is <path_id>_<objId>_<n>, or <id>_<n> in the test split."""
+    parts = str(value.get("instr_id", "")).split("_")
+    implied = {"path_id": parts[0], "objId": parts[1]} if len(parts) == 3 else {"path_id": value.get("id")}
+    return implied | {name: each for name, each in value.items() if each is not None}
 
 
 def _validate(value: Any, path: Path, number: int) -> _Entry:
@@ -137,11 +159,11 @@ def _validate(value: Any, path: Path, number: int) -> _Entry:
 
 def _refuse_other_kinds(value: dict[str, Any], path: Path) -> None:
     for field in _OTHER_BENCHMARKS.keys() & value.keys():
-        # A converted file may keep a Habitat field beside its path. REVERIE's entries always have a path.
-        if _OTHER_BENCHMARKS[field] is _REVERIE or "path" not in value:
+        # A converted file may keep a Habitat field beside its path.
+        if "path" not in value or "scan" not in value:
             raise InputError(
                 f"{path} holds {_OTHER_BENCHMARKS[field]}. They are not supported: vlnse reads R2R, R4R, "
-                "RxR and files in their layouts."
+                "RxR, REVERIE and files in their layouts."
             )
     if "scan" not in value and value and all(isinstance(each, dict | list) for each in value.values()):
         raise InputError(
@@ -150,7 +172,7 @@ def _refuse_other_kinds(value: dict[str, Any], path: Path) -> None:
         )
 
 
-def _episodes(entry: _Entry, token_pool: dict[int, int]) -> Iterator[Episode]:
+def _episodes(entry: _Entry, seeks_object: bool, token_pool: dict[int, int]) -> Iterator[Episode]:
     # A million augmented episodes repeat a few thousand names and token ids, so each is stored once.
     scan, path = intern(entry.scan), tuple(map(intern, entry.path))
     texts = entry.instructions or []
@@ -168,7 +190,12 @@ def _episodes(entry: _Entry, token_pool: dict[int, int]) -> Iterator[Episode]:
         if number < min(len(entry.new_instructions), len(entry.chunk_view)):
             words, views = entry.new_instructions[number], entry.chunk_view[number]
         names = _ids(entry, number, count)
-        yield Episode(*names, scan, path, entry.heading, text, words, views, tokens, entry.midstop)
+        episode = Episode(*names, scan, path, entry.heading, text, words, views, tokens, entry.midstop)
+        yield (
+            replace(episode, seeks_object=True, target=entry.target, goals=entry.goals)
+            if seeks_object
+            else episode
+        )
 
 
 def _ids(entry: _Entry, number: int, count: int) -> tuple[str, str]:
@@ -178,4 +205,6 @@ def _ids(entry: _Entry, number: int, count: int) -> tuple[str, str]:
         return entry.instr_id if count == 1 else f"{entry.instr_id}_{number}", path_id
     if entry.path_id is None:  # RxR's test splits
         return str(entry.instruction_id), str(entry.instruction_id)
+    if entry.target is not None:
+        return f"{entry.path_id}_{entry.target}_{number}", entry.path_id
     return f"{entry.path_id}_{entry.instruction_id or number}", entry.path_id

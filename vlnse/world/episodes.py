@@ -17,3 +17,7 @@ class Episode:
     # With [CLS] and [SEP], without padding. Kept only where there is no text, which suits any vocabulary.
     token_ids: tuple[int, ...] | None = None
     midstop: str | None = None  # R2R-Back: where the agent must stop once, before it returns to the start
+    # REVERIE: the id of the object to name, and the viewpoints that see it. A test split has neither.
+    seeks_object: bool = False
+    target: str | None = None
+    goals: tuple[str, ...] = ()

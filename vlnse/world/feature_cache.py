@@ -124,7 +124,7 @@ def _convert(source: Path, width: int, folder: Path) -> None:
                 raise InputError(f"{source} has two different sets of features for {key}. Keep only one.")
             scan = key.rpartition("_")[0]
             if scan not in probed or key < probed[scan][0]:
-                probed[scan] = key, _probe(views)
+                probed[scan] = key, probe_of(views)
             show(done)
     # Sorted, so that neither the format nor the order of the rows changes it.
     content = hashlib.sha256(b"".join(key.encode() + b"\0" + digests[key] for key in sorted(digests)))
@@ -145,7 +145,7 @@ def _scale(sizes: Floats, source: Path) -> FeatureScale | None:
     return FeatureScale(typical=typical, largest=largest)
 
 
-def _probe(views: Floats) -> list[float]:
+def probe_of(views: Floats) -> list[float]:
     """Sums under fixed random signs, which keep the relative distance between two panoramas.
 
     Snapshots store these numbers, so the recipe must never change.

@@ -17,7 +17,9 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import atomic, first_bytes, parse, refuse_placeholder
 from vlnse.world.observation import VIEWS
 
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
+VIT_WIDTH = 768
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b")
 _OTHER_SIGNATURES = {b"\x93NUMPY": "a NumPy file", b"\x80": "a pickle or an old PyTorch file"}
 _LONGEST_LINE = 64 << 20  # bytes; over 300,000 features a view
@@ -49,7 +51,7 @@ def read_origin(path: Path) -> tuple[Any, dict[str, Any] | None]:
     """The name and the encoder that an HDF5 file states."""
     if not _is_hdf5(path):
         return None, None
-    with _open_hdf5(path) as file:
+    with open_hdf5(path) as file:
         name, encoder = file.attrs.get("name"), file.attrs.get("encoder")
     try:
         encoder = None if encoder is None else json.loads(encoder)
@@ -80,7 +82,7 @@ def _is_hdf5(path: Path) -> bool:
     start = first_bytes(path)
     if start.startswith(_ARCHIVE_SIGNATURES):
         raise InputError(f"{path} is an archive. Unpack it, and give the TSV or HDF5 file inside.")
-    return start.startswith(_HDF5_SIGNATURE)
+    return start.startswith(HDF5_SIGNATURE)
 
 
 def _other_container(path: Path) -> str | None:
@@ -162,7 +164,7 @@ def _decode(scan: bytes, viewpoint: bytes, encoded: bytes) -> tuple[str, Floats]
     return f"{scan.decode()}_{viewpoint.decode()}", values.reshape(VIEWS, -1)
 
 
-def _open_hdf5(path: Path) -> Any:
+def open_hdf5(path: Path) -> Any:
     import h5py
 
     try:
@@ -172,7 +174,7 @@ def _open_hdf5(path: Path) -> Any:
 
 
 def _hdf5_rows(path: Path) -> Generator[Row, None, None]:
-    with _open_hdf5(path) as file:
+    with open_hdf5(path) as file:
         count = len(file)
         for number, key in enumerate(file, 1):
             try:

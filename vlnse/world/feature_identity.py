@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from vlnse.base.arrays import Floats
 from vlnse.base.files import Record
@@ -47,6 +48,12 @@ class FeatureIdentity(Record):
     encoder: dict[str, Any] | None = None
     # None for the authors' checkpoints, and for snapshots and bundles of format version 1.
     scale: FeatureScale | None = None
+    objects: "FeatureIdentity | None" = None  # the objects' own features, for members that read those too
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Without objects, it is stored as 0.2.0 reads it."""
+        return {key: value for key, value in dump(self).items() if value or key != "objects"}
 
     def scale_fault(self, features: Floats) -> str | None:
         """Why one step's finite (N, D) features are too large to be of this kind.
@@ -96,6 +103,8 @@ class FeatureIdentity(Record):
         """Why the two cannot be the same features, judged on the firmest evidence that both have."""
         if self.width != other.width:
             return f"they are {self.width} and {other.width} wide"
+        if self.objects and other.objects and (reason := self.objects.conflict(other.objects)):
+            return f"of the objects, {reason}"
         # "source" is only where the weights were found. Their checksum is in the record too.
         ours, theirs = ((each.encoder or {}) | {"source": None} for each in (self, other))
         if ours == theirs and "weights_sha256" in ours:  # the probes would only compare the pictures

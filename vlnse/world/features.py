@@ -11,12 +11,16 @@ from vlnse.base.errors import InputError
 from vlnse.base.files import key_of
 from vlnse.base.terminal import note
 from vlnse.world.feature_cache import Index, cached_features
-from vlnse.world.feature_files import read_header, write_tsv
+from vlnse.world.feature_files import LOGITS, VIT_WIDTH, read_header, write_tsv
 from vlnse.world.feature_identity import FeatureIdentity
+from vlnse.world.object_features import ObjectFeatures
+from vlnse.world.object_files import open_object_file
+from vlnse.world.objects import OBJECTS
 from vlnse.world.observation import Observation, Part
 from vlnse.world.splits import Split
 
 __all__ = [
+    "LOGITS",
     "PartSource",
     "ViewFeatures",
     "check_features",
@@ -27,8 +31,6 @@ __all__ = [
     "write_tsv",
 ]
 
-LOGITS = 1000  # HAMT's and DUET's files keep ImageNet's class scores after each view's features
-_VIT_WIDTH = 768
 _PUBLISHED_NAMES = {  # by the file's stem
     "resnet-152-places365": "places365",
     "resnet-152-imagenet": "imagenet",
@@ -63,6 +65,7 @@ class ViewFeatures:
         self._views = views  # (viewpoints, 36, D)
         self._fresh: Mapping[str, Floats] = {}
         self.parts: Mapping[str, PartSource] = {}
+        self.objects: ObjectFeatures | None = None  # it is among the parts too
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -81,7 +84,22 @@ class ViewFeatures:
         """For members that were not known when the file was opened, and that may not read its logits."""
         if width == self.width:
             return self
-        return open_features(self.path, name=self.identity.name, width=width).with_parts(**self.parts)
+        features = open_features(self.path, name=self.identity.name, width=width).with_parts(**self.parts)
+        return features.with_objects(self.objects) if self.objects else features
+
+    def with_objects(self, objects: ObjectFeatures) -> "ViewFeatures":
+        features = self.with_parts(**{**self.parts, OBJECTS: objects})
+        features.objects = objects
+        features.identity = self.identity.model_copy(update={"objects": objects.identity})
+        return features
+
+    def with_object_file(self, path: Path | None, width: int | None = None) -> "ViewFeatures":
+        """The objects at `path`, or else its own, as members read them whose features are `width` wide."""
+        if path:
+            return self.with_objects(ObjectFeatures(open_object_file(path), width))
+        if self.objects and width not in (None, self.objects.width):
+            return self.with_objects(ObjectFeatures(self.objects.file, width))
+        return self
 
     def with_parts(self, **sources: PartSource) -> "ViewFeatures":
         """The same views, with which the simulator also shows these parts, in place of any earlier ones."""
@@ -112,6 +130,8 @@ class ViewFeatures:
                 f"{self.path} has no features for {len(missing):,} of the {len(needed):,} viewpoints of "
                 f"split {split.name}, such as {viewpoint} in building {scan}. {cause}."
             )
+        if self.objects:
+            self.objects.require(split)
 
 
 def open_features(
@@ -137,18 +157,25 @@ def features_for(
     *splits: Split,
     name: str | None = None,
     drop_logits: bool = False,
+    objects: Path | None = None,
 ) -> ViewFeatures:
     """Open a file as the members that take `wanted` read it, and check that it serves them on `splits`."""
     if isinstance(source, ViewFeatures):
         features = source.at_width(wanted.width)
     else:
         features = open_features(source, name=name, width=wanted.width, drop_logits=drop_logits)
+    if wanted.objects:
+        features = features.with_object_file(objects, wanted.objects.width)
+    elif objects or any(split.seeks_objects for split in splits):
+        _note_once("These members read no objects, and name none. On REVERIE their RGS is therefore 0.")
     check_features(wanted, features, *splits)
     return features
 
 
 def check_features(wanted: FeatureIdentity, features: ViewFeatures, *splits: Split) -> None:
     """Find out before a run, not an hour into it."""
+    if wanted.objects:
+        _check_objects(wanted.objects, features)
     if reason := wanted.conflict(features.identity):
         raise InputError(
             f"The members' view features are not those of --features: {reason}. Give the features that the "
@@ -162,6 +189,19 @@ def check_features(wanted: FeatureIdentity, features: ViewFeatures, *splits: Spl
         )
     for split in splits:
         features.require(split)
+
+
+def _check_objects(wanted: FeatureIdentity, features: ViewFeatures) -> None:
+    if features.objects is None:
+        raise InputError(
+            "The members also read the objects in view, as on REVERIE. Give their features with --objects."
+        )
+    offered = features.objects.identity
+    if reason := wanted.conflict(offered) or wanted.scale_conflict(offered):
+        raise InputError(
+            f"The members' object features are not those of {features.objects.file.path}: {reason}. Give "
+            "--objects the file that they were trained on."
+        )
 
 
 def check_told_apart(who: str, wanted: FeatureIdentity, offered: FeatureIdentity) -> None:
@@ -195,6 +235,6 @@ def _kept_width(path: Path, stored: int, needed: int | None, drop_logits: bool) 
         )
     if kept < stored:
         note(f"{path.name}: using each view's first {kept} values, without the {LOGITS:,} logits after them.")
-    elif needed is None and stored == _VIT_WIDTH + LOGITS:
+    elif needed is None and stored == VIT_WIDTH + LOGITS:
         note(f"{path.name}: using all {stored} values. If the last {LOGITS:,} are logits, add --drop-logits.")
     return kept

@@ -81,6 +81,7 @@ class Simulator:
         self.episodes = episodes
         self.graphs = [split_graphs[episode.scan] for episode in episodes]  # by row
         self.walks = [[start_pose(split_graphs[episode.scan], episode)] for episode in episodes]
+        self.named: list[str | None] = [None] * len(episodes)  # the object that each gave as its answer
 
     def observe(self, rows: Sequence[int]) -> list[Observation]:
         return [observe(self.graphs[row], self.features, self.walks[row][-1]) for row in rows]

@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import groupby, pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -13,9 +13,10 @@ from pathlib import Path
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note
 from vlnse.world.annotations import read_episodes
+from vlnse.world.boxes import Boxes
 from vlnse.world.episodes import Episode
 from vlnse.world.graph import Graph, graph_file, load_graph
-from vlnse.world.layout import find_split, places_file
+from vlnse.world.layout import find_split, graphs_home, places_file
 from vlnse.world.routes import route_of
 
 # R2R's paths in a building grow with its viewpoints up to about this many, and then level off.
@@ -42,13 +43,20 @@ class Split:
         return any(episode.midstop for episode in self.episodes)
 
     @cached_property
+    def seeks_objects(self) -> bool:
+        """Whether it is REVERIE's, and so has other rules of success."""
+        return any(episode.seeks_object for episode in self.episodes)
+
+    @cached_property
     def digest(self) -> str:
         """Of the episodes, in order, and their graphs; not of how or where their files were saved."""
         digest = hashlib.sha256("".join(self.graphs[scan].digest for scan in self.scans).encode())
-        content = attrgetter(*(field.name for field in fields(Episode) if field.name != "midstop"))
+        later = ("midstop", "seeks_object", "target", "goals")
+        content = attrgetter(*(field.name for field in fields(Episode) if field.name not in later))
         for episode in self.episodes:
             # Saved runs hold this digest, so a field that was added later counts only where it is set.
-            digest.update((json.dumps(content(episode)) + (episode.midstop or "")).encode())
+            added = (episode.midstop or "", episode.target or "", *episode.goals)
+            digest.update("".join([json.dumps(content(episode)), *added]).encode())
         return digest.hexdigest()
 
     def subset(self, episodes: Iterable[Episode]) -> "Split":
@@ -62,6 +70,10 @@ class Split:
                 "meaningless. Submit its trajectories to the leaderboard, and use a split such as val_unseen."
             )
 
+    def require_plannable(self) -> None:
+        if self.seeks_objects:
+            raise InputError(f"Split {self.name} is REVERIE's, and a plan names no object. Omit --plan.")
+
     def require_winnable(self) -> None:
         """For work that compares members by their success, which must be possible."""
         self.require_goals()
@@ -70,17 +82,25 @@ class Split:
 
 
 def load_split(
-    data: Path, split: str, language: str | None = None, fill_paths: bool = False, keep_blank: bool = False
+    data: Path,
+    split: str,
+    language: str | None = None,
+    fill_paths: bool = False,
+    keep_blank: bool = False,
+    objects: object = None,
 ) -> Split:
     """Load a split by name or path; a suffix ":a" or ":b" takes one of its `halves`.
 
     `fill_paths` is for augmented data, which is trained on and never scored: gaps in its paths are
     filled in, its ids may repeat, and episodes without an instruction are left out. `keep_blank` is for
-    scoring, which never reads the instructions.
+    scoring, which never reads the instructions. With any `objects`, a name that R2R and REVERIE share means
+    REVERIE's split.
     """
     if split.endswith((":a", ":b")):
-        return halves(load_split(data, split[:-2], language, fill_paths, keep_blank))[split.endswith(":b")]
-    name, file = find_split(data, split)
+        whole = load_split(data, split[:-2], language, fill_paths, keep_blank, objects)
+        return halves(whole)[split.endswith(":b")]
+    name, file = find_split(data, split, bool(objects))
+    home, boxes = graphs_home(data), cache(partial(Boxes, file, data))
     graphs: dict[str, Graph] = {}
     episodes: list[Episode] = []
     blank = without_goal = 0
@@ -96,10 +116,12 @@ def load_split(
         if episode.scan not in graphs:
             # A split from another data folder, such as a site's, brings its own graphs.
             elsewhere = (
-                graph_file(file.parent, episode.scan).exists() > graph_file(data, episode.scan).exists()
+                graph_file(file.parent, episode.scan).exists() > graph_file(home, episode.scan).exists()
             )
-            graphs[episode.scan] = load_graph(file.parent if elsewhere else data, episode.scan)
-        without_goal += len(episode.path) == 1
+            graphs[episode.scan] = load_graph(file.parent if elsewhere else home, episode.scan)
+        without_goal += len(episode.path) == 1 and episode.target is None
+        if episode.seeks_object and (episode.target or len(episode.path) > 1):
+            episode = _with_goals(episode, graphs[episode.scan], boxes, file)
         episodes.append(_on_graph(episode, graphs[episode.scan], fill_paths, file))
 
     if not episodes:
@@ -137,6 +159,20 @@ def halves(split: Split) -> tuple[Split, Split]:
     return a, b
 
 
+def _with_goals(episode: Episode, graph: Graph, boxes: Callable[[], Boxes], file: Path) -> Episode:
+    if episode.target is None:
+        raise InputError(
+            f"{file}: episode {episode.id} has no objId, so nothing says which object it asks for."
+        )
+    seeing = episode.goals or boxes().viewpoints_seeing(episode.scan, episode.target)
+    if not (goals := tuple(sorted(each for each in seeing if each in graph.index))):
+        raise InputError(
+            f"{file}: episode {episode.id} asks for object {episode.target}, which no viewpoint of "
+            f"{episode.scan} sees. Check that the boxes are whole, and of the annotations' version."
+        )
+    return replace(episode, goals=goals)
+
+
 def _on_graph(episode: Episode, graph: Graph, fill: bool, file: Path) -> Episode:
     """The episode, with a path that can be walked edge by edge."""
     try:
@@ -172,6 +208,8 @@ def _check_scorable(episodes: list[Episode], without_goal: int, file: Path) -> N
     repeated, count = Counter(episode.id for episode in episodes).most_common(1)[0]
     if count > 1:
         raise InputError(f"{file} has {count} episodes with the id {repeated}. Give each path its own id.")
+    if len({episode.seeks_object for episode in episodes}) > 1:
+        raise InputError(f"{file} mixes REVERIE's episodes with others, whose rules differ. Keep them apart.")
     if 0 < without_goal < len(episodes):
         example = next(episode.id for episode in episodes if len(episode.path) == 1)
         raise InputError(

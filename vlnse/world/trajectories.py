@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, StrictStr, field_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictStr, field_validator
 
 from vlnse.base.errors import InputError
 from vlnse.base.files import check_output, first_bytes, parse, read_json, write_json
@@ -18,6 +18,11 @@ from vlnse.world.metrics import score_walk, summarise
 from vlnse.world.simulator import Pose, follow, start_pose
 from vlnse.world.splits import Split
 
+_ANSWERS = (
+    "predObjId",
+    "pred_objid",
+)  # the object named: as REVERIE's leaderboard calls it, and as DUET does
+
 
 class _Trajectory(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -25,6 +30,7 @@ class _Trajectory(BaseModel):
     instr_id: Id
     trajectory: list[StrictStr]  # with numbers for names, three viewpoints would pass for a triple
     midstop: str | None = None  # R2R-Back
+    named: Id | None = Field(None, validation_alias=AliasChoices(*_ANSWERS))
 
     @field_validator("trajectory", mode="before")
     @classmethod
@@ -51,13 +57,16 @@ class Submission(NamedTuple):
     split: Split  # the episodes that the file covers
     walks: dict[str, list[int]]  # the viewpoints that each episode visits, by id
     midstops: dict[str, int]  # R2R-Back: where the agent first stopped, for those that say
-    form_fault: str | None  # why R2R's leaderboard could not read it as it is written
+    named: dict[str, str | None]  # REVERIE: the object that each episode names
+    form_fault: str | None  # why the leaderboard could not read it as it is written
 
     def metrics(self) -> dict[str, float]:
         self.split.require_goals()
         return summarise(
             [
-                score_walk(self.split.graphs[e.scan], e, self.walks[e.id], self.midstops.get(e.id))
+                score_walk(
+                    self.split.graphs[e.scan], e, self.walks[e.id], self.midstops.get(e.id), self.named[e.id]
+                )
                 for e in self.split.episodes
             ]
         )
@@ -71,21 +80,31 @@ class Submission(NamedTuple):
             walks.append(
                 [start, *follow(graph, start, [names[there] for there in self.walks[episode.id][1:]])]
             )
-        write_trajectories(path, self.split, walks, self.midstops)
+        named = [self.named[episode.id] for episode in self.split.episodes]
+        write_trajectories(path, self.split, walks, self.midstops, named)
 
 
 def write_trajectories(
-    path: Path, split: Split, walks: Sequence[Sequence[Pose]], midstops: dict[str, int] | None = None
+    path: Path,
+    split: Split,
+    walks: Sequence[Sequence[Pose]],
+    midstops: dict[str, int] | None = None,
+    named: Sequence[str | None] = (),
 ) -> None:
-    """`walks` are in the order of the split's episodes."""
+    """`walks`, and any objects `named`, are in the order of the split's episodes."""
     entries: list[dict[str, Any]] = []
-    for episode, walk in zip(split.episodes, walks, strict=True):
+    for episode, walk, answer in zip(split.episodes, walks, named or [None] * len(walks), strict=True):
         names = split.graphs[episode.scan].viewpoints
         steps = [[names[pose.viewpoint], pose.heading, pose.elevation] for pose in walk]
         entries.append({"instr_id": episode.id, "trajectory": steps})
         if episode.midstop:
             midstop = (midstops or {}).get(episode.id)
             entries[-1]["midstop"] = None if midstop is None else names[midstop]
+        if episode.seeks_object:
+            is_number = (
+                answer and answer.isdecimal() and str(int(answer)) == answer
+            )  # as all of REVERIE's are
+            entries[-1]["predObjId"] = int(answer) if answer and is_number else answer
     write_json(path, entries, indent=None)
 
 
@@ -93,7 +112,7 @@ def check_trajectories_output(path: Path, inputs: Sequence[Path] = ()) -> None:
     def is_ours(entry: Any) -> bool:
         return (
             isinstance(entry, dict)
-            and entry.keys() - {"midstop"} == {"instr_id", "trajectory"}
+            and entry.keys() - {"midstop", "predObjId"} == {"instr_id", "trajectory"}
             and isinstance(entry["trajectory"], list)
             and all(map(_has_angles, entry["trajectory"]))
         )
@@ -102,6 +121,12 @@ def check_trajectories_output(path: Path, inputs: Sequence[Path] = ()) -> None:
         return _is_list(file) and all(map(is_ours, json_entries(file)))
 
     check_output(path, "a file of trajectories in the leaderboard's format", is_kind, inputs)
+
+
+def names_objects(path: Path) -> bool:
+    """Whether a file of trajectories is for REVERIE."""
+    start = first_bytes(path, 2**16)
+    return any(f'"{name}"'.encode() in start for name in _ANSWERS)
 
 
 def read_submission(path: Path, split: Split) -> Submission:
@@ -116,6 +141,7 @@ def read_submission(path: Path, split: Split) -> Submission:
     episodes = {episode.id: episode for episode in split.episodes}
     walks: dict[str, list[int]] = {}
     midstops: dict[str, int] = {}
+    named: dict[str, str | None] = {}
     for written, entry in zip(entries, parse(list[_Trajectory], entries, path), strict=True):
         source = f"{path}: episode {entry.instr_id}"
         if entry.instr_id in walks:
@@ -131,10 +157,12 @@ def read_submission(path: Path, split: Split) -> Submission:
             if entry.midstop not in entry.trajectory:
                 raise InputError(f"{source} gives {entry.midstop} as its midstop, but never goes there.")
             midstops[episode.id] = graph.index[entry.midstop]
-        fault = fault or _form_fault(written, entry)
-    return Submission(
-        split.subset(e for e in split.episodes if e.id in walks), walks, midstops, fault or None
-    )
+        named[episode.id] = entry.named
+        fault = (
+            fault or _form_fault(written, entry) or (_answer_fault(written) if episode.seeks_object else "")
+        )
+    covered = split.subset(e for e in split.episodes if e.id in walks)
+    return Submission(covered, walks, midstops, named, fault or None)
 
 
 def score_trajectories(path: Path, split: Split) -> dict[str, float]:
@@ -174,6 +202,12 @@ def _form_fault(written: dict[str, Any], entry: _Trajectory) -> str:
             f"{' -> '.join(seen)}, which is not the whole walk"
         )
     return f"episode {entry.instr_id} has steps that are not [viewpoint, heading, elevation]"
+
+
+def _answer_fault(written: dict[str, Any]) -> str:
+    if "predObjId" in written and isinstance(written["predObjId"], int | None):
+        return ""
+    return f"episode {written['instr_id']} has no predObjId that is an integer or null"
 
 
 def _walk(viewpoints: list[str], episode: Episode, graph: Graph, source: str) -> list[int]:

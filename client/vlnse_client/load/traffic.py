@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vlnse_client import AsyncClient, Candidate, Description, Observation, VlnseError
-from vlnse_client.observation import VIEWS, Part
+from vlnse_client.observation import OBJECTS, VIEWS, Object, Part
 
 PHRASES = (
     "walk past the sofa",
@@ -147,6 +147,10 @@ def synthetic_walk(described: Description, candidates: int) -> list[Observation]
     for name, spec in described.parts.items():
         ids = [str(row) for row in range(min(candidates, spec.max_rows or 0))]
         parts[name] = Part(draw.random((len(ids), *spec.shape) if spec.max_rows else spec.shape), ids)
+    objects = None
+    if described.object_width:
+        features = draw.random((len(parts.pop(OBJECTS).ids), described.object_width)) * SMALL_MAGNITUDE
+        objects = [Object(str(number), number % 6, 0.0, 80, 60, own) for number, own in enumerate(features)]
     walk = []
     for index, (name, here) in enumerate(ring):
         ends = [(f"{name}-{end}", here + draw.uniform(-2, 2, 3) * (1, 1, 0)) for end in range(candidates - 2)]
@@ -170,6 +174,7 @@ def synthetic_walk(described: Description, candidates: int) -> list[Observation]
                 viewpoint=name if described.needs_viewpoint else None,
                 position=here.tolist() if described.keeps_map else None,
                 parts=parts or None,
+                objects=objects,
             )
         )
     return walk

@@ -13,6 +13,7 @@ from vlnse.cli.options import (
     DropLogits,
     FeaturesName,
     Language,
+    Objects,
     OptionalData,
     OptionalFeatures,
     Recorded,
@@ -38,6 +39,7 @@ def command(
     ] = False,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
+    objects: Objects = None,
     language: Language = None,
     device: Device = "auto",
     as_json: AsJson = False,
@@ -80,7 +82,7 @@ def command(
         cases, fitted_on = recorded_cases(engine, recorded, succeeded), recorded.name
     else:
         assert data and features_file and split_names
-        splits = [load_split(data, name, language) for name in split_names]
+        splits = [load_split(data, name, language, objects=objects) for name in split_names]
         scans = [scan for split in splits for scan in split.scans]
         if len(set(scans)) < len(scans):
             raise InputError(
@@ -89,7 +91,12 @@ def command(
         for split in splits:
             split.require_winnable()
         features = features_for(
-            engine.spec.features, features_file, *splits, name=features_name, drop_logits=drop_logits
+            engine.spec.features,
+            features_file,
+            *splits,
+            name=features_name,
+            drop_logits=drop_logits,
+            objects=objects,
         )
         trained_on = {scan for member in members for scan in member.history.trained_on or ()}
         fitted_on = " and ".join(split.name for split in splits)

@@ -13,6 +13,7 @@ from vlnse.cli.options import (
     FeaturesName,
     Iterations,
     Language,
+    Objects,
     RunFolder,
     Seed,
 )
@@ -42,6 +43,7 @@ def command(
     language: Language = None,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
+    objects: Objects = None,
     device: Device = "auto",
 ) -> None:
     """Train one member on an ensemble's scores along its own walks. It costs one member to serve."""
@@ -67,7 +69,7 @@ def command(
     reuse_freed_memory(2000)  # an iteration frees all its activations at once
     with process_group() as group:
         features = features_for(
-            teacher.spec.features, features_file, name=features_name, drop_logits=drop_logits
+            teacher.spec.features, features_file, name=features_name, drop_logits=drop_logits, objects=objects
         )
         if student := distill(teacher, chosen, data, features, out, group.device(device), group):
             print(f"Wrote {student}, which `vlnse eval` and `vlnse-export` take as --ensemble.")

@@ -8,7 +8,17 @@ from typer import Option
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import note, print_json, progress
-from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
+from vlnse.cli.options import (
+    AsJson,
+    Data,
+    Device,
+    DropLogits,
+    Features,
+    FeaturesName,
+    Language,
+    Objects,
+    SplitName,
+)
 
 if TYPE_CHECKING:
     from vlnse.planning.planner import Planner
@@ -38,6 +48,7 @@ def command(
     concurrency: Annotated[int, Option(min=1, help="Episodes open at once on a server.")] = 64,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
+    objects: Objects = None,
     language: Language = None,
     device: Device = "auto",
     as_json: AsJson = False,
@@ -49,7 +60,7 @@ def command(
     from vlnse.world.features import features_for
     from vlnse.world.metrics import print_metrics
     from vlnse.world.splits import NO_MIDSTOP, load_split
-    from vlnse.world.trajectories import check_trajectories_output, write_trajectories
+    from vlnse.world.trajectories import check_trajectories_output
 
     if sum(source is not None for source in (ensemble, bundle, server)) != 1:
         raise InputError("Give exactly one of --ensemble, --bundle and --server.")
@@ -59,7 +70,7 @@ def command(
         raise InputError("--no-speaker goes with --plan, and with --ensemble or --bundle.")
     if model and server is None:
         raise InputError("--model names one of a server's bundles, so it goes with --server.")
-    split = load_split(data, split_name, language)
+    split = load_split(data, split_name, language, objects=objects)
     if not split.has_goals and out is None:
         out = Path(f"submission_{split.name.replace(':', '_')}.json")
         if out.exists():
@@ -87,7 +98,9 @@ def command(
             walk = partial(evaluate_plans, replace(planner, speaker=None) if no_speaker else planner)
         else:
             walk = partial(evaluate, planner.ensemble, no_revisit=no_revisit)
-    features = features_for(wanted, features_file, split, name=features_name, drop_logits=drop_logits)
+    features = features_for(
+        wanted, features_file, split, name=features_name, drop_logits=drop_logits, objects=objects
+    )
     with progress(split.name, len(split.episodes)) as advance:
         evaluation = walk(split, features, advance=advance)
 
@@ -103,7 +116,7 @@ def command(
     if per_episode is not None:
         evaluation.write_per_episode(per_episode)
     if out is not None:
-        write_trajectories(out, split, evaluation.walks)
+        evaluation.write_trajectories(out)
         note(
             f"Wrote {out}." if split.has_goals else f"{split.name} has no goals, so no metrics. Submit {out}."
         )

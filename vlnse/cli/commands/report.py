@@ -11,6 +11,7 @@ from vlnse.cli.options import (
     DropLogits,
     FeaturesName,
     Language,
+    Objects,
     OptionalData,
     OptionalFeatures,
     OptionalSplit,
@@ -38,6 +39,7 @@ def command(
     ] = None,
     device: Device = "auto",
     drop_logits: DropLogits = False,
+    objects: Objects = None,
     features_name: FeaturesName = None,
     language: Language = None,
     as_json: AsJson = False,
@@ -70,10 +72,15 @@ def command(
         from vlnse.world.splits import load_split
 
         out = checked(out or ensemble.with_name(f"{ensemble.stem}.report.html"))
-        split = load_split(data, split_name, language)
+        split = load_split(data, split_name, language, objects=objects)
         subject = load_subject(ensemble)
         features = features_for(
-            subject.features, features_file, split, name=features_name, drop_logits=drop_logits
+            subject.features,
+            features_file,
+            split,
+            name=features_name,
+            drop_logits=drop_logits,
+            objects=objects,
         )
         options = Options(
             episodes=episodes, episode_ids=episode or (), line_points=line_points, between=between

@@ -21,9 +21,9 @@ def command(
     """
     from vlnse.world.metrics import print_metrics
     from vlnse.world.splits import load_split
-    from vlnse.world.trajectories import check_trajectories_output, read_submission
+    from vlnse.world.trajectories import check_trajectories_output, names_objects, read_submission
 
-    split = load_split(data, split_name, language, keep_blank=True)
+    split = load_split(data, split_name, language, keep_blank=True, objects=names_objects(trajectories))
     submission = read_submission(trajectories, split)
     count, total = len(submission.walks), len(split.episodes)
     coverage = f"{count:,} of the {total:,} episodes of {split.name}"
@@ -34,8 +34,9 @@ def command(
     faults = [f"it covers only {coverage}"] if count < total else []
     if submission.form_fault and not out:
         faults.append(f"{submission.form_fault}. --out FILE writes the form that it accepts")
+    verdict = "REVERIE's leaderboard would misread or" if split.seeks_objects else "R2R's leaderboard would"
     for fault in faults:
-        note(f"R2R's leaderboard would refuse {out or trajectories}: {fault}.")
+        note(f"{verdict} refuse {out or trajectories}: {fault}.")
     if split.has_midstops and not submission.midstops:
         note('These are R2R-Back episodes, which fail without a "midstop" in their trajectories.')
 

@@ -5,7 +5,17 @@ from typer import Argument, Option
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import print_json
-from vlnse.cli.options import AsJson, Data, Device, DropLogits, Features, FeaturesName, Language, SplitName
+from vlnse.cli.options import (
+    AsJson,
+    Data,
+    Device,
+    DropLogits,
+    Features,
+    FeaturesName,
+    Language,
+    Objects,
+    SplitName,
+)
 
 
 def command(
@@ -23,7 +33,9 @@ def command(
     size: Annotated[int, Option(min=1, help="The most members in an ensemble.")] = 4,
     min_size: Annotated[int, Option(min=1, help="The fewest members to choose.")] = 1,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Try every ensemble up to --size.")] = False,
-    metric: Annotated[Literal["sr", "spl"], Option(help="What to maximise. The other breaks ties.")] = "sr",
+    metric: Annotated[
+        Literal["sr", "spl", "rgs", "rgspl"], Option(help="What to maximise. rgs and rgspl are REVERIE's.")
+    ] = "sr",
     rule: Annotated[
         Literal["steady", "paper"],
         Option(
@@ -45,6 +57,7 @@ def command(
     memory: Annotated[float, Option(min=1, max=1e6, help="The memory budget of each process, in GB.")] = 8.0,
     device: Device = "auto",
     drop_logits: DropLogits = False,
+    objects: Objects = None,
     features_name: FeaturesName = None,
     language: Language = None,
     as_json: AsJson = False,
@@ -54,8 +67,8 @@ def command(
 
     if holdout and report_on:
         raise InputError("Give --holdout or --report-on, not both: each names the episodes to report on.")
-    split = load_split(data, split_name, language)
-    other = load_split(data, report_on, language) if report_on else None
+    split = load_split(data, split_name, language, objects=objects)
+    other = load_split(data, report_on, language, objects=objects) if report_on else None
     if holdout:
         split, other = halves(split)
 
@@ -80,6 +93,7 @@ def command(
             device=device,
             features_name=features_name,
             drop_logits=drop_logits,
+            objects=objects,
         )
     if group.is_main and as_json:
         print_json(summary.as_json(findings, out))

@@ -13,6 +13,7 @@ from vlnse.cli.options import (
     FeaturesName,
     Iterations,
     Language,
+    Objects,
     RunFolder,
     Seed,
 )
@@ -52,6 +53,7 @@ def command(
     language: Language = None,
     features_name: FeaturesName = None,
     drop_logits: DropLogits = False,
+    objects: Objects = None,
     device: Device = "auto",
 ) -> None:
     """Train a policy, keeping one snapshot from each period. Runs data-parallel under torchrun."""
@@ -81,7 +83,9 @@ def command(
     reuse_freed_memory(2000)  # an iteration frees all its activations at once
     with process_group() as group:
         chosen_device = group.device(device)
-        setup = set_up(config, data, features_file, features_name=features_name, drop_logits=drop_logits)
+        setup = set_up(
+            config, data, features_file, features_name=features_name, drop_logits=drop_logits, objects=objects
+        )
         made = train(setup, out, chosen_device, group)
         if group.is_main:
             print(f"{out} holds {len(made)} snapshots. `vlnse search {out} ...` finds their best ensemble.")

@@ -3,8 +3,13 @@
 from vlnse.ensemble.batches.candidates import CANDIDATES
 from vlnse.ensemble.batches.histories import HISTORIES, HistoryBatch
 from vlnse.ensemble.batches.kind import BatchKind
-from vlnse.ensemble.batches.maps import MAPS, MapBatch
+from vlnse.ensemble.batches.maps import MAPS, OBJECT_MAPS, MapBatch
 
 __all__ = ["KINDS", "BatchKind", "HistoryBatch", "MapBatch"]
 
-KINDS: dict[str, BatchKind] = {"candidates": CANDIDATES, "history": HISTORIES, "map": MAPS}
+KINDS: dict[str, BatchKind] = {
+    "candidates": CANDIDATES,
+    "history": HISTORIES,
+    "map": MAPS,
+    "map with objects": OBJECT_MAPS,
+}

@@ -1,6 +1,8 @@
 """The batch of members that choose among all the unvisited places on a map."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -10,10 +12,12 @@ from vlnse.ensemble import buckets
 from vlnse.ensemble.action_space import MapActionSpace
 from vlnse.ensemble.batches.kind import BatchKind
 from vlnse.ensemble.batches.view_rows import view_rows
-from vlnse.ensemble.buckets import pad_packing, padded_fields
-from vlnse.world.observation import A, Packing, angle_features, direction, packing_of
+from vlnse.ensemble.buckets import pad_packing, padded, padded_fields
+from vlnse.world.objects import GEOMETRY, OBJECTS, VIEW_PIXELS
+from vlnse.world.observation import A, Observation, Packing, angle_features, direction, packing_of
 
 _FAR_METRES, _FAR_HOPS = 30, 10  # the units of a place
+OBJECT = 2  # a kind of row. HAMT has STOP there
 _STOP_PLACE = np.array([[0, 1, 0, 1, 0, 0, 0]], np.float32)
 
 
@@ -42,18 +46,37 @@ class MapBatch(NamedTuple, Generic[A]):
     option_rows: A  # (B, O + 1) int
     fusion: A  # (B, O + 1, 1 + C): 1 where a local score counts
     mask: A
+    # With objects, their rows follow each episode's views. `angles`, `kinds` and `views` cover both, but
+    # `features` has only the views'. Objects are asked for too, after the candidates.
+    #   sources (N,) int: each row's place in [features, the rows of the objects' part]
+    #   boxes (N, 3): an object's height, width and area, as shares of a view's; ones for a view
+    #   asked (the part's rows,) int: each one's place among the asked rows
+    objects: dict[str, Any] = {}
     parts: dict[str, Any] = {}
 
 
-def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndarray]:
+def _pack(
+    spaces: Sequence[MapActionSpace], panoramas: bool, with_objects: bool = False
+) -> MapBatch[np.ndarray]:
     count = len(spaces)
     features, angles, kinds, views = view_rows([s.seen for s in spaces], stop_row=False, own_elevation=True)
+    asked = near = packing_of([1 + len(space.seen.ids) for space in spaces])  # STOP and the candidates
+    objects: dict[str, Any] = {}
+    if with_objects:
+        angles, kinds, views, objects = _with_objects([s.seen for s in spaces], angles, kinds, views)
     local = packing_of(1 + views.mask.sum(1))
-    asked = packing_of([1 + len(space.seen.ids) for space in spaces])
+    asked_rows = local.slots[:, : near.mask.shape[1]][near.mask]
+    if with_objects:
+        is_asked = np.zeros(len(local.cells), bool)
+        is_asked[asked_rows] = is_asked[local.slots[:, 1:][views.mask][kinds == OBJECT]] = True
+        asked_rows, asked = is_asked.nonzero()[0], packing_of((is_asked[local.slots] & local.mask).sum(1))
+        is_scored = asked.mask.copy()  # STOP stands for the part's blank row
+        is_scored[:, 1 : near.mask.shape[1]] &= ~near.mask[:, 1:]
+        objects["asked"] = asked.slots[is_scored]
     nodes, options = packing_of([s.nodes for s in spaces]), packing_of([len(s.options) + 1 for s in spaces])
 
     local_rows = np.zeros(len(local.cells), np.int64)
-    local_rows[local.slots[:, 1:][views.mask]] = np.arange(1, len(features) + 1)
+    local_rows[local.slots[:, 1:][views.mask]] = np.arange(1, len(kinds) + 1)
     carried, added, step_ids = np.zeros((3, len(nodes.cells)), np.int64)
     distances = np.zeros((count, *nodes.slots.shape[1:] * 2), np.float32)
     for row, space in enumerate(spaces):
@@ -73,7 +96,7 @@ def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndar
     places[rows] = _places(spaces, owners)
 
     # Each candidate's episode, its place among that episode's candidates, and its node.
-    seers, columns = asked.mask[:, 1:].nonzero()
+    seers, columns = near.mask[:, 1:].nonzero()
     columns += 1  # after STOP's
     around = stops[seers] + 1 + np.array([s.map.numbers[name] for s in spaces for name in s.seen.ids], int)
     is_new = step_ids[around] == 0
@@ -96,7 +119,6 @@ def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndar
     fusion[:, :-1][~is_option] = fusion[:, -1] = 0
     fusion[np.arange(count), is_option.sum(1), 0] = 1
 
-    asked_rows = local.slots[:, : asked.mask.shape[1]][asked.mask]
     return MapBatch(
         features,
         angles,
@@ -117,7 +139,35 @@ def _pack(spaces: Sequence[MapActionSpace], panoramas: bool) -> MapBatch[np.ndar
         option_rows,
         fusion,
         options.mask,
+        objects,
     )
+
+
+def _with_objects(
+    observations: Sequence[Observation], angles: Floats, kinds: Ints, views: Packing[np.ndarray]
+) -> tuple[Floats, Ints, Packing[np.ndarray], dict[str, Any]]:
+    """The angles, kinds and packing of the view rows with the objects among them, and MapBatch.objects."""
+    geometry = [seen.parts[OBJECTS].values[:, -GEOMETRY:] for seen in observations]
+    counts, view_counts = np.array([len(each) for each in geometry]), views.mask.sum(1)
+    joined, owners = packing_of(view_counts + counts), np.arange(len(counts)).repeat(counts)
+    is_object = (np.arange(joined.mask.shape[1]) >= view_counts[:, None])[joined.mask]
+    heading, elevation, width, height = np.concatenate(geometry).T
+    width, height = width / VIEW_PIXELS[0], height / VIEW_PIXELS[1]
+
+    def merged(of_views: Any, of_objects: Any) -> Any:
+        rows = np.empty((len(is_object), *of_views.shape[1:]), of_views.dtype)
+        rows[~is_object], rows[is_object] = of_views, of_objects
+        return rows
+
+    elevation = elevation - np.array([seen.elevation for seen in observations])[owners]
+    past_blanks = np.arange(len(owners)) + owners + 1
+    objects = {
+        "sources": merged(np.arange(len(kinds)), len(kinds) + past_blanks),
+        "boxes": merged(
+            np.ones((len(kinds), 3), np.float32), np.column_stack([height, width, height * width])
+        ),
+    }
+    return merged(angles, angle_features(heading, elevation)), merged(kinds, OBJECT), joined, objects
 
 
 def _places(spaces: Sequence[MapActionSpace], owners: Ints) -> Floats:
@@ -151,7 +201,16 @@ def _pad(seen: MapBatch[np.ndarray]) -> MapBatch[np.ndarray]:
         "distances": (episodes, width, width),
         "fusion": (episodes, width, asked.slots.shape[1]),
     }
-    seen = seen._replace(added=added, views=views, local=local, asked=asked, nodes=nodes)
+    objects = {}
+    if seen.objects:
+        sources, padding = seen.objects["sources"], len(views.cells) - len(seen.features)
+        part_rows = pad_packing(seen.parts[OBJECTS].packing, buckets.VIEWS, fills=True).cells.shape
+        objects = {
+            "sources": padded(sources + padding * (sources >= len(seen.features)), views.cells.shape),
+            "boxes": padded(seen.objects["boxes"], views.cells.shape),
+            "asked": padded(seen.objects["asked"], part_rows),
+        }
+    seen = seen._replace(added=added, views=views, local=local, asked=asked, nodes=nodes, objects=objects)
     return seen._replace(**padded_fields(seen, shapes))
 
 
@@ -165,4 +224,9 @@ MAPS = BatchKind(
     keeps_map=True,
     step_cost=4,
     nodes_per_step=4,
+)
+OBJECT_MAPS = replace(
+    MAPS,
+    pack=partial(_pack, with_objects=True),
+    view_owners=lambda seen: {"features": seen.views.mask.nonzero()[0][seen.kinds != OBJECT]},
 )

@@ -106,7 +106,7 @@ function drawMap(episode, step, alone) {
   });
 
   byId("map").replaceChildren(
-    ...(goal === undefined ? [] : [dot("radius" + floor(goal), goal, data.success_radius * scale)]),
+    ...(goal === undefined || !data.success_radius ? [] : [dot("radius" + floor(goal), goal, data.success_radius * scale)]),
     ...map.neighbours.flatMap((others, one) => others.filter((other) => other > one).map((other) => segment("edge", one, other))),
     ...line("true", episode.path),
     ...line("ahead", walked.slice(step.at)),

@@ -8,7 +8,8 @@ function drawSummary(episode, link) {
   byId("outcome").className = recorded ? "" : success ? "succeeded" : "failed";
   byId("outcome").textContent = recorded
     ? `Outcome: ${new Map(episode.facts).get("outcome")}.`
-    : `${success ? "Succeeds" : "Fails"}, ${error.toFixed(1)} m from the goal.`;
+    : `${success ? "Succeeds" : "Fails"}, ${error.toFixed(1)} m from the goal.`
+      + (episode.target ? ` It is asked for object ${episode.target}, and names ${episode.ensemble.named ?? "none"}.` : "");
   byId("departure").hidden = recorded;
   byId("departure").replaceChildren(
     parting ? html("a", { href: link(parting.step) }, `It ${parting.how} at step ${parting.step}.`) : "It keeps to the true path.");
@@ -21,6 +22,10 @@ function drawDecision(episode, step) {
     ? STOPS[step.stop_reason] + (hops ? `, and walks back to ${target}, where STOP was likeliest` : "")
     : `it chooses ${letter(chosen(step))}` + (hops > 1 ? `, which is ${hops} hops away` : "");
   const sentences = [`At ${places[episode.ensemble.viewpoints[step.at]] || "this place"}, ${action}.`];
+  const objects = Object.entries(step.objects).sort(([, one], [, other]) => other - one);
+  const best = objects.slice(0, 3).map(([id, score]) => `${id} (${score.toFixed(2)})`);
+  if (step.named) sentences.push(`It names object ${step.named}.`);
+  if (best.length) sentences.push(`Objects in view: ${best.join(", ")}${objects.length > 3 ? ` and ${objects.length - 3} more` : ""}.`);
   const parting = departure(episode);
   const isParting = step === episode.steps[parting?.step - 1];
   if (isParting) {
@@ -70,9 +75,10 @@ function drawEndings(episode) {
   const row = (walk, attributes, ...name) =>
     html("tr", attributes, html("th", {}, ...name),
       html("td", { class: walk.success ? "" : "failed" }, walk.success ? "succeeds" : "fails"),
-      html("td", {}, walk.moves), html("td", {}, walk.error.toFixed(1)));
+      html("td", {}, walk.moves), html("td", {}, walk.error.toFixed(1)),
+      ...(episode.target ? [html("td", { class: walk.named === episode.target ? "" : "failed" }, walk.named ?? "none")] : []));
   byId("endings").replaceChildren(
-    html("tr", {}, ...["", "", "moves", "m from the goal"].map((label) => html("th", {}, label))),
+    html("tr", {}, ...["", "", "moves", "m from the goal", ...(episode.target ? ["object"] : [])].map((label) => html("th", {}, label))),
     ...episode.members.map((walk, place) => row(walk, {}, number(place), " ", episode.names[place])),
     row(episode.ensemble, { class: "total" }, "Ensemble"),
   );
