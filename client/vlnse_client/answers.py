@@ -46,6 +46,9 @@ class Decision:
     episode_id: str = ""
     outputs: dict[str, Part] = field(default_factory=dict)  # by name, if the members add any
     object: str | None = None  # on stop, the id of the object that the members name; None if they name none
+    # Without a graph: the positions of `path`, which are those to drive through, and of `options`.
+    route: list[tuple[float, float, float]] = field(default_factory=list)
+    option_positions: list[tuple[float, float, float]] = field(default_factory=list)
 
     @property
     def object_scores(self) -> dict[str, float]:
@@ -114,6 +117,7 @@ class Description:
     # The nth is the share of calibration episodes that failed, yet ended with a confidence of n% or more.
     false_arrivals: list[float] = field(default_factory=list, repr=False)
     site: str = ""  # the `Site.checksum` of the site in which it understands instructions, if it has one
+    needs_depths: bool = False  # whether the members find their own waypoints, from a ring and its depths
 
     @property
     def object_width(self) -> int | None:
@@ -160,6 +164,8 @@ def decode_decision(
         episode_id=episode_id,
         outputs=_outputs(message) if message.outputs else {},
         object=message.object or None,
+        route=[(each.x, each.y, each.z) for each in message.route[:]],
+        option_positions=[(each.x, each.y, each.z) for each in message.option_positions[:]],
     )
 
 

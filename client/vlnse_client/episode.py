@@ -64,6 +64,7 @@ class EpisodeBase:
         self._stream: EpisodeStream | None = None
         self._history: list[tuple[int, bytes]] = []  # tag and request of each step that gave a decision
         self._tag = START
+        self._chosen: str | None = None  # the last decision's candidate, where observations must name it
         self._stepping = threading.Lock()
         self._begun = self._closed = False
 
@@ -83,7 +84,7 @@ class EpisodeBase:
         try:
             began, deadline = time.monotonic(), self._transport.deadline(timeout)
             self._tag += 1
-            request = encode_step(observation, len(self._history) + 1, self._tag)
+            request = encode_step(observation, len(self._history) + 1, self._tag, self._chosen)
             if len(request) > (limit := self._home.max_message_bytes):
                 remedy = NO_ENCODER if self._home.features_only else SMALLER
                 _check_size(len(request), limit, remedy * has_pictures(observation))
@@ -104,6 +105,7 @@ class EpisodeBase:
             if len(self._history) < started.max_steps:
                 self._history.append((self._tag, request))
             self.steps += 1
+            self._chosen = reply.decision.candidate if started.needs_depths else None
             return decision
         except VlnseError as error:
             error.episode_id = self.id

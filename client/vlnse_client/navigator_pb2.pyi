@@ -235,6 +235,7 @@ class Started(google.protobuf.message.Message):
     WORKER_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    NEEDS_DEPTHS_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     truncated: builtins.bool
     """Whether the instruction was cut."""
@@ -262,6 +263,8 @@ class Started(google.protobuf.message.Message):
     """The one from the Start, or the one that a server with a folder of bundles chose. Servers before 0.3
     ignore Start.model and leave this empty, so check it.
     """
+    needs_depths: builtins.bool
+    """As in Description."""
     @property
     def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The instruction, split at white space, if attention was asked for."""
@@ -288,8 +291,9 @@ class Started(google.protobuf.message.Message):
         worker: builtins.int = ...,
         workers: builtins.int = ...,
         model: builtins.str = ...,
+        needs_depths: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "model", b"model", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words", "worker", b"worker", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "episode_id", b"episode_id", "features_identity", b"features_identity", "features_only", b"features_only", "max_message_bytes", b"max_message_bytes", "max_moves", b"max_moves", "max_steps", b"max_steps", "max_whole_bytes", b"max_whole_bytes", "model", b"model", "needs_depths", b"needs_depths", "truncated", b"truncated", "unfamiliar", b"unfamiliar", "unknown_words", b"unknown_words", "words", b"words", "worker", b"worker", "workers", b"workers"]) -> None: ...
 
 global___Started = Started
 
@@ -354,6 +358,9 @@ class Observation(google.protobuf.message.Message):
     POSITION_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     RING_FIELD_NUMBER: builtins.int
+    DEPTHS_FIELD_NUMBER: builtins.int
+    ATTEMPTED_FIELD_NUMBER: builtins.int
+    OWN_WAYPOINTS_FIELD_NUMBER: builtins.int
     heading: builtins.float
     """The agent's own, in the map's frame, where heading 0 is +y. Headings past 4 pi and elevations past
     pi / 2, either way, are refused as probably being degrees.
@@ -374,6 +381,21 @@ class Observation(google.protobuf.message.Message):
     viewpoint: builtins.str
     """The id of the place where the agent is, if Description.needs_viewpoint. After a move, that is the id
     of the candidate at which it arrived. An id then names one place for the whole episode.
+    """
+    depths: builtins.bytes
+    """The rest is for Description.needs_depths. Those members walk on no graph. They read `heading`, `position`,
+    `depths`, and a `ring` whose views are square, 90 degrees wide and 1.25 m above the floor.
+
+    12 x 256 x 256 little-endian float32, for the same views as `ring`: metres along each camera's axis. 0, NaN
+    and -inf are holes, and +inf is far. Decision.encoded has the part "ring_features" in the place of both.
+    """
+    attempted: builtins.str
+    """Required after the first step: the option that the agent set out for, however far it got. That is usually
+    the last Decision.candidate. It is empty if the agent stayed, or went its own way.
+    """
+    own_waypoints: builtins.bool
+    """Any `candidates` are waypoints, each with a heading and a position, and no others are then predicted. Set
+    this so that none are predicted even where there are no candidates.
     """
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
@@ -411,9 +433,15 @@ class Observation(google.protobuf.message.Message):
         position: global___Position | None = ...,
         parts: collections.abc.Mapping[builtins.str, global___Part] | None = ...,
         ring: collections.abc.Iterable[builtins.bytes] | None = ...,
+        depths: builtins.bytes = ...,
+        attempted: builtins.str | None = ...,
+        own_waypoints: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "panorama_heading", b"panorama_heading", "position", b"position"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_panorama_heading", b"_panorama_heading", "candidates", b"candidates", "elevation", b"elevation", "heading", b"heading", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture", "parts", b"parts", "position", b"position", "ring", b"ring", "viewpoint", b"viewpoint"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempted", b"_attempted", "_panorama_heading", b"_panorama_heading", "attempted", b"attempted", "panorama_heading", b"panorama_heading", "position", b"position"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempted", b"_attempted", "_panorama_heading", b"_panorama_heading", "attempted", b"attempted", "candidates", b"candidates", "depths", b"depths", "elevation", b"elevation", "heading", b"heading", "own_waypoints", b"own_waypoints", "panorama", b"panorama", "panorama_heading", b"panorama_heading", "panorama_picture", b"panorama_picture", "parts", b"parts", "position", b"position", "ring", b"ring", "viewpoint", b"viewpoint"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_attempted", b"_attempted"]) -> typing.Literal["attempted"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_panorama_heading", b"_panorama_heading"]) -> typing.Literal["panorama_heading"] | None: ...
 
 global___Observation = Observation
@@ -555,6 +583,8 @@ class Decision(google.protobuf.message.Message):
     CONFIDENCE_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     OBJECT_FIELD_NUMBER: builtins.int
+    ROUTE_FIELD_NUMBER: builtins.int
+    OPTION_POSITIONS_FIELD_NUMBER: builtins.int
     number: builtins.int
     tag: builtins.int
     choice: builtins.int
@@ -615,6 +645,14 @@ class Decision(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Part]:
         """Each of Description.outputs, by name."""
 
+    @property
+    def route(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Position]:
+        """If Description.needs_depths: where each id of `path` is, and each of `options`. The options are waypoints
+        from this step and earlier ones, oldest first. A path leads through places where steps were taken.
+        """
+
+    @property
+    def option_positions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Position]: ...
     def __init__(
         self,
         *,
@@ -639,9 +677,11 @@ class Decision(google.protobuf.message.Message):
         confidence: builtins.float | None = ...,
         outputs: collections.abc.Mapping[builtins.str, global___Part] | None = ...,
         object: builtins.str = ...,
+        route: collections.abc.Iterable[global___Position] | None = ...,
+        option_positions: collections.abc.Iterable[global___Position] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_confidence", b"_confidence", "confidence", b"confidence", "encoded", b"encoded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_confidence", b"_confidence", "agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "confidence", b"confidence", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "object", b"object", "options", b"options", "outputs", b"outputs", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_confidence", b"_confidence", "agreement", b"agreement", "attention", b"attention", "batch_size", b"batch_size", "bundle", b"bundle", "candidate", b"candidate", "choice", b"choice", "compute_seconds", b"compute_seconds", "confidence", b"confidence", "encoded", b"encoded", "margin", b"margin", "member_scores", b"member_scores", "number", b"number", "object", b"object", "option_positions", b"option_positions", "options", b"options", "outputs", b"outputs", "path", b"path", "probabilities", b"probabilities", "queue_seconds", b"queue_seconds", "route", b"route", "scores", b"scores", "stop_reason", b"stop_reason", "tag", b"tag"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_confidence", b"_confidence"]) -> typing.Literal["confidence"] | None: ...
 
 global___Decision = Decision
@@ -1088,6 +1128,7 @@ class Description(google.protobuf.message.Message):
     BUILDINGS_FIELD_NUMBER: builtins.int
     FALSE_ARRIVALS_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
+    NEEDS_DEPTHS_FIELD_NUMBER: builtins.int
     bundle: builtins.str
     """Identifies the bundle's content."""
     vote: builtins.str
@@ -1121,6 +1162,8 @@ class Description(google.protobuf.message.Message):
     """A checksum of the graph and names of the site that `vlnse site build` put in the bundle, or empty. A site's
     bundle may have no members, and then takes only Understand.
     """
+    needs_depths: builtins.bool
+    """Whether the members find their own waypoints, as ETPNav does. See Observation.depths."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     @property
@@ -1167,9 +1210,10 @@ class Description(google.protobuf.message.Message):
         buildings: collections.abc.Iterable[builtins.str] | None = ...,
         false_arrivals: collections.abc.Iterable[builtins.float] | None = ...,
         site: builtins.str = ...,
+        needs_depths: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buildings", b"buildings", "bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "false_arrivals", b"false_arrivals", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "outputs", b"outputs", "parts", b"parts", "precision", b"precision", "provider", b"provider", "site", b"site", "vote", b"vote", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buildings", b"buildings", "bundle", b"bundle", "calibrated", b"calibrated", "encoder", b"encoder", "false_arrivals", b"false_arrivals", "feature_width", b"feature_width", "features_identity", b"features_identity", "features_name", b"features_name", "keeps_map", b"keeps_map", "limits", b"limits", "max_moves", b"max_moves", "max_tokens", b"max_tokens", "members", b"members", "model", b"model", "needs_depths", b"needs_depths", "needs_panorama", b"needs_panorama", "needs_viewpoint", b"needs_viewpoint", "outputs", b"outputs", "parts", b"parts", "precision", b"precision", "provider", b"provider", "site", b"site", "vote", b"vote", "workers", b"workers"]) -> None: ...
 
 global___Description = Description
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 VIEWS = 36
 OBJECTS = "objects"  # the part in which they travel
+_DEPTHS = (12, 256, 256)
 _FLOAT32 = np.dtype("<f4")
 
 
@@ -65,9 +66,13 @@ class Observation:
     parts: Mapping[str, Part | ArrayLike] | None = None  # by name, if the members read any
     # A forward camera's twelve level views: straight ahead, and then clockwise. They stand in for `panorama`.
     ring: Sequence[Picture] | None = None
-    objects: Sequence[Object] | None = (
-        None  # if the members name one. Give an empty list where none is in view
+    objects: Sequence[Object] | None = None  # those in view, if the members name one. It may be empty
+    # For members that walk on no graph, as ETPNav does. Their `ring` has square views, 90 degrees wide.
+    depths: ArrayLike | None = None  # (12, 256, 256) metres, for the same views
+    attempted: str | None = (
+        None  # the option that the agent set out for: by default the last choice; "" for none
     )
+    own_waypoints: bool = False  # predict none, even if `candidates` is empty
 
 
 def has_pictures(observation: Observation) -> bool:
@@ -95,15 +100,16 @@ def with_pictures_read(observation: Observation) -> Observation:
         return observation
 
 
-def encode_step(observation: Observation, number: int, tag: int) -> bytes:
+def encode_step(observation: Observation, number: int, tag: int, chosen: str | None = None) -> bytes:
     """A serialised Request. It shares nothing with the caller's buffers, so it can be replayed later."""
     request = wire.Request()
     request.step.number, request.step.tag = number, tag
-    fill_observation(request.step.observation, observation)
+    fill_observation(request.step.observation, observation, chosen)
     return request.SerializeToString()
 
 
-def fill_observation(seen: wire.Observation, observation: Observation) -> None:
+def fill_observation(seen: wire.Observation, observation: Observation, chosen: str | None = None) -> None:
+    """`chosen` is what `attempted` defaults to."""
     try:
         seen.heading, seen.elevation = float(observation.heading), float(observation.elevation)
         for candidate in observation.candidates:
@@ -127,6 +133,10 @@ def fill_observation(seen: wire.Observation, observation: Observation) -> None:
             _fill_parts(seen, observation.parts)
         if observation.objects is not None:
             _fill_objects(seen, observation.objects)
+        if observation.depths is not None:
+            seen.depths, seen.own_waypoints = _depth_bytes(observation.depths), observation.own_waypoints
+        if (attempted := chosen if observation.attempted is None else observation.attempted) is not None:
+            seen.attempted = attempted
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise InvalidInput(
             "A step takes an Observation whose viewpoint and candidates have text ids, and whose angles, "
@@ -171,6 +181,18 @@ def _fill_parts(seen: wire.Observation, parts: Mapping[str, Part | ArrayLike]) -
             raise InvalidInput(
                 f"The part {name!r} must be an array of numbers, or Part(rows, ids) with text ids: {error}"
             ) from None
+
+
+def _depth_bytes(depths: ArrayLike) -> bytes:
+    metres = np.asarray(depths)
+    if metres.shape not in (_DEPTHS, (*_DEPTHS, 1)):
+        raise InvalidInput(
+            f"The depths have shape {metres.shape}. They must be {_DEPTHS}: one for each view."
+        )
+    if metres.dtype.kind != "f":
+        raise InvalidInput(f"The depths are {metres.dtype}: are they millimetres? Give metres, as floats.")
+    with np.errstate(over="ignore"):
+        return metres.astype(_FLOAT32, copy=False).tobytes()
 
 
 def _fill_objects(seen: wire.Observation, objects: Sequence[Object]) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from vlnse import __version__
+from vlnse.base.errors import InputError
 from vlnse.base.files import atomic
 from vlnse.base.precisions import Precision
 from vlnse.base.terminal import note, progress
@@ -20,7 +21,8 @@ from vlnse.bundle.planning import write_planning
 from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.spec import EnsembleSpec
 from vlnse.ensemble.vote import Vote
-from vlnse.members.ensemble_file import read_ensemble_file
+from vlnse.members.ensemble_file import FileEntry, read_ensemble_file
+from vlnse.members.frozen import Senses, load_senses
 from vlnse.members.loading import ensemble_spec, joint_history, load_members
 from vlnse.members.member import Member
 from vlnse.pictures.folders import Viewpoint
@@ -31,6 +33,7 @@ from vlnse.runtimes.choice import torch_ensemble
 from vlnse.speaker.planning import speaker_of, valid_plan_calibration
 from vlnse.speaker.speaker import Speaker
 from vlnse.world.feature_identity import FeatureIdentity
+from vlnse_export.depth import export_depth
 from vlnse_export.graphs import export_graphs
 from vlnse_export.speaker import export_speaker
 from vlnse_export.trial import SplitTrial, Trial
@@ -83,7 +86,7 @@ def export_ensemble(ensemble_file: Path, out: Path, options: Options | None = No
         planning = Planning(
             [*options.buildings(spec).values()], speaker_of(file, spec.features), valid_plan_calibration(file)
         )
-    return export_members(members, file.vote, out, provenance, options, calibration, planning)
+    return export_members(members, file.vote, out, provenance, options, calibration, planning, file.waypoints)
 
 
 def export_members(
@@ -94,12 +97,15 @@ def export_members(
     options: Options | None = None,
     calibration: Calibration | None = None,
     planning: Planning | None = None,
+    waypoints: FileEntry | None = None,
 ) -> Manifest:
     options = options or Options()
     reference = torch_ensemble(members, vote, calibration=calibration)
     features, encoder = reference.spec.features, options.encoder
     if options.trial:
         options.trial.check(reference)
+    if (senses := load_senses(members, waypoints)) and encoder is not True:
+        raise InputError("ETPNav's encoders are in its members' files. Omit --encoder and --no-encoder.")
     source = encoder if isinstance(encoder, str) else None
     pictures = bool(source or (encoder and recorded_encoder(features.encoder, "The members' encoder")))
     in_fp32: list[JsonValue] = []
@@ -107,7 +113,8 @@ def export_members(
         with progress("Exporting", pictures + len(members)) as advance:
             if pictures:
                 draft.mkdir()
-                provenance = provenance | _add_encoder(draft, features, source, options)
+                provenance = provenance | _add_encoder(draft, features, source, options, senses)
+                provenance |= {"depth_error": export_depth(senses.depth, draft)} if senses else {}
                 advance(1)
             for index, member in enumerate(members):
                 folder = member_folder(draft, index)
@@ -129,12 +136,12 @@ def export_members(
 
 
 def _add_encoder(
-    draft: Path, features: FeatureIdentity, source: str | None, options: Options
+    draft: Path, features: FeatureIdentity, source: str | None, options: Options, senses: Senses | None
 ) -> dict[str, JsonValue]:
     """Returns what the manifest should say."""
     from vlnse_export import encoder as exports  # transformers is slow to import
 
-    encoder = exports.find_encoder(features, source)
+    encoder = senses.colour if senses else exports.find_encoder(features, source)
     if options.precision == "int8":
         if (cosine := exports.export_int8_encoder(encoder, draft, options.photos)) >= exports.LEAST_COSINE:
             if isinstance(options.trial, SplitTrial):

@@ -8,16 +8,25 @@ from vlnse.base.errors import InputError
 from vlnse.pictures.decoding import Picture
 from vlnse.protocol.pictures import SentPicture
 from vlnse.protocol.refusals import invalid
+from vlnse.protocol.surroundings import Surroundings
 from vlnse_server.allowance import Allowance
 from vlnse_server.runner import Runner
 from vlnse_server.scheduler import Job
-from vlnse_server.served import CUTTING_PIXELS, WAITING_VIEWS, ServedEnsemble
+from vlnse_server.served import CUTTING_PIXELS, ENCODE_BATCH, WAITING_VIEWS, ServedEnsemble
 
 
 class PicturePipeline:
     def __init__(self, runner: Runner, max_pixels: int) -> None:
         self._runner, self._max_pixels = runner, max_pixels
         self._views = Allowance(lambda: WAITING_VIEWS)
+
+    async def sense(self, bundle: ServedEnsemble, episode: Hashable, surroundings: Surroundings) -> None:
+        """A ring's depths take about as much memory as a full batch of views."""
+        refusal, _ = await self._runner.run(
+            Job(bundle.senses, episode, ENCODE_BATCH, surroundings, alone=True)
+        )
+        if refusal:
+            raise refusal
 
     async def features(
         self, bundle: ServedEnsemble, episode: Hashable, sent: list[SentPicture]

@@ -10,21 +10,23 @@ import numpy as np
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.machine import usable_cores
-from vlnse.bundle.encoder import OnnxEncoder
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import TOLERANCE, play, worst_errors
 from vlnse.bundle.text_encoder import REMEMBERED
 from vlnse.ensemble.engine import USUAL_LENGTH, Work, size_class
 from vlnse.ensemble.topological_map import MAX_NODES
 from vlnse.pictures.decoding import Picture
-from vlnse.pictures.spec import Pixels, sample_views
+from vlnse.pictures.depth import sample_depths
+from vlnse.pictures.spec import PictureEncoder, Pixels, sample_views
 from vlnse.planning.routes import BEAM, Route
 from vlnse.protocol.errands import Question
 from vlnse.protocol.limits import SMALL_REQUEST_BYTES, WINDOW_BYTES, Limits
 from vlnse.protocol.navigation import step_work
 from vlnse.protocol.pictures import SentPicture
 from vlnse.protocol.plans import Planning
+from vlnse.protocol.refusals import Refused
 from vlnse.protocol.sources import Contents, Loaded, LoadedEnsemble, NoMembers
+from vlnse.protocol.surroundings import Surroundings
 from vlnse.world.observation import VIEWS
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import GpuTables, Reservation
@@ -162,6 +164,7 @@ class ServedEnsemble(ServedBundle):
         if encoder := loaded.encoder:
             self.decodes = Workload("decode", 1, 1, _most_pixels(limits), partial(_decode_work, encoder))
             self.encodes = Workload("encode", 1, cores, ENCODE_BATCH, partial(_encode_work, encoder))
+        self.senses = Workload("encode", 1, cores, ENCODE_BATCH, _sense_work)
         self._script = varied_scripts(spec)[0]
         self._checked_results = self._play_check()
 
@@ -228,6 +231,8 @@ class ServedEnsemble(ServedBundle):
         [results] = play(self.ensemble, [self._script])
         if encoder := self.loaded.encoder:
             results.append(encoder.encode(np.stack([encoder.spec.preprocessing.prepare(*sample_views(1))])))
+        if depth := self.loaded.depth:
+            results += depth.sense(sample_depths())
         return results
 
 
@@ -256,7 +261,9 @@ def _ranking_work(items: list[tuple[Planning, list[Route]]]) -> Work[wire.Planne
     return Work([lambda: planning.answer(planning.planner.ends(planning.request, routes))], list)
 
 
-def _decode_work(encoder: OnnxEncoder, items: list[tuple[SentPicture, Picture]]) -> Work[list[Pixels] | str]:
+def _decode_work(
+    encoder: PictureEncoder, items: list[tuple[SentPicture, Picture]]
+) -> Work[list[Pixels] | str]:
     [(sent, picture)] = items
 
     def decode() -> list[Pixels] | str:
@@ -269,5 +276,10 @@ def _decode_work(encoder: OnnxEncoder, items: list[tuple[SentPicture, Picture]])
     return Work([decode], list)
 
 
-def _encode_work(encoder: OnnxEncoder, views: list[Pixels]) -> Work[Floats]:
+def _sense_work(items: list[Surroundings]) -> Work[Refused | None]:
+    [surroundings] = items
+    return Work([surroundings.sense], list)
+
+
+def _encode_work(encoder: PictureEncoder, views: list[Pixels]) -> Work[Floats]:
     return Work([lambda: encoder.encode(np.stack(views))], lambda results: list(results[0]))

@@ -16,6 +16,7 @@ from vlnse.protocol.navigation import Navigation, Step
 from vlnse.protocol.refusals import FULL, OversizedStep, Refused, invalid
 from vlnse.protocol.replies import description
 from vlnse.protocol.requests import read_request
+from vlnse.protocol.surroundings import Surroundings
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.episode_id import ID_RULE, episode_id_or_new, is_episode_id
 from vlnse_server.errands import understand
@@ -235,6 +236,8 @@ class NavigateCall:
     async def _step(self, step: Step, tag: int, began: float, prompt: bool) -> wire.Reply:
         replica, bundle, reply = self._replica, self._bundle, wire.Reply()
         decision, seconds = reply.decision, bundle.metrics.step_seconds
+        if isinstance(step.pictures, Surroundings):
+            await replica.pictures.sense(bundle, self, step.pictures)
         if step.pictures:
             features = await replica.pictures.features(bundle, self, step.pictures.sent)
             try:

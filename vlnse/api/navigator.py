@@ -196,6 +196,7 @@ class LocalEpisode:
     """As `vlnse_client.Episode`."""
 
     steps = replays = 0
+    _chosen: str | None = None
 
     def __init__(self, navigator: Navigator, start: wire.Start):
         self._navigator, self._stepping, loaded = navigator, Lock(), navigator.loaded
@@ -234,12 +235,13 @@ class LocalEpisode:
             raise vlnse_client.UsageError("The episode is closed.")
         navigation.loaded = self._navigator.loaded.with_members  # another one, after a fork
         began, seen = time.monotonic(), wire.Observation()
-        fill_observation(seen, observation)
+        fill_observation(seen, observation, self._chosen)
         [answer] = step_together([navigation], [seen])
         if isinstance(answer, Refused):
             raise answer
         self.steps += 1
         message = answer.decision
+        self._chosen = message.candidate if navigation.started.needs_depths else None
         message.batch_size, message.compute_seconds = 1, time.monotonic() - began
         return decode_decision(message, navigation.started, self.id, message.compute_seconds)
 

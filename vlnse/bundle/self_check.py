@@ -135,7 +135,7 @@ def load_self_check(path: Path) -> tuple[Script, list[Played]]:
             own = under(f"{step}/")
             values: dict[str, Any] = {name: own.get(name) for name in _FIELDS}
             values["ids"] = list(map(str, own.get("ids", range(len(own["features"])))))
-            values["viewpoint"] = str(own["viewpoint"]) if "viewpoint" in own else None
+            values |= {name: str(own[name]) for name in ("viewpoint", "attempted") if name in own}
             parts = {
                 name: Part(own[f"part/{name}"], ids.tolist()) for name, ids in under(f"{step}/ids/").items()
             }

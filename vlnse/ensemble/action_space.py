@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from vlnse.base.arrays import Floats
+from vlnse.ensemble.ghost_map import GhostMap
 from vlnse.ensemble.topological_map import TopologicalMap
 from vlnse.world.observation import Observation
 
@@ -142,6 +143,44 @@ class MapActionSpace(ActionSpace):
     def _ids(self, nodes: list[int]) -> list[str]:
         ids = list(self.map.numbers)
         return [ids[node] for node in nodes]
+
+
+class GhostActionSpace(ActionSpace):
+    """The options are all the waypoints that the agent has seen and not yet set out for, oldest first."""
+
+    __slots__ = ("map",)
+    chooses_among = "the waypoints that it has predicted"
+    walks_back = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.map = GhostMap()
+
+    def after(self, seen: Observation) -> Self:
+        assert seen.positions is not None
+        here, *waypoints = map(tuple, seen.positions.tolist())
+        following = super().after(seen)
+        following.map, following.before = self.map.after(here, waypoints, seen.attempted), None
+        following.options = [ghost.id for ghost in following.map.ghosts]
+        return following
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.map.nbytes
+
+    @property
+    def nodes(self) -> int:
+        return 1 + self.steps + len(self.options)
+
+    def path_to(self, option: int) -> Sequence[str]:
+        return [*map(str, self.map.route(self.map.ghosts[option].front)), self.options[option]]
+
+    def end_step(self, stop_probabilities: Sequence[float]) -> int:
+        """Where STOP was likeliest; the earliest of equals."""
+        return stop_probabilities.index(max(stop_probabilities))
+
+    def way_back(self, stop_probabilities: Sequence[float]) -> Sequence[str]:
+        return [*map(str, self.map.route(self.end_step(stop_probabilities)))]
 
 
 def first_action_space(keeps_map: bool) -> ActionSpace:

@@ -122,7 +122,7 @@ def check_can_vote(members: Sequence[MemberSpec]) -> None:
         raise InputError(
             f"{one.name} ({one.arch}) and {other.name} ({other.arch}) cannot vote together. The first "
             f"chooses among {first}, and the second among {second}, so their scores are for different "
-            "options. A DUET votes only with DUETs."
+            "options. A DUET votes only with DUETs, and an ETPNav only with ETPNavs."
         )
     _joined("output", members, [member.outputs for member in members])
     parts = _joined("part", members, [member.parts for member in members])

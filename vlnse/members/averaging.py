@@ -67,7 +67,8 @@ def average(members: Sequence[Member], shares: Sequence[float] | None = None) ->
     policy = empty_policy(type(first.policy), first.policy.config.model_copy(update=limits))
     history = shared_history(members).model_copy(update={"notes": {"average_of": [m.name for m in members]}})
     features = shared_features([(member.name, member.features) for member in members])
-    return Member("average", fill(policy, weights, "The average"), first.tokenizer, features, history)
+    fill(policy, weights, "The average")
+    return Member("average", policy, first.tokenizer, features, history, frozen=first.frozen)
 
 
 def average_of(file: EnsembleFile, members: Sequence[Member]) -> Member:

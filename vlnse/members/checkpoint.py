@@ -1,9 +1,6 @@
 """Checkpoints as the authors' training code saves them."""
 
-import pickle
 import re
-import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -11,43 +8,15 @@ import torch
 from torch import Tensor
 
 from vlnse.base.errors import InputError, some_of
-from vlnse.base.files import parse, refuse_placeholder
+from vlnse.base.files import parse
+from vlnse.members.checkpoint_files import authors_weights, read_pickle
+from vlnse.members.frozen import check_settings, frozen_encoders
 from vlnse.members.member import Member, empty_policy, fill
 from vlnse.members.vocabulary import load_tokenizer, usual_vocabulary
 from vlnse.models.checkpoint_keys import CheckpointKeys, Shapes
 from vlnse.models.policy import ANGLE_WIDTH, Policy
 from vlnse.models.registry import architecture, architectures
 from vlnse.world.feature_identity import FeatureIdentity
-
-
-def read_pickle(path: Path) -> Any:
-    """Tensors and plain values only: nothing in the file is run."""
-    refuse_placeholder(path)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            # Mapping the file skips the optimiser's state, which is two thirds of it.
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # a damaged file raises nearly anything from inside torch
-        code = re.search(r"GLOBAL ([\w.]+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and code:
-            raise InputError(
-                f"{path} is a pickle that would run code ({code[1]}), so it was not loaded. "
-                "If you trust it, save it again with only its tensors."
-            ) from None
-        raise InputError(f"{path} is not a checkpoint, or is cut off. Download or copy it again.") from None
-
-
-def authors_weights(saved: Any) -> dict[str, Tensor]:
-    """By "<part>/<key>", as their trainers save a model's parts. In a bare state dict the part is empty."""
-    whole = saved if isinstance(saved, dict) else {}
-    parts = {part: own.get("state_dict") for part, own in whole.items() if isinstance(own, dict)}
-    return {
-        f"{part}/{re.sub(r'(^|(?<=[.]))module[.]', '', str(key))}": weight
-        for part, weights in {"": whole, **parts}.items()
-        if isinstance(weights, dict)
-        for key, weight in weights.items()
-        if isinstance(weight, Tensor)
-    }
 
 
 def architecture_of(weights: dict[str, Tensor]) -> type[Policy] | None:
@@ -66,12 +35,12 @@ def load_checkpoint(
     arch: str | None = None,
     **settings: Any,
 ) -> Member:
-    theirs = authors_weights(read_pickle(path))
+    theirs = authors_weights(saved := read_pickle(path))
     if not (matching := architecture_of(theirs)) or not (keys := matching.checkpoint):
         raise InputError(
-            f"{path} is not a navigation checkpoint of Recurrent VLN-BERT, EnvDrop, HAMT or DUET. It may be "
-            "another project's, or pretraining weights, which cannot navigate until `vlnse train --init` "
-            "trains them."
+            f"{path} is not a navigation checkpoint of Recurrent VLN-BERT, EnvDrop, HAMT, DUET or ETPNav. It "
+            "may be another project's, or pretraining weights, which cannot navigate until `vlnse train "
+            "--init` trains them."
         )
     found, kind = matching.arch, architecture(arch or matching.arch)
     if issubclass(matching, kind):  # to its users, a DUET for REVERIE is a "duet" too
@@ -85,6 +54,9 @@ def load_checkpoint(
             "model of the published figures. Fine-tune it with `vlnse train --init`. To run it as it is, "
             'list it in an ensemble file as {"path": ..., "pretraining": true}.'
         )
+    frozen = {
+        match[1]: theirs[match[0]] for key in theirs if keys.frozen and (match := re.match(keys.frozen, key))
+    }
     try:
         theirs = keys.prepare(theirs)
         sizes = keys.sizes(Shapes(keys, theirs))
@@ -130,6 +102,10 @@ def load_checkpoint(
             f"{path} was trained with {config.vocab_size} tokens, and the vocabulary {vocab} gives "
             f'{tokenizer.size}. Give the one that it was trained with as its "vocab" in the ensemble file.'
         )
+    if frozen:
+        check_settings(saved, path)
+        encoders, features = frozen_encoders(frozen, config.feature_width)
+        return Member(name, policy, tokenizer, features, assumptions=(*assumed,), frozen=encoders)
     features = FeatureIdentity(
         width=config.feature_width,
         name=_published_features(keys, path, config.feature_width),

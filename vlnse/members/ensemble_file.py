@@ -15,7 +15,8 @@ from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.vote import Vote
 from vlnse.planning.ranking import PlanCalibration
 
-# 2 added the calibration and a member's no_lang_ca, 3 a member's pretraining, and 4 all that planning needs.
+# 2 added the calibration and a member's no_lang_ca, 3 a member's pretraining, and 4 all that planning and
+# ETPNav need.
 VERSION = 4
 SETTINGS = {"arch", "subout", "no_lang_ca", "max_tokens", "max_moves"}  # of an entry, that set up its model
 
@@ -96,11 +97,13 @@ class EnsembleFile(Record):
     calibration: StoredCalibration | None = None
     speaker: Annotated[FileEntry, BeforeValidator(_entry)] | None = None  # it helps to rank a plan's routes
     plan_calibration: StoredPlanCalibration | None = None
+    waypoints: Annotated[FileEntry, BeforeValidator(_entry)] | None = None  # ETPNav's waypoint predictor
 
     def key(self) -> str:
         """Of all that decides the ensemble's walks, and not of where its files are."""
         settings = [entry.model_dump(include=SETTINGS, exclude_none=True) for entry in self.members]
-        return key_of([entry.digest() for entry in self.members], settings, self.vote)
+        predictor = [self.waypoints.digest()] if self.waypoints else []
+        return key_of([entry.digest() for entry in self.members], settings, self.vote, *predictor)
 
     def valid_calibration(self) -> Calibration | None:
         if self.calibration and self.calibration.members != self.key():
@@ -143,6 +146,14 @@ class EnsembleFile(Record):
         return choice.buildings if (choice := self.choice) else None
 
 
+def check_unchanged(entry: FileEntry) -> None:
+    if entry.sha256 and sha256(Path(entry.path)) != entry.sha256:
+        raise InputError(
+            f"{entry.path} has changed since the ensemble was chosen; training may have overwritten it. "
+            "Restore the file, or search again."
+        )
+
+
 def is_ensemble_file(path: Path) -> bool:
     return path.suffix.lower() == ".json" and not path.is_dir()
 
@@ -156,13 +167,15 @@ def read_ensemble_file(path: Path) -> EnsembleFile:
         for entry in file.members
     ]
     speaker = file.speaker and file.speaker.resolved(path.parent)
-    return file.model_copy(update={"members": members, "speaker": speaker})
+    waypoints = file.waypoints and file.waypoints.resolved(path.parent)
+    return file.model_copy(update={"members": members, "speaker": speaker, "waypoints": waypoints})
 
 
 def write_ensemble_file(path: Path, file: EnsembleFile) -> None:
     members = [entry.relative_to(path.parent) for entry in file.members]
     speaker = file.speaker and file.speaker.relative_to(path.parent)
-    stored = file.model_copy(update={"members": members, "speaker": speaker})
+    waypoints = file.waypoints and file.waypoints.relative_to(path.parent)
+    stored = file.model_copy(update={"members": members, "speaker": speaker, "waypoints": waypoints})
     write_json(path, stored.model_dump(exclude_none=True))
 
 

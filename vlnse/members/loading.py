@@ -7,13 +7,13 @@ from itertools import combinations, permutations
 from pathlib import Path
 
 from vlnse.base.errors import InputError
-from vlnse.base.files import refuse_placeholder, sha256
+from vlnse.base.files import refuse_placeholder
 from vlnse.base.terminal import note
 from vlnse.ensemble.confidence import Calibration
-from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.ensemble.spec import EnsembleSpec, check_can_vote
 from vlnse.ensemble.vote import Vote
 from vlnse.members.checkpoint import load_checkpoint
-from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, FileEntry, MemberEntry
+from vlnse.members.ensemble_file import SETTINGS, EnsembleFile, MemberEntry, check_unchanged
 from vlnse.members.member import History, Member, shared_history, union
 from vlnse.members.snapshot import SUFFIX, is_safetensors, load_snapshot
 from vlnse.world.feature_identity import FeatureIdentity
@@ -24,14 +24,6 @@ def member_names(entries: Sequence[MemberEntry]) -> list[str]:
     """Short, but distinct for distinct files: each path below the folder that all share."""
     shared = os.path.commonpath([Path(entry.path).parent for entry in entries])
     return [str(Path(entry.path).relative_to(shared)).removesuffix(SUFFIX) for entry in entries]
-
-
-def check_unchanged(entry: FileEntry) -> None:
-    if entry.sha256 and sha256(Path(entry.path)) != entry.sha256:
-        raise InputError(
-            f"{entry.path} has changed since the ensemble was chosen; training may have overwritten it. "
-            "Restore the file, or search again."
-        )
 
 
 def load_member(entry: MemberEntry, name: str | None = None) -> Member:
@@ -51,7 +43,7 @@ def load_member(entry: MemberEntry, name: str | None = None) -> Member:
     else:
         vocab = Path(entry.vocab) if entry.vocab and Path(entry.vocab).is_absolute() else entry.vocab
         member = load_checkpoint(path, name, vocab, bool(entry.pretraining), **settings)
-        if not entry.features:
+        if not (entry.features or member.features.encoder):
             features = member.features.name or f"of any kind that is {member.features.width} wide"
             member = replace(member, assumptions=(*member.assumptions, f"features {features}"))
     if entry.features:
@@ -77,6 +69,11 @@ def joint_history(file: EnsembleFile, members: Sequence[Member]) -> History:
 def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> FeatureIdentity:
     """The features that all these named members take. An observation carries only one kind."""
     for (first, ours), (second, theirs) in combinations(identities, 2):
+        if ours.needs_depths and theirs.needs_depths and ours.encoder != theirs.encoder:
+            raise InputError(
+                f"{first} and {second} have different colour or depth encoders. ETPNav's members share "
+                "those, so they must have been trained on the same frozen ones."
+            )
         if reason := ours.conflict(theirs) or ours.scale_conflict(theirs) or theirs.scale_conflict(ours):
             raise InputError(
                 f"{first} and {second} disagree on their view features: {reason}. All members must have been "
@@ -93,13 +90,13 @@ def shared_features(identities: Sequence[tuple[str, FeatureIdentity]]) -> Featur
         encoder=next((identity.encoder for identity in each if identity.encoder), None),
         scale=max((i.scale for i in each if i.scale), key=lambda scale: scale.largest, default=None),
         objects=shared_features(objects) if objects else None,
+        needs_depths=each[0].needs_depths,
     )
 
 
 def ensemble_spec(
     members: Sequence[Member], vote: Vote, calibration: Calibration | None = None
 ) -> EnsembleSpec:
+    check_can_vote(specs := [member.spec for member in members])
     features = shared_features([(member.name, member.features) for member in members])
-    return EnsembleSpec(
-        members=[member.spec for member in members], vote=vote, features=features, calibration=calibration
-    )
+    return EnsembleSpec(members=specs, vote=vote, features=features, calibration=calibration)

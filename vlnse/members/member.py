@@ -1,6 +1,6 @@
 """A trained policy with all that is needed to run it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -47,6 +47,7 @@ class Member:
     features: FeatureIdentity
     history: History = field(default_factory=History)
     assumptions: tuple[str, ...] = ()  # what its file did not say, and nobody else did
+    frozen: Mapping[str, Tensor] = field(default_factory=dict, repr=False)  # ETPNav's encoders: see frozen.py
 
     @property
     def spec(self) -> MemberSpec:
@@ -88,8 +89,13 @@ class _NoInitialisation(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def uninitialised() -> TorchFunctionMode:
+    """For building a model that `fill` will then give its weights."""
+    return _NoInitialisation()
+
+
 def empty_policy(architecture: type[Policy], config: PolicyConfig) -> Policy:
-    with _NoInitialisation():
+    with uninitialised():
         return architecture(config)
 
 

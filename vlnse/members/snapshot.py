@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 VERSION = 2  # 2 added the scale of the features
 SUFFIX = ".safetensors"
+_FROZEN = "frozen/"  # how the names of ETPNav's encoders begin
 
 
 class SnapshotHeader(Record):
@@ -52,7 +53,8 @@ def save_snapshot(path: Path, member: Member) -> None:
         features=member.features,
         history=member.history,
     )
-    write_tensor_file(path, header, member.policy.state_dict())
+    frozen = {_FROZEN + key: weight for key, weight in member.frozen.items()}
+    write_tensor_file(path, header, member.policy.state_dict() | frozen)
 
 
 def read_header(path: Path) -> SnapshotHeader:
@@ -87,5 +89,9 @@ def load_snapshot(path: Path, name: str, arch: str | None = None, **settings: An
     header = read_header(path)
     kind = architecture(arch or header.arch)
     policy = empty_policy(kind, parse(kind.Config, header.config | settings, path))
-    fill(policy, load_file(path), path)
-    return Member(name, policy, Tokenizer(header.tokenizer), header.features, header.history)
+    weights = load_file(path)
+    frozen = {
+        key.removeprefix(_FROZEN): weights.pop(key).clone() for key in [*weights] if key.startswith(_FROZEN)
+    }
+    fill(policy, weights, path)
+    return Member(name, policy, Tokenizer(header.tokenizer), header.features, header.history, frozen=frozen)

@@ -30,6 +30,9 @@ class CheckpointKeys:
     # Puts a file's weights in the form that `names` describes, or refuses them with an InputError.
     prepare: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
     angle_width: Callable[["Shapes"], int] | None = None  # where their --angleFeatSize repeats the angles
+    frozen: str | None = (
+        None  # a pattern for the keys of encoders that members share. Its group is their name
+    )
 
     def theirs(self, key: str) -> str:
         """Their name for one of our weights; empty where they have none."""
@@ -63,6 +66,18 @@ class Shapes:
         return max(
             (number + 1 for number in range(100) if self.has(layer.replace("#", str(number)))), default=1
         )
+
+
+def unstacked(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """torch's attention stacks three matrices."""
+    ready: dict[str, Tensor] = {}
+    for key, weight in weights.items():
+        if "in_proj_" in key and weight.ndim:
+            parts = zip(("query.", "key.", "value."), weight.chunk(3), strict=False)
+            ready |= {key.replace("in_proj_", name): part for name, part in parts}
+        else:
+            ready[key] = weight
+    return ready
 
 
 def attention_names(ours: str, products: str, output: str) -> dict[str, str]:

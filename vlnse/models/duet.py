@@ -1,13 +1,13 @@
 """DUET (Chen et al. 2022), which ScaleVLN and SRDF share: one branch reads the map, and one the panorama."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vlnse.ensemble.batches import MapBatch
+from vlnse.ensemble.batches import GhostBatch, MapBatch
 from vlnse.ensemble.spec import Ragged
 from vlnse.models import checkpoint_keys as keys
 from vlnse.models import panoramic
@@ -18,31 +18,24 @@ from vlnse.models.panoramic import Head, PanoramicConfig, PanoramicPolicy, Proje
 from vlnse.models.policy import Step, Tensors, bias_of, weighted_sum
 from vlnse.world.observation import Packing, TextBatch
 
+Seen: TypeAlias = MapBatch[Tensor] | GhostBatch[Tensor]
+
 # An annotated rollout, and a sampled one with an expert's labels.
 _RECIPE = {"a2c_weight": 0.0, "correction_weight": 1.0, "end_at_goal": True, "best_by": "spl"}
 
 
-class DuetConfig(PanoramicConfig):
+class MapConfig(PanoramicConfig):
     max_tokens: int = Field(200, ge=3)
     max_moves: PositiveInt = 14
     distances: bool = True  # whether attention among the map's nodes falls off with their distance
-    gate: bool = True  # without it, the two branches count equally
 
     @property
     def move_cap(self) -> int:
         return self.step_rows - 2  # row 0 is for unvisited nodes, and a step follows the last move
 
 
-def _prepare(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """torch's attention stacks three matrices."""
-    ready: Tensors = {}
-    for key, weight in panoramic.as_fine_tuned(weights).items():
-        if "in_proj_" in key and weight.ndim:
-            parts = zip(("query.", "key.", "value."), weight.chunk(3), strict=False)
-            ready |= {key.replace("in_proj_", name): part for name, part in parts}
-        else:
-            ready[key] = weight
-    return ready
+class DuetConfig(MapConfig):
+    gate: bool = True  # without it, the two branches count equally
 
 
 def _sizes(shapes: keys.Shapes) -> dict[str, Any]:
@@ -83,14 +76,14 @@ KEYS = keys.CheckpointKeys(
     unused=rf"{keys.NEVER_RUN}|{panoramic.PRETRAINING_ONLY}|x_layers\.\d+\.lang_|sprel_linear\.bias",
     features={768: "vit-b16-imagenet", 512: "clip-b16", 1024: "clip-h14", 3200: "internvit-6b"},
     pretraining=panoramic.PRETRAINING,
-    prepare=_prepare,
+    prepare=lambda weights: keys.unstacked(panoramic.as_fine_tuned(weights)),
 )
 
 
 class PanoramaLayer(Layer):
     """Not BERT's order: each half normalises its input."""
 
-    def __init__(self, config: DuetConfig):
+    def __init__(self, config: MapConfig):
         super().__init__(config)
         self.attention.norm.eps = self.feed_forward.norm.eps = 1e-5
 
@@ -105,7 +98,7 @@ class PanoramaLayer(Layer):
 
 
 class Branch(nn.Module):
-    def __init__(self, config: DuetConfig, place_width: int):
+    def __init__(self, config: MapConfig, place_width: int):
         super().__init__()
         self.places, self.head = Projection(config, place_width), Head(config, config.hidden)
         self.readers = nn.ModuleList(Attention(config) for _ in range(config.step_layers))
@@ -125,33 +118,25 @@ class Branch(nn.Module):
         return rows, state_scores(word_scores)
 
 
-class Duet(PanoramicPolicy):
+class MapPolicy(PanoramicPolicy):
     """Its state is zeros for STOP, and then each node's sum of the panorama rows that have shown it."""
 
-    arch = "duet"
-    Config = DuetConfig
-    reads = "map"
     stackable = True
-    checkpoint = KEYS
-    presets = {
-        "paper": {**_RECIPE, "imitation_weight": 0.2, "iterations": 200_000, "validate_every": 1000},
-        "small": {**_RECIPE, **panoramic.SMALL},
-        "tiny": {**_RECIPE, "batch": 16, "model": {**panoramic.FEW_LAYERS, "feed_forward": 64}},
-    }
-    config: DuetConfig
+    config: MapConfig
 
-    def __init__(self, config: DuetConfig):
-        super().__init__(config, angle_width=7)
+    def __init__(self, config: MapConfig, angle_width: int, local: bool):
+        super().__init__(config, angle_width)
         self.panorama = nn.ModuleList(PanoramaLayer(config) for _ in range(config.panorama_layers))
         self.panorama_norm = layer_norm(config)
-        self.map, self.local = Branch(config, place_width=7), Branch(config, place_width=14)
+        self.map = Branch(config, place_width=7)
+        if local:  # a run's saved optimiser knows the weights by their order
+            self.local = Branch(config, place_width=14)
         self.step_ids = nn.Embedding(config.step_rows, config.hidden)
         self.distance = nn.Linear(1, 1, bias=False) if config.distances else None  # a bias would cancel
-        self.gate = Head(config, 2 * config.hidden) if config.gate else None
 
     @property
     def word_readers(self) -> list[Attention]:
-        return [*self.map.readers, *self.local.readers]
+        return [*self.map.readers]
 
     @property
     def ragged(self) -> dict[str, Ragged]:
@@ -164,26 +149,63 @@ class Duet(PanoramicPolicy):
     def project(self, memory: Tensors, packing: Packing[Tensor]) -> Tensors:
         return {name: tensor for name, tensor in super().project(memory, packing).items() if name != "words"}
 
-    def step(self, memory: Tensors, state: Tensors, seen: MapBatch[Tensor]) -> Step:
-        heads, words, layers = self.config.heads, self.words(memory), self.config.step_layers
-        views = self._panorama_rows(seen)
-        zeros = torch.zeros_like(views[:1])
+    def panorama_rows(self, embedded: Tensor, seen: Seen) -> Tensor:
+        rows, grid = self.view_rows(embedded, seen.kinds), Grid.of(seen.views, self.config.heads)
+        for layer in self.panorama:
+            assert isinstance(layer, PanoramaLayer)
+            rows = layer.transform(rows, grid)
+        result: Tensor = self.panorama_norm(rows)
+        return result
 
+    def additions(self, views: Tensor, seen: Seen) -> Tensor:
+        """The rows that `seen.added` picks from."""
         means = weighted_sum(bias_of(seen.views.mask), functional.embedding(seen.views.slots, views))
+        return torch.cat([torch.zeros_like(views[:1]), means, views])
+
+    def carried(self, state: Tensors, seen: Seen) -> Tensor:
+        """Each node's sum before this step."""
         episode = torch.div(seen.nodes.cells, seen.nodes.slots.shape[1], rounding_mode="floor")
-        sums = functional.embedding(
+        return functional.embedding(
             episode * state["sums"].shape[1] + seen.carried, state["sums"].flatten(0, 1)
         )
-        sums = sums + functional.embedding(seen.added, torch.cat([zeros, means, views]))
 
+    def map_rows(self, sums: Tensor, seen: Seen) -> tuple[Tensor, Grid]:
+        """What the global branch reads."""
         step_ids = seen.step_ids.clamp(max=self.config.step_rows - 1)  # a robot may go on past its limit
         nodes = sums * seen.shares + self.step_ids(step_ids) + self.map.places(seen.places)
-        grid = Grid.of(seen.nodes, heads)
+        grid = Grid.of(seen.nodes, self.config.heads)
         if self.distance is not None:
             grid = grid._replace(bias=grid.bias + seen.distances.unsqueeze(1) * self.distance.weight)
-        nodes, word_scores = self.map(nodes, grid, words[:layers])
+        return nodes, grid
 
-        near = functional.embedding(seen.local_rows, torch.cat([zeros, views]))
+
+class Duet(MapPolicy):
+    arch = "duet"
+    Config = DuetConfig
+    reads = "map"
+    checkpoint = KEYS
+    presets = {
+        "paper": {**_RECIPE, "imitation_weight": 0.2, "iterations": 200_000, "validate_every": 1000},
+        "small": {**_RECIPE, **panoramic.SMALL},
+        "tiny": {**_RECIPE, "batch": 16, "model": {**panoramic.FEW_LAYERS, "feed_forward": 64}},
+    }
+    config: DuetConfig
+
+    def __init__(self, config: DuetConfig):
+        super().__init__(config, angle_width=7, local=True)
+        self.gate = Head(config, 2 * config.hidden) if config.gate else None
+
+    @property
+    def word_readers(self) -> list[Attention]:
+        return [*self.map.readers, *self.local.readers]
+
+    def step(self, memory: Tensors, state: Tensors, seen: MapBatch[Tensor]) -> Step:
+        heads, words, layers = self.config.heads, self.words(memory), self.config.step_layers
+        views = self.panorama_rows(self.embed(seen), seen)
+        sums = self.carried(state, seen) + functional.embedding(seen.added, self.additions(views, seen))
+        nodes, word_scores = self.map(*self.map_rows(sums, seen), words[:layers])
+
+        near = functional.embedding(seen.local_rows, torch.cat([torch.zeros_like(views[:1]), views]))
         asked = seen.asked_rows, Grid.of(seen.asked, heads)
         near, _ = self.local(
             near + self.local.places(seen.local_places), Grid.of(seen.local, heads), words[layers:], asked
@@ -212,11 +234,3 @@ class Duet(PanoramicPolicy):
     def outputs_of(self, asked: Tensor, seen: MapBatch[Tensor]) -> Tensors:
         """From the local branch's rows."""
         return {}
-
-    def _panorama_rows(self, seen: MapBatch[Tensor]) -> Tensor:
-        rows, grid = self.view_rows(self.embed(seen), seen.kinds), Grid.of(seen.views, self.config.heads)
-        for layer in self.panorama:
-            assert isinstance(layer, PanoramaLayer)
-            rows = layer.transform(rows, grid)
-        result: Tensor = self.panorama_norm(rows)
-        return result

@@ -32,12 +32,16 @@ class PanoramicConfig(BertConfig):
 class PanoramicPolicy(BertPolicy):
     closes_cut_text = False
     needs_panorama = True
+    view_kind_count = 3
 
     def __init__(self, config: PanoramicConfig, angle_width: int):
         super().__init__(config)
         self.text = TextEncoder(config, config.text_layers)
         self.views = ViewEmbedding(config, angle_width)
-        self.view_kinds, self.view_norm = nn.Embedding(3, config.hidden), layer_norm(config)
+        self.view_kinds, self.view_norm = (
+            nn.Embedding(self.view_kind_count, config.hidden),
+            layer_norm(config),
+        )
         self.dropout = nn.Dropout(config.dropout)
 
     def words_of(self, text: TextBatch[Tensor]) -> Tensors:

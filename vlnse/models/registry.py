@@ -7,13 +7,14 @@ from vlnse.base.errors import InputError, unknown_name
 from vlnse.models.duet import Duet
 from vlnse.models.duet_reverie import ReverieDuet
 from vlnse.models.envdrop import EnvDrop
+from vlnse.models.etpnav import Etpnav
 from vlnse.models.hamt import Hamt
 from vlnse.models.oscar import Oscar
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.prevalent import Prevalent
 
-BUILT_IN: tuple[type[Policy], ...] = (Prevalent, PastAction, Oscar, EnvDrop, Hamt, ReverieDuet, Duet)
+BUILT_IN: tuple[type[Policy], ...] = (Prevalent, PastAction, Oscar, EnvDrop, Hamt, Etpnav, ReverieDuet, Duet)
 
 
 def architectures() -> dict[str, type[Policy]]:

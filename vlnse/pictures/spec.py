@@ -1,12 +1,13 @@
 """The record of a picture encoder, which travels from the feature file through snapshots to the bundle."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from vlnse.base.arrays import Floats
 from vlnse.base.files import Record, check_version, parse
 from vlnse.pictures.projection import HEIGHT, WIDTH, Box
 
@@ -63,6 +64,13 @@ class EncoderSpec(Record):
 
     def same_as(self, other: "EncoderSpec") -> bool:
         return self == other.model_copy(update={"source": self.source})
+
+
+class PictureEncoder(Protocol):
+    spec: EncoderSpec
+
+    def encode(self, pixels: Pixels) -> Floats:
+        """(N, height, width, 3) to (N, D)."""
 
 
 def recorded_encoder(stored: dict[str, Any] | None, source: object) -> EncoderSpec | None:

@@ -22,7 +22,14 @@ class TorchEncoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, source: str, model: nn.Module, pooling: Pooling, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self,
+        source: str,
+        model: nn.Module,
+        pooling: Pooling,
+        preprocessing: Preprocessing,
+        checksum: str = "",
+    ) -> None:
         super().__init__()
         self.model, self.pooling, self.scale = model, pooling, preprocessing.scale
         self.register_buffer("mean", torch.tensor(preprocessing.mean))
@@ -30,7 +37,7 @@ class TorchEncoder(nn.Module):
         self.eval()
         self.spec = EncoderSpec(
             source=source,
-            weights_sha256=_checksum(model),
+            weights_sha256=checksum or _checksum(model),
             pooling=pooling,
             width=self.encode(np.stack([preprocessing.prepare(sample_views(1)[0])])).shape[1],
             preprocessing=preprocessing,

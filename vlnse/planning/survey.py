@@ -17,7 +17,7 @@ def read_buildings(
     name: str | None = None,
     drop_logits: bool = False,
 ) -> dict[str, Building]:
-    if spec.parts:
+    if spec.parts and not spec.features.needs_depths:  # those get a refusal of their own
         raise InputError(f"The members read {some_of(spec.parts)}, and a building holds only view features.")
     features = features_for(spec.features, features_file, name=name, drop_logits=drop_logits)
     for graph in graphs.values():  # refuse a missing viewpoint now, and not in some later plan

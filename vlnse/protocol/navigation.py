@@ -17,6 +17,7 @@ from vlnse.protocol.limits import Limits
 from vlnse.protocol.pictures import Pictures, has_pictures
 from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.sources import LoadedEnsemble
+from vlnse.protocol.surroundings import Surroundings
 from vlnse_client import navigator_pb2 as wire
 
 
@@ -26,7 +27,7 @@ class Step:
 
     before: EpisodeState
     space: ActionSpace  # after the observation. With pictures, only once `Navigation.see` has their features
-    pictures: Pictures | None = None
+    pictures: Pictures | Surroundings | None = None
     encoded: wire.Observation | None = None  # with those features in the pictures' place
 
 
@@ -46,7 +47,8 @@ class Navigation:
         """`number` is as in the wire's Step."""
         before = self._state_before(number)
         if has_pictures(seen):
-            return Step(before, before.space, Pictures(seen, self.loaded, self.limits))
+            kind = Surroundings if self.loaded.needs_depths else Pictures
+            return Step(before, before.space, kind(seen, self.loaded, self.limits))
         return Step(before, self._advance(before, seen))
 
     def see(self, step: Step, features: list[Floats]) -> None:
@@ -62,6 +64,11 @@ class Navigation:
         self.states = [outcome.state, step.before]
 
     def _advance(self, before: EpisodeState, seen: wire.Observation) -> ActionSpace:
+        if self.loaded.needs_depths and before.steps and not seen.HasField("attempted"):
+            raise invalid(
+                "After the first step, an observation must say which option the agent set out for, with "
+                "`attempted`. That is usually the last decision's candidate."
+            )
         return requests.advance(before.space, requests.read_observation(seen, self.loaded, self.limits))
 
     def _state_before(self, number: int) -> EpisodeState:

@@ -1,5 +1,6 @@
 """A step's pictures are replaced by their features. From there on it is a step like any other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,15 +9,13 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.pictures.decoding import Picture, read_panorama, read_view
 from vlnse.pictures.projection import cut_panorama
-from vlnse.pictures.spec import Pixels, Preprocessing
+from vlnse.pictures.spec import PictureEncoder, Pixels, Preprocessing
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import invalid
 from vlnse.protocol.requests import FLOAT32, MAX_HEADING, read_observation
 from vlnse.protocol.sources import LoadedEnsemble
-from vlnse.world.observation import VIEWS, nearest_view
+from vlnse.world.observation import RING, VIEWS, nearest_view
 from vlnse_client import navigator_pb2 as wire
-
-RING = 12  # pictures
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,31 @@ class SentPicture:
         return [preprocessing.prepare(view) for view in views]
 
 
+def encode_pictures(sent: Sequence[SentPicture], encoder: PictureEncoder, max_pixels: int) -> list[Floats]:
+    try:
+        read = [(each, each.read(max_pixels)) for each in sent]
+        preprocessing = encoder.spec.preprocessing
+        views = [view for each, picture in read for view in each.cut(picture, preprocessing)]
+    except InputError as error:
+        raise invalid(str(error)) from None
+    batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
+    return [row for batch in batches for row in encoder.encode(batch)]
+
+
 def has_pictures(seen: wire.Observation) -> bool:
-    return bool(seen.panorama_picture or seen.ring) or any(each.picture for each in seen.candidates[:])
+    return bool(seen.panorama_picture or seen.ring or seen.depths) or any(
+        each.picture for each in seen.candidates[:]
+    )
 
 
 class Pictures:
     """Takes the pictures out of `seen` and checks the rest of it, before they have cost anything."""
 
     def __init__(self, seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits) -> None:
+        if seen.depths:
+            raise invalid(
+                f"The members of bundle {loaded.id} read no depths. They need candidates to choose from."
+            )
         if loaded.encoder is None:
             raise invalid(
                 f"Bundle {loaded.id} has no picture encoder, and features from any other encoder than the "
@@ -120,14 +136,7 @@ class Pictures:
 
     def encode(self) -> list[Floats]:
         """A row of features for each view of `sent`, on this thread. A server schedules the work instead."""
-        try:
-            read = [(each, each.read(self._max_pixels)) for each in self.sent]
-            preprocessing = self._encoder.spec.preprocessing
-            views = [view for each, picture in read for view in each.cut(picture, preprocessing)]
-        except InputError as error:
-            raise invalid(str(error)) from None
-        batches = (np.stack(views[first : first + 8]) for first in range(0, len(views), 8))
-        return [row for batch in batches for row in self._encoder.encode(batch)]
+        return encode_pictures(self.sent, self._encoder, self._max_pixels)
 
     def encoded(self, features: list[Floats]) -> wire.Observation:
         """The observation, given a row of `features` for each view of `sent`."""

@@ -2,6 +2,7 @@
 
 import math
 
+from vlnse.ensemble.action_space import GhostActionSpace
 from vlnse.ensemble.engine import Outcome
 from vlnse.ensemble.instruction import Instruction
 from vlnse.ensemble.topological_map import MAX_NODES
@@ -33,6 +34,7 @@ def started(
         unfamiliar=instruction.unfamiliar or "",
         features_only=loaded.encoder is None,
         episode_id=start.episode_id,
+        needs_depths=loaded.needs_depths,
     )
 
 
@@ -55,6 +57,13 @@ def fill_decision(message: wire.Decision, outcome: Outcome, episode: wire.Starte
         message.object = decision.object
     message.options.extend(decision.options)
     message.path.extend(decision.path)
+    if isinstance(space := outcome.state.space, GhostActionSpace):
+        for names, positions in (
+            (decision.path, message.route),
+            (decision.options, message.option_positions),
+        ):
+            for x, y, z in map(space.map.position_of, names):
+                positions.add(x=x, y=y, z=z)
     message.scores.extend(scores)
     message.probabilities.extend(outcome.probabilities.tolist())
     best, agreeing = scores.index(top[0]), 0
@@ -95,6 +104,7 @@ def _of_members(loaded: LoadedEnsemble, limits: Limits) -> wire.Description:
         needs_panorama=spec.needs_panorama,
         needs_viewpoint=spec.needs_viewpoint,
         keeps_map=spec.keeps_map,
+        needs_depths=loaded.needs_depths,
         parts={name: wire.PartSpec(**part.model_dump()) for name, part in spec.parts.items()},
         outputs={name: wire.OutputSpec(**output.model_dump()) for name, output in spec.outputs.items()},
         calibrated=spec.calibration is not None,

@@ -1,6 +1,7 @@
 """From what a client sent to what the engine takes. Nothing gets past here unchecked."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -16,12 +17,14 @@ from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.sources import Loaded, LoadedEnsemble
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.objects import GEOMETRY, MAX_OBJECTS, OBJECTS, geometry_fault
-from vlnse.world.observation import VIEWS, Observation, Part, nearest_view
+from vlnse.world.observation import RING, RING_FEATURES, VIEW_ANGLE, VIEWS, Observation, Part, nearest_view
 from vlnse_client import navigator_pb2 as wire
 
 FLOAT32 = np.dtype("<f4")
 HARMLESS_BYTES = 64 * 1024  # whatever a message this small holds, it is parsed in a millisecond or two
 MAX_REACH = 100  # metres to a candidate, along any axis. R2R's longest edge is far shorter
+MAX_WAYPOINT_REACH = 10  # metres. ETPNav's own are at most 3 m away
+MAX_TILT = 0.1  # radians
 MAX_AXES = 32  # of a part. A longer shape is not quoted in its refusal
 ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
 MAX_HEADING, MAX_ELEVATION = 4 * math.pi + ROUNDING, math.pi / 2 + ROUNDING
@@ -74,10 +77,10 @@ def advance(space: ActionSpace, seen: Observation) -> ActionSpace:
 
 
 def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits) -> Observation:
+    if loaded.needs_depths:
+        return _read_encoded_ring(seen, loaded, limits)
     candidates, pose = seen.candidates, (seen.heading, seen.elevation)
-    if len(candidates) > limits.max_candidates:
-        raise invalid(f"There are {len(candidates)} candidates, and the limit is {limits.max_candidates}.")
-    check_angles(*pose, None)
+    _check_step(seen, limits)
     width = loaded.spec.features.width
     panorama = _read_panorama(seen.panorama, loaded)
     ids: list[str] = []
@@ -87,9 +90,7 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Lim
         name, heading, elevation = candidate.id, candidate.heading, candidate.elevation
         row = candidate.features
         if not 0 < len(name) <= limits.max_id_chars:
-            raise invalid(
-                f"A candidate's id must have 1 to {limits.max_id_chars} characters, not {len(name)}."
-            )
+            raise _bad_id(name, limits)
         if name in ids:
             raise invalid(f"The candidate id {name!r} is repeated. Ids must be unique within a step.")
         check_angles(heading, elevation, name)
@@ -121,6 +122,63 @@ def read_observation(seen: wire.Observation, loaded: LoadedEnsemble, limits: Lim
         except InputError as error:
             raise invalid(str(error)) from None
     return Observation(*pose, ids, features, both[::2], both[1::2], panorama, viewpoint, positions, parts)
+
+
+def _check_step(seen: wire.Observation, limits: Limits) -> None:
+    if len(seen.candidates) > limits.max_candidates:
+        raise invalid(
+            f"There are {len(seen.candidates)} candidates, and the limit is {limits.max_candidates}."
+        )
+    check_angles(seen.heading, seen.elevation, None)
+
+
+def _bad_id(name: str, limits: Limits) -> Refused:
+    return invalid(f"A candidate's id must have 1 to {limits.max_id_chars} characters, not {len(name)}.")
+
+
+def read_waypoints(seen: wire.Observation, limits: Limits) -> Observation:
+    """All but the views, for members that walk on no graph."""
+    _check_step(seen, limits)
+    if abs(seen.elevation) > MAX_TILT:
+        raise invalid(f"The agent's elevation is {seen.elevation:g}. These members' views must be level.")
+    if len(seen.attempted) > limits.max_id_chars:
+        raise invalid("attempted is too long to be one of the options.")
+    for each in seen.candidates:
+        if not 0 < len(each.id) <= limits.max_id_chars:
+            raise _bad_id(each.id, limits)
+        check_angles(each.heading, each.elevation, each.id)
+    positions = _read_positions(seen)
+    for each, (x, y, z) in zip(seen.candidates, (positions[1:] - positions[0]).tolist(), strict=True):
+        if (reach := math.hypot(x, y, z)) > MAX_WAYPOINT_REACH:
+            raise invalid(f"Waypoint {each.id!r} is {reach:g} away, and the limit is {MAX_WAYPOINT_REACH} m.")
+        turn = math.remainder(math.atan2(x, y) - seen.heading, math.tau)
+        if math.hypot(x, y) > 0.1 and abs(math.remainder(turn - each.heading, math.tau)) > VIEW_ANGLE / 2:
+            raise invalid(
+                f"Waypoint {each.id!r} has heading {each.heading:.2f}, but its position lies at {turn:.2f}. "
+                "Its heading is from the agent's, clockwise, and positions are in the map's frame, with z up."
+            )
+    ids, headings = (
+        [each.id for each in seen.candidates],
+        np.array([each.heading for each in seen.candidates]),
+    )
+    blank = np.zeros((len(ids), 0), np.float32)
+    return Observation(
+        seen.heading, 0.0, ids, blank, headings, 0 * headings, None, None, positions, {}, seen.attempted
+    )
+
+
+def _read_encoded_ring(seen: wire.Observation, loaded: LoadedEnsemble, limits: Limits) -> Observation:
+    if RING_FEATURES not in seen.parts:
+        raise invalid(
+            f"The members of this bundle find their own way, so an observation needs a ring of {RING} "
+            "pictures, their depths, and the agent's position."
+        )
+    try:
+        ring = _read_part(seen, RING_FEATURES, loaded.parts[RING_FEATURES], limits)
+    except InputError as error:
+        raise invalid(str(error)) from None
+    _check_scale(ring.values, loaded)
+    return replace(read_waypoints(seen, limits), parts={RING_FEATURES: ring})
 
 
 def _read_objects(seen: wire.Observation, spec: PartSpec, features: FeatureIdentity, limits: Limits) -> Part:
@@ -177,10 +235,16 @@ def _read_places(
             f"viewpoint: an id of 1 to {limits.max_id_chars} characters for the place where it is. "
             "After a move, give the id of the candidate at which it arrived."
         )
+    if loaded.spec.keeps_map or (
+        seen.HasField("position") and all(each.HasField("position") for each in seen.candidates)
+    ):
+        return seen.viewpoint, _read_positions(seen)
+    return seen.viewpoint, None
+
+
+def _read_positions(seen: wire.Observation) -> Doubles:
     placed: list[wire.Observation | wire.Candidate] = [seen, *seen.candidates]
     if lacking := [each for each in placed if not each.HasField("position")]:
-        if not loaded.spec.keeps_map:
-            return seen.viewpoint, None
         owner = (
             f"candidate {lacking[0].id!r}" if isinstance(lacking[0], wire.Candidate) else "the observation"
         )
@@ -195,7 +259,7 @@ def _read_places(
             f"A candidate's position is {reach:g} from the agent's, and the limit is {MAX_REACH} m. Give all "
             "positions in metres, in the map's frame."
         )
-    return seen.viewpoint, positions
+    return positions
 
 
 def _read_panorama(data: bytes, loaded: LoadedEnsemble) -> Floats | None:

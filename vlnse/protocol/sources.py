@@ -11,12 +11,15 @@ import numpy as np
 from vlnse.base.errors import InputError
 from vlnse.base.files import parse
 from vlnse.base.precisions import Precision
-from vlnse.bundle.encoder import OnnxEncoder, bundled_encoder, open_encoder
+from vlnse.bundle.depth import open_depth
+from vlnse.bundle.encoder import bundled_encoder, open_encoder
 from vlnse.bundle.loading import load_bundle
 from vlnse.bundle.manifest import NO_MEMBERS, Manifest, read_manifest, verify_files
 from vlnse.bundle.planning import open_buildings, open_planner
 from vlnse.bundle.site import LOOKS, WORDS, BundledSite, open_site
 from vlnse.ensemble.engine import Ensemble
+from vlnse.pictures.depth import DepthModel
+from vlnse.pictures.spec import PictureEncoder
 from vlnse.planning.planner import Planner
 from vlnse.planning.routes import Building
 from vlnse.protocol.refusals import Refused
@@ -44,7 +47,8 @@ class Loaded:
     """Whatever can be served. This by itself is a site that has no members."""
 
     precision: Precision = "fp32"
-    encoder: OnnxEncoder | None = None
+    encoder: PictureEncoder | None = None
+    depth: DepthModel | None = None
 
     def __init__(self, contents: Contents) -> None:
         self.id, self.contents = contents.id, contents
@@ -67,7 +71,7 @@ class LoadedEnsemble(Loaded):
         contents: Contents,
         precision: Precision,
         ensemble: Ensemble,
-        encoder: OnnxEncoder | None,
+        encoder: PictureEncoder | None,
         false_arrivals: Sequence[float] = (),
     ):
         """`false_arrivals` are percentages, as in the calibration's Quality."""
@@ -76,7 +80,7 @@ class LoadedEnsemble(Loaded):
         self.planner, self.buildings = Planner(ensemble), dict[str, Building]()
         self.precision, self.ensemble, self.encoder, self.spec = precision, ensemble, encoder, ensemble.spec
         self.needs_panorama, self.needs_viewpoint = self.spec.needs_panorama, self.spec.needs_viewpoint
-        self.parts = self.spec.parts
+        self.parts, self.needs_depths = self.spec.parts, self.spec.features.needs_depths
         features = self.spec.features
         sizes = np.geomspace(1e-6, 1e6, 200, dtype=np.float32)
         sound = max((size for size in sizes if not features.scale_fault(size.reshape(1, 1))), default=0.0)
@@ -129,6 +133,7 @@ class BundleSource:
         loaded = LoadedEnsemble(
             _contents_of(manifest), manifest.precision, bundle.ensemble, encoder, false_arrivals
         )
+        loaded.depth = open_depth(path, manifest, self.device)
         loaded.planner, loaded.buildings = open_planner(bundle), open_buildings(bundle)
         loaded.site = open_site(path, manifest, self.encoders, (loaded.planner, loaded.buildings))
         return loaded

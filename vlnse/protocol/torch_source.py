@@ -12,9 +12,11 @@ from vlnse.bundle.agreement import agreement_on_scripts
 from vlnse.bundle.scripts import typical_scripts, varied_scripts
 from vlnse.bundle.self_check import TOLERANCE, record, step_errors
 from vlnse.ensemble.engine import Ensemble
-from vlnse.members.ensemble_file import EnsembleFile, read_ensemble_file
-from vlnse.members.loading import check_unchanged, load_member, member_names
+from vlnse.members.ensemble_file import EnsembleFile, check_unchanged, read_ensemble_file
+from vlnse.members.frozen import load_senses
+from vlnse.members.loading import load_member, member_names
 from vlnse.protocol.sources import Contents, LoadedEnsemble
+from vlnse.runtimes import onednn
 from vlnse.runtimes.choice import torch_ensemble
 
 
@@ -60,7 +62,13 @@ class TorchSource:
             )
             self.check(ensemble, torch_ensemble(members, file.vote, device))
         false_arrivals = file.false_arrivals if calibration else []
-        return LoadedEnsemble(self._contents_of(file), self.precision, ensemble, None, false_arrivals)
+        loaded = LoadedEnsemble(self._contents_of(file), self.precision, ensemble, None, false_arrivals)
+        if senses := load_senses(members, file.waypoints):
+            loaded.encoder, loaded.depth = (
+                onednn.for_inference(senses.colour.to(device)),
+                senses.depth.to(device),
+            )
+        return loaded
 
     def check(self, stacked: Ensemble, plain: Ensemble) -> None:
         """Nothing is served from a device on which stacking or recording goes wrong."""
@@ -88,4 +96,5 @@ class TorchSource:
         entries = [entry.model_dump(exclude={"path"}) for entry in file.members]
         nbytes = sum(Path(entry.path).stat().st_size for entry in file.members)
         calibration = [file.calibration.weights.model_dump()] if file.calibration else []
-        return Contents(key_of(entries, file.vote, self.precision, *calibration)[:16], nbytes)
+        predictor = [file.waypoints.digest()] if file.waypoints else []
+        return Contents(key_of(entries, file.vote, self.precision, *calibration, *predictor)[:16], nbytes)

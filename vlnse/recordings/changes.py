@@ -94,10 +94,10 @@ def _choice(stop: bool, path: Sequence[str], named: str | None) -> Choice:
 
 def is_same(steps: Sequence[RecordedStep], new: Decision) -> bool:
     """As the last of `steps`. Where that was a tie, which rounding decides, either side of it will do."""
-    seen, old, *_ = steps[-1]
+    old, here = steps[-1].decision, steps[-1].place
     if new.stop and old.stop_reason:
-        last_visits = {step.seen.viewpoint: step.decision for step in steps}
-        ours, theirs = (last_visits[path[-1] if path else seen.viewpoint] for path in (new.path, old.path))
+        last_visits = {step.place: step.decision for step in steps}
+        ours, theirs = (last_visits[path[-1] if path else here] for path in (new.path, old.path))
         return abs(ours.probabilities[-1] - theirs.probabilities[-1]) <= TOLERANCE and _is_best(
             new.object, ours
         )

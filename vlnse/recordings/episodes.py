@@ -15,6 +15,7 @@ from vlnse.base.terminal import note
 from vlnse.recordings.blocks import Entry
 from vlnse.recordings.format import Kind, Opening
 from vlnse.recordings.index import find_files, index_streams, read_entries
+from vlnse.world.observation import RING_FEATURES
 from vlnse_client import navigator_pb2 as wire
 
 
@@ -23,6 +24,15 @@ class RecordedStep(NamedTuple):
     decision: wire.Decision
     pictures: wire.Observation | None  # as it was sent, if it had pictures and they were kept
     opening: Opening  # of the stream that answered it
+
+    @property
+    def has_no_graph(self) -> bool:
+        return RING_FEATURES in self.seen.parts
+
+    @property
+    def place(self) -> str:
+        """What a decision's path calls the place where it was taken."""
+        return str(self.decision.number - 1) if self.has_no_graph else self.seen.viewpoint
 
 
 class Incident(NamedTuple):

@@ -9,7 +9,7 @@ from vlnse.base.files import Record
 from vlnse.ensemble.vote import Vote
 from vlnse.recordings.episodes import Incident, RecordedEpisode, Recordings
 from vlnse.report.episodes import Step, rounded
-from vlnse.report.recorded_map import RecordedMap, Tracing
+from vlnse.report.recorded_map import GhostTracing, RecordedMap, Tracing
 from vlnse_client import navigator_pb2 as wire
 from vlnse_client.answers import decode_decision
 
@@ -114,7 +114,8 @@ def _filters(episode: RecordedEpisode) -> list[str]:
 
 
 def _shown(episode: RecordedEpisode) -> RecordedShown:
-    tracing, steps, first = Tracing(episode.steps), [], episode.opening
+    tracing = GhostTracing() if episode.steps and episode.steps[0].has_no_graph else Tracing(episode.steps)
+    steps, first = [], episode.opening
     of_model = f" of {episode.started.model}" if episode.started.model else ""
     for number, step in enumerate(episode.steps, 1):
         tracing.add(step)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+from vlnse.ensemble.ghost_map import GhostMap
 from vlnse.recordings.episodes import RecordedStep
 from vlnse.report.episodes import Map
 from vlnse_client import navigator_pb2 as wire
@@ -38,10 +39,13 @@ class Tracing:
             heading = seen.heading + each.heading
             guess = [x + SKETCH_METRES * math.sin(heading), y + SKETCH_METRES * math.cos(heading), z]
             there = self._place(each.id, guess if self.map.sketch else _position(each))
-            for one, other in ((here, there), (there, here)):
-                if other not in self.map.neighbours[one]:
-                    self.map.neighbours[one].append(other)
+            self._join(here, there)
         self._advised = [self.numbers[each] for each in step.decision.path]
+
+    def _join(self, here: int, there: int) -> None:
+        for one, other in ((here, there), (there, here)):
+            if other not in self.map.neighbours[one]:
+                self.map.neighbours[one].append(other)
 
     def _arrive(self, seen: wire.Observation) -> int:
         expected = (self.walk + self._advised)[-1:]
@@ -76,3 +80,29 @@ def _position(placed: wire.Observation | wire.Candidate) -> list[float]:
 
 def _is_placed(placed: wire.Observation | wire.Candidate) -> bool:
     return placed.HasField("position") and all(abs(each) < _FARTHEST for each in _position(placed))
+
+
+class GhostTracing(Tracing):
+    """For an agent that has no graph. It builds the same map from the steps as the server did."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self._known = GhostMap()
+
+    def add(self, step: RecordedStep) -> None:
+        seen, before = step.seen, self._known
+        positions = [seen.position, *(each.position for each in seen.candidates)]
+        here, *waypoints = ((each.x, each.y, each.z) for each in positions)
+        self._known = known = before.after(here, waypoints, seen.attempted)
+        node = self._place(step.place, [*here])
+        if taken := next((each for each in before.ghosts if each.id == seen.attempted), None):
+            self.walk += [self.numbers[str(each)] for each in before.route(taken.front)]
+        self.walk.append(node)
+        self.strayed = bool(before.nodes) and self._advised != ([self.numbers[taken.id]] if taken else [])
+        for one, other in known.edges[len(before.edges) :]:
+            self._join(self.numbers[str(one)], self.numbers[str(other)])
+        for ghost in known.ghosts:
+            if ghost.waypoints:  # it moves a little as they merge, and is drawn where it was last
+                self.map.positions[self._place(ghost.id, [])] = [round(each, 2) for each in ghost.position]
+                self._join(node, self.numbers[ghost.id])
+        self._advised = [self.numbers[step.decision.candidate]] if step.decision.candidate else []

@@ -21,6 +21,7 @@ from vlnse.models.policy import as_tensors
 from vlnse.runtimes.host_store import HostStore
 from vlnse.runtimes.torch_backend import TorchBackend
 from vlnse.search.parking import ParkedWeights
+from vlnse.world.annotations import NEEDS_HABITAT
 from vlnse.world.observation import TextBatch, packing_of
 from vlnse.world.text import Tokenizer
 
@@ -80,7 +81,9 @@ class Contenders:
 
         assumed: dict[tuple[str, ...], list[str]] = {}
         for entry, name in zip(entries, member_names(entries), strict=True):
-            self.add(entry, member := load_member(entry, name))
+            if (member := load_member(entry, name)).features.needs_depths:
+                raise InputError(NEEDS_HABITAT)
+            self.add(entry, member)
             if member.assumptions:
                 assumed.setdefault(member.assumptions, []).append(name)
         for assumptions, own in assumed.items():

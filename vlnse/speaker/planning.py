@@ -7,8 +7,8 @@ import torch
 from vlnse.base.files import sha256
 from vlnse.base.terminal import note
 from vlnse.ensemble.engine import Ensemble
-from vlnse.members.ensemble_file import EnsembleFile
-from vlnse.members.loading import check_unchanged, shared_features
+from vlnse.members.ensemble_file import EnsembleFile, check_unchanged
+from vlnse.members.loading import shared_features
 from vlnse.planning.planner import Planner
 from vlnse.planning.ranking import PlanCalibration
 from vlnse.speaker.speaker import Speaker, load_speaker, speaker_file

@@ -13,7 +13,7 @@ from torch import Tensor
 from vlnse.base.arrays import Floats, Ints
 from vlnse.base.errors import InputError
 from vlnse.base.files import Record, parse, refuse_placeholder
-from vlnse.members.checkpoint import authors_weights, read_pickle
+from vlnse.members.checkpoint_files import authors_weights, read_pickle
 from vlnse.members.member import fill
 from vlnse.members.snapshot import is_safetensors, read_tensor_header, write_tensor_file
 from vlnse.members.vocabulary import load_tokenizer

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vlnse.base.errors import InputError, some_of, with_cause
 from vlnse.members.averaging import average_of
-from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
+from vlnse.members.checkpoint import architecture_of
+from vlnse.members.checkpoint_files import authors_weights, read_pickle
 from vlnse.members.ensemble_file import MemberEntry, is_ensemble_file, read_ensemble_file
 from vlnse.members.loading import load_member, load_members
 from vlnse.members.member import History, Member

@@ -13,12 +13,14 @@ import torch
 
 from vlnse.base.errors import InputError, some_of, unknown_name
 from vlnse.base.files import parse
-from vlnse.members.checkpoint import architecture_of, authors_weights, read_pickle
+from vlnse.members.checkpoint import architecture_of
+from vlnse.members.checkpoint_files import authors_weights, read_pickle
 from vlnse.members.ensemble_file import is_ensemble_file, read_ensemble_file
 from vlnse.members.member import History, union
 from vlnse.members.snapshot import is_safetensors, read_header
 from vlnse.models.duet import Duet
 from vlnse.models.duet_reverie import ReverieDuet
+from vlnse.models.etpnav import Etpnav
 from vlnse.models.past_action import PastAction
 from vlnse.models.policy import Policy
 from vlnse.models.registry import architecture
@@ -29,6 +31,7 @@ from vlnse.training.run_folder import RunRecord
 from vlnse.training.site_words import with_new_rows, with_words
 from vlnse.training.teacher import Teacher
 from vlnse.world import feature_files
+from vlnse.world.annotations import NEEDS_HABITAT
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.features import LOGITS, ViewFeatures, check_features, check_scale, open_features
 from vlnse.world.routes import routes_of
@@ -134,6 +137,8 @@ def set_up(
     if bool(config.distillation_weight) != bool(teacher):
         raise InputError("distillation_weight must be above 0 for `vlnse distill`, and 0 for `vlnse train`.")
     kind = architecture(config.arch)
+    if issubclass(kind, Etpnav):
+        raise InputError(NEEDS_HABITAT)
     if typos := config.model.keys() - kind.Config.model_fields.keys():
         raise unknown_name(f"{config.arch} model setting", min(typos), kind.Config.model_fields)
     real, guidance = open_split(config.train_split), None

@@ -29,6 +29,11 @@ from vlnse.world.json_stream import json_entries
 from vlnse.world.layout import REVERIE
 
 ALL_LANGUAGES = "all"
+NEEDS_HABITAT = (
+    "ETPNav moves through free space, so walking, searching and training it take a simulator such as "
+    "Habitat, which vlnse lacks. Serve it, and evaluate it with examples/habitat_loop.py. As its members, "
+    "take a run's last few checkpoints, or their `vlnse average`."
+)
 
 # Benchmarks whose files resemble R2R's but whose rules differ, by the fields that only they have.
 _SOON = "SOON episodes, where an agent must point at an object in the panorama"
@@ -164,6 +169,8 @@ def _refuse_other_kinds(value: dict[str, Any], path: Path) -> None:
             raise InputError(
                 f"{path} holds {_OTHER_BENCHMARKS[field]}. They are not supported: vlnse reads R2R, R4R, "
                 "RxR, REVERIE and files in their layouts."
+                + f" {NEEDS_HABITAT}"
+                * (_OTHER_BENCHMARKS[field] is _HABITAT)
             )
     if "scan" not in value and value and all(isinstance(each, dict | list) for each in value.values()):
         raise InputError(

@@ -49,11 +49,14 @@ class FeatureIdentity(Record):
     # None for the authors' checkpoints, and for snapshots and bundles of format version 1.
     scale: FeatureScale | None = None
     objects: "FeatureIdentity | None" = None  # the objects' own features, for members that read those too
+    needs_depths: bool = False  # for members that find their own waypoints, and so walk on no graph
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Without objects, it is stored as 0.2.0 reads it."""
-        return {key: value for key, value in dump(self).items() if value or key != "objects"}
+        """Without those two, it is stored as 0.2.0 reads it."""
+        return {
+            key: value for key, value in dump(self).items() if value or key not in ("objects", "needs_depths")
+        }
 
     def scale_fault(self, features: Floats) -> str | None:
         """Why one step's finite (N, D) features are too large to be of this kind.

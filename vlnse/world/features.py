@@ -10,6 +10,7 @@ from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
 from vlnse.base.files import key_of
 from vlnse.base.terminal import note
+from vlnse.world.annotations import NEEDS_HABITAT
 from vlnse.world.feature_cache import Index, cached_features
 from vlnse.world.feature_files import LOGITS, VIT_WIDTH, read_header, write_tsv
 from vlnse.world.feature_identity import FeatureIdentity
@@ -160,6 +161,8 @@ def features_for(
     objects: Path | None = None,
 ) -> ViewFeatures:
     """Open a file as the members that take `wanted` read it, and check that it serves them on `splits`."""
+    if wanted.needs_depths:
+        raise InputError(NEEDS_HABITAT)
     if isinstance(source, ViewFeatures):
         features = source.at_width(wanted.width)
     else:

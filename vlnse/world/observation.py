@@ -14,6 +14,8 @@ VIEWS = 36
 VIEW_ANGLE = np.pi / 6  # between columns, and between rows
 VIEW_HEADINGS: Doubles = np.tile(np.arange(12) * np.pi / 6, 3)
 VIEW_ELEVATIONS: Doubles = np.repeat(np.arange(-1, 2) * np.pi / 6, 12)
+RING = 12  # level views around an agent: straight ahead, and then clockwise
+RING_FEATURES = "ring_features"  # the part that has their colour and depth features, for ETPNav
 
 A = TypeVar("A")  # a numpy array, or a torch tensor inside a model
 _NESTED = (tuple, dict)  # in a batch
@@ -44,6 +46,8 @@ class Observation:
     viewpoint: str | None = None  # where the agent is
     positions: Doubles | None = None  # (1 + C, 3), metres with z up: the agent's, then the candidates'
     parts: Mapping[str, Part] = field(default_factory=dict)  # by name, for members that declare them
+    # Without a graph, the candidates are waypoints. This is the option that the agent set out for, if any.
+    attempted: str | None = None
 
     @property
     def nbytes(self) -> int:

@@ -175,6 +175,7 @@ def synthetic_walk(described: Description, candidates: int) -> list[Observation]
                 position=here.tolist() if described.keeps_map else None,
                 parts=parts or None,
                 objects=objects,
+                attempted="" if described.needs_depths else None,
             )
         )
     return walk

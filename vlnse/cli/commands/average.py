@@ -20,6 +20,8 @@ def command(
     out = out or ensemble.with_name(f"{ensemble.stem}.average{SUFFIX}")
     check_output(out, "an earlier average", is_average, inputs=paths)
     save_snapshot(out, average_of(file, load_members(file.members)))
+    predictor = ', "waypoints": ...' if file.waypoints else ""
     print(
-        f'Wrote {out}. To evaluate or export it, list it in an ensemble file: {{"members": ["{out.name}"]}}'
+        f"Wrote {out}. To evaluate or export it, list it in an ensemble file: "
+        f'{{"members": ["{out.name}"]{predictor}}}'
     )

@@ -16,9 +16,9 @@ from vlnse.ensemble.buckets import pad_packing, padded, padded_fields
 from vlnse.world.objects import GEOMETRY, OBJECTS, VIEW_PIXELS
 from vlnse.world.observation import A, Observation, Packing, angle_features, direction, packing_of
 
-_FAR_METRES, _FAR_HOPS = 30, 10  # the units of a place
+FAR_METRES, FAR_HOPS = 30, 10  # the units of a place
 OBJECT = 2  # a kind of row. HAMT has STOP there
-_STOP_PLACE = np.array([[0, 1, 0, 1, 0, 0, 0]], np.float32)
+STOP_PLACE = np.array([[0, 1, 0, 1, 0, 0, 0]], np.float32)
 
 
 class MapBatch(NamedTuple, Generic[A]):
@@ -91,7 +91,7 @@ def _pack(
     start, here = stops + 1 + start, stops + 1 + here
     step_ids[rows] = last_steps = np.concatenate([space.map.last_steps for space in spaces])
     sightings = np.concatenate([space.map.sightings for space in spaces])
-    shares, places = np.ones((len(carried), 1), np.float32), _STOP_PLACE.repeat(len(carried), 0)
+    shares, places = np.ones((len(carried), 1), np.float32), STOP_PLACE.repeat(len(carried), 0)
     shares[rows, 0] = 1 / np.where(last_steps > 0, 1, sightings)
     places[rows] = _places(spaces, owners)
 
@@ -178,9 +178,9 @@ def _places(spaces: Sequence[MapActionSpace], owners: Ints) -> Floats:
     poses = np.array([(space.seen.heading, space.seen.elevation) for space in spaces])[owners]
     places = np.empty((len(owners), 7), np.float32)
     places[:, :4] = angle_features(heading - poses[:, 0], elevation - poses[:, 1])
-    places[:, 4] = np.sqrt((offsets * offsets).sum(1)) / _FAR_METRES
-    places[:, 5] = np.concatenate([known.distances[here] for known, here in maps]) / _FAR_METRES
-    places[:, 6] = np.concatenate([known.hops[here] for known, here in maps]) / _FAR_HOPS
+    places[:, 4] = np.sqrt((offsets * offsets).sum(1)) / FAR_METRES
+    places[:, 5] = np.concatenate([known.distances[here] for known, here in maps]) / FAR_METRES
+    places[:, 6] = np.concatenate([known.hops[here] for known, here in maps]) / FAR_HOPS
     return places
 
 
