@@ -14,9 +14,7 @@ test-all: test
 	$(BIN)/pytest -m slow
 
 test-gpu: .venv/installed-dev
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks serving --device cuda
+	$(BIN)/python -m benchmarks gpu
 
 test-ros: .venv/installed-dev
 	PYTHON=$(PYTHON) tests/robot/install-ros.sh .venv/ros

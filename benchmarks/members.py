@@ -51,7 +51,7 @@ def make_full_size(arch: str = "prevalent", seed: int = 0, **settings: Any) -> M
     fields = architecture(arch).Config.model_fields
     sizes = {name: field.default for name, field in fields.items() if not field.is_required()}
     return make_member(
-        arch, width=768 if "panorama_layers" in fields else 2048, seed=seed, **sizes | settings
+        arch, seed=seed, **sizes | {"width": 768 if "panorama_layers" in fields else 2048} | settings
     )
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from vlnse.base.device_names import gpu_number
 from vlnse.base.errors import InputError
 from vlnse.base.machine import return_freed_memory
 from vlnse.protocol.limits import Limits
@@ -177,8 +176,7 @@ class Bundles:
 
         try:
             reserve(Cost(contents, int((LOADING - 1) * contents.nbytes), 0))
-            gpu = gpu_number(source.device) or 0
-            served = serve(model, source.load(), self._limits, self._metrics, gpu)
+            served = serve(model, source.load(), self._limits, self._metrics)
             return_freed_memory()
             reserve(served.cost)
         except BaseException:

@@ -9,7 +9,9 @@ import numpy as np
 
 from vlnse.base.arrays import Floats
 from vlnse.base.errors import InputError
+from vlnse.base.gpus import free_gpu_bytes
 from vlnse.base.machine import usable_cores
+from vlnse.bundle.batch_sizes import BatchSizes, measure_batches, warm_up
 from vlnse.bundle.scripts import varied_scripts
 from vlnse.bundle.self_check import TOLERANCE, play, worst_errors
 from vlnse.bundle.text_encoder import REMEMBERED
@@ -30,11 +32,13 @@ from vlnse.protocol.surroundings import Surroundings
 from vlnse.world.observation import VIEWS
 from vlnse_client import navigator_pb2 as wire
 from vlnse_server.admission import GpuTables, Reservation
-from vlnse_server.memory import MB, free_gpu_bytes
+from vlnse_server.memory import MB
 from vlnse_server.metrics import Metrics
 from vlnse_server.scheduler import Workload
 
-STEP_BATCH, START_BATCH, ENCODE_BATCH = 32, 320, 4  # the most steps, tokens and views, however quick they are
+# The most steps, tokens and views, however quick they are. On a GPU the first two are measured, from these
+# up.
+CPU_BATCHES, ENCODE_BATCH = BatchSizes(steps=32, tokens=320), 4
 WAITING_VIEWS = 96  # between decoding and encoding
 
 STREAM_BYTES = WINDOW_BYTES + SMALL_REQUEST_BYTES + 48 * 1024  # with gRPC's and Python's own objects
@@ -91,7 +95,7 @@ class ServedBundle:
         picture_limits = replace(limits, max_message_bytes=limits.max_picture_message_bytes)
         self.limits = picture_limits if loaded.encoder else limits
         self.tables = GpuTables()
-        self.checks = Workload("start", 1, usable_cores(), START_BATCH, self._check_work)
+        self.checks = Workload("start", 1, usable_cores(), CPU_BATCHES.tokens, self._check_work)
         self.questions = Workload("plan", 1, usable_cores(), 1, _question_work)
         self.question_pace = Pace(QUESTION_SECONDS, 1)
         models = loaded.site.models if loaded.site else []
@@ -142,25 +146,32 @@ class ServedBundle:
 class ServedEnsemble(ServedBundle):
     loaded: LoadedEnsemble
 
-    def __init__(
-        self, model: str, loaded: LoadedEnsemble, limits: Limits, metrics: Metrics, gpu: int
-    ) -> None:
+    def __init__(self, model: str, loaded: LoadedEnsemble, limits: Limits, metrics: Metrics) -> None:
         super().__init__(model, loaded, limits, metrics)
         self.ensemble, spec = loaded.ensemble, loaded.spec
         cores, parts = usable_cores(), len(self.ensemble.runtimes)
         side_by_side = min(cores, parts)
+        self.batches = batches = CPU_BATCHES
+        if (gpu := self.ensemble.gpu) is not None:
+            room = (free_gpu_bytes(gpu) or 0) / limits.gpu_sharers
+            self.batches = batches = measure_batches(self.ensemble, CPU_BATCHES, room)
+            warm_up(self.ensemble, batches)
         # By Ensemble.size_class. A map or history of twice the length takes up to four times the memory.
         longest = MAX_NODES if spec.keeps_map else limits.max_steps if self.ensemble.keeps_history else 1
         self.steps = [
             Workload(
-                "step", parts, cores / side_by_side, max(1, STEP_BATCH // 4**size), partial(step_work, loaded)
+                "step",
+                parts,
+                cores / side_by_side,
+                max(1, batches.steps // 4**size),
+                partial(step_work, loaded),
             )
             for size in range(1 + size_class(longest))
         ]
         # A plan's steps are an episode's, but they give way to those of robots that are on the move.
         self.plan_steps = [replace(each, kind="plan") for each in self.steps]
         self.rankings = Workload("plan", 1, max(1, cores / SPEAKERS_AT_ONCE), 1, _ranking_work)
-        self.starts = Workload("start", parts, cores / side_by_side, START_BATCH, self.ensemble.start_work)
+        self.starts = Workload("start", parts, cores / side_by_side, batches.tokens, self.ensemble.start_work)
         if encoder := loaded.encoder:
             self.decodes = Workload("decode", 1, 1, _most_pixels(limits), partial(_decode_work, encoder))
             self.encodes = Workload("encode", 1, cores, ENCODE_BATCH, partial(_encode_work, encoder))
@@ -183,7 +194,7 @@ class ServedEnsemble(ServedBundle):
         # A usual batch pads and copies its episodes' memory of the text. In one of large maps or long
         # histories, which has few episodes, attention takes more than that.
         text_bytes = self.bytes_per_token * max(member.max_tokens for member in spec.members)
-        self.longest_text_bytes, batch_bytes = text_bytes, STEP_BATCH * (text_bytes + spec.part_bytes)
+        self.longest_text_bytes, batch_bytes = text_bytes, batches.steps * (text_bytes + spec.part_bytes)
         for size, workload in enumerate(self.steps[1:], 1):
             part = self.ensemble.activation_bytes(state, USUAL_LENGTH << size) + text_bytes // parts
             batch_bytes = max(batch_bytes, side_by_side * workload.max_size * part)
@@ -198,7 +209,8 @@ class ServedEnsemble(ServedBundle):
             batch_bytes += SPEAKERS_AT_ONCE * SPEAKER_BYTES
         _, site_overhead, site_batch = self.cost
         self.cost = Cost(loaded.contents, overhead + site_overhead, batch_bytes + picture_bytes + site_batch)
-        if self.ensemble.on_device and (free := free_gpu_bytes(gpu)) is not None:
+        # What is free now is what the graphs, their buffers and their activations have left.
+        if gpu is not None and (free := free_gpu_bytes(gpu)) is not None:
             self.tables.limit = GPU_SHARE * free / limits.gpu_sharers - batch_bytes
 
     def reservation(self, tokens: int, replay: bool) -> Reservation:
@@ -236,9 +248,9 @@ class ServedEnsemble(ServedBundle):
         return results
 
 
-def serve(model: str, loaded: Loaded, limits: Limits, metrics: Metrics, gpu: int) -> ServedBundle:
+def serve(model: str, loaded: Loaded, limits: Limits, metrics: Metrics) -> ServedBundle:
     if isinstance(loaded, LoadedEnsemble):
-        return ServedEnsemble(model, loaded, limits, metrics, gpu)
+        return ServedEnsemble(model, loaded, limits, metrics)
     return ServedBundle(model, loaded, limits, metrics)
 
 

@@ -12,16 +12,24 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.members import sharp_member
+import vlnse
+from tests.members import make_member, sharp_member
+from tests.search.support import save_members
 from vlnse.base.devices import choose_device
 from vlnse.base.errors import InputError
+from vlnse.bundle.batch_sizes import BatchSizes, measure_batches, warm_up
 from vlnse.bundle.loading import load_bundle, open_graphs
 from vlnse.bundle.scripts import random_observation, random_walk, typical_scripts, varied_scripts
 from vlnse.bundle.self_check import Script, play, record, step_errors
+from vlnse.bundle.stacking import check_stacked
 from vlnse.protocol.torch_source import TorchSource
+from vlnse.report.study import Options as ReportOptions
+from vlnse.report.study import study
+from vlnse.report.subject import load_subject
 from vlnse.runtimes import device_store, torch_backend
 from vlnse.runtimes.choice import torch_ensemble
 from vlnse.runtimes.ort import CUDA
+from vlnse.runtimes.stacked_backend import StackedBackend
 from vlnse_export.bundling import Options, export_members
 
 ARCHS = ["prevalent", "past-action", "envdrop", "prevalent", "oscar", "past-action"]
@@ -123,17 +131,90 @@ def test_members_of_one_shape_share_a_runtime_and_a_few_recordings(members, devi
     assert len(ours.runtimes[0].backend.starts) == len(ours.runtimes[0].backend.steps) == 1
 
 
+@pytest.mark.parametrize("arch", ["prevalent", *PANORAMIC])
+def test_after_its_warm_up_usual_episodes_record_nothing_and_take_no_more_memory(arch, device):
+    ours = stacked_ensemble([make_member(arch)], "sum", choose_device(device))
+    [(backend, _, _)] = ours.runtimes
+    warm_up(ours, BatchSizes(steps=16, tokens=512))
+    recorded = [(len(each), each.nbytes) for each in (backend.starts, backend.steps)]
+    for count in (1, 3, 11):
+        play(ours, typical_scripts(ours.spec)[count : 2 * count])
+    assert [(len(each), each.nbytes) for each in (backend.starts, backend.steps)] == recorded
+    # However many shapes there are, they hold about one copy of the largest batch's KV cache.
+    [longest] = ours.start([ours.tokenize("go " * 126, True)])
+    largest = 16 * 128 * ours.footprint(longest).memory / longest.instruction.length
+    assert len(backend.steps) <= 24 and backend.steps.nbytes < 3 * largest
+
+
+@pytest.mark.parametrize(
+    ("fixed_cost", "free_bytes", "expected"),
+    [
+        (0, 1e12, (32, 320)),
+        (40, 1e12, (256, 8192)),
+        (1e6, 1e12, (512, 16384)),
+        (1e6, 7e7, (64, 2048)),
+        (1e6, None, (32, 320)),
+    ],
+)
+def test_a_devices_batches_grow_while_that_pays_and_fits(fixed_cost, free_bytes, expected, monkeypatch):
+    """The clock is a device on which a batch costs `fixed_cost`, and each of its episodes 1."""
+    ensemble, spent = torch_ensemble([make_member()]), []
+    run = ensemble.run
+
+    def counted(work):
+        spent.append(fixed_cost + len(results := run(work)))
+        return results
+
+    monkeypatch.setattr(ensemble, "run", counted)
+    assert measure_batches(ensemble, BatchSizes(32, 320), free_bytes, lambda: sum(spent)) == expected
+
+
+@pytest.mark.parametrize("arch", ["prevalent", "duet"])
+def test_the_commands_give_the_same_figures_through_the_stacked_path(
+    arch, device, world, tmp_path, monkeypatch
+):
+    paths = save_members(tmp_path, [make_member(arch, seed=seed, max_moves=4) for seed in range(3)])
+    split = vlnse.open_split(world.data, "val_unseen:a")
+    split = split.subset(
+        replace(each, instruction="go to the sofa " * (1 + n % 5))
+        for n, each in enumerate(split.episodes[:80])
+    )
+    features, steps = vlnse.open_features(world.features), Mock(side_effect=StackedBackend.step)
+    monkeypatch.setattr(StackedBackend, "step", lambda *given: steps(*given))
+
+    def large_batches():
+        """Those of the check against plain torch have at most five episodes."""
+        return sum(len(each.args[-1].mask) > 5 for each in steps.call_args_list)
+
+    def figures(name, device):
+        out, counts = tmp_path / f"{name}.json", [large_batches()]
+        vlnse.find_ensemble(paths, split, features, out, device=device, min_size=2, rule="paper")
+        counts.append(large_batches())
+        report = study(
+            load_subject(out), split, features, choose_device(device), ReportOptions(line_points=0)
+        )
+        tried = {each.members: each.metrics["ne"] for each in report.search.ensembles}
+        return tried | {"report": report.ensemble.metrics["ne"]}, np.diff([*counts, large_batches()])
+
+    expected, calls = figures("plain", "cpu")
+    assert not calls.any()
+    for module in ("vlnse.bundle.stacking", "vlnse.search.contenders"):
+        monkeypatch.setattr(f"{module}.STACKING_DEVICES", {device})
+    found, calls = figures("stacked", device)
+    assert found == pytest.approx(expected) and len({*found.values()}) > 3 and calls.all()
+
+
 def test_half_precision_stays_close_and_the_server_checks_it(members, device):
     ours = stacked_ensemble(members[:2], "sum", choose_device(device), half=True)
     plain = torch_ensemble(members[:2])
     assert 1e-4 < errors(ours, plain, varied_scripts(plain.spec)[:2], False).max() < 0.1
     with pytest.raises(InputError, match="miss plain torch's scores"):
-        TorchSource(None, device, "fp32", 0.99, print).check(ours, plain)
+        check_stacked(ours, plain)
 
 
 def test_the_server_refuses_half_precision_that_decides_otherwise(members):
     with pytest.raises(InputError, match="agree with fp32"):
-        TorchSource(None, "cpu", "fp16", 0.99, print).check(
+        TorchSource(None, "cpu", "fp16", 0.99, print).check_agreement(
             torch_ensemble(members[:1]), torch_ensemble(members[3:4])
         )
 

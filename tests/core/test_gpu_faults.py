@@ -134,10 +134,12 @@ def test_a_step_does_not_wait_for_a_running_start():
     given, running, stepped, waited = {"rows": torch.ones(2)}, threading.Event(), threading.Event(), []
 
     def slow(group):
-        running.set()
-        waited.append(stepped.wait(10))
+        if len(starts):  # once it is recorded
+            running.set()
+            waited.append(stepped.wait(10))
         return [group]
 
+    starts._recorded[(given["rows"].shape,)] = starts._record(slow, given, ())
     steps(lambda group: [group], given)
     (thread := threading.Thread(target=starts, args=(slow, given))).start()
     running.wait(10)
@@ -153,7 +155,7 @@ def test_shapes_past_the_limit_run_without_a_graph_and_evict_none(monkeypatch):
     for value, size in enumerate([1, 2, 3, 1, 3]):
         [found] = graphs(lambda group: [{"rows": 2 * group["rows"]}], {"rows": torch.full([size], value)})
         assert found["rows"].tolist() == [2 * value] * size
-    assert list(graphs._captured) == [((1,),), ((2,),)]
+    assert list(graphs._recorded) == [((1,),), ((2,),)]
 
 
 def test_envdrops_lstm_stays_in_fp32_under_autocast(device):

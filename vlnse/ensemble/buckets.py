@@ -15,6 +15,11 @@ def bucket(size: int, smallest: int = 1) -> int:
     return smallest if size <= smallest else 1 << (size - 1).bit_length()
 
 
+def episodes(count: int) -> int:
+    """1, 4, 16, 32, 64 and so on: a small batch's time goes on reading the weights, and not on its rows."""
+    return next((size for size in (1, 4) if count <= size), bucket(count, 16))
+
+
 def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """With zeros at the end of its first axes."""
     result = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)
@@ -35,11 +40,12 @@ def pad_packing(packing: Packing[np.ndarray], narrowest: int, fills: bool = Fals
     """No real episode reads an added row or episode, so what those compute does not matter.
 
     If it `fills`, it gets a row for every slot, so that several packings do not multiply the shapes.
+    Otherwise it gets that many or half as many.
     """
     count, width = packing.slots.shape
-    shape = bucket(count), bucket(width, narrowest)
+    shape = episodes(count), bucket(width, narrowest)
     slots, mask = padded(packing.slots, shape), padded(packing.mask, shape)
     slots[:, width:] = slots[:, :1]  # its own first row, as in `packing_of`
     episode, column = np.divmod(packing.cells, width)
-    rows = slots.size if fills else bucket(len(episode), narrowest)
+    rows = slots.size if fills else bucket(len(episode), max(narrowest, slots.size // 2))
     return Packing(slots, mask, padded(episode * shape[1] + column, [rows]))

@@ -132,10 +132,13 @@ class Ensemble:
         runtimes: Sequence[Runtime],
         tokenizers: Sequence[Tokenizer],
         groups: Sequence[Sequence[int]] | None = None,
-        on_device: bool = False,
+        gpu: int | None = None,
     ):
-        """`groups` lists each runtime's members, which share their tokens. By default each has its own."""
-        self.spec, self.on_device = spec, on_device
+        """`groups` lists each runtime's members, which share their tokens. By default each has its own.
+
+        `gpu` is the number of the one on which episodes' tensors stay.
+        """
+        self.spec, self.gpu, self.on_device = spec, gpu, gpu is not None
         self.runtimes, self.tokenizers = list(runtimes), list(tokenizers)
         self._groups = groups or [[member] for member in range(len(runtimes))]
         self._order = np.argsort(np.concatenate(self._groups)).tolist()  # from the runtimes' to the members'

@@ -107,7 +107,7 @@ def pad_parts(packed: Mapping[str, Any]) -> dict[str, Any]:
 
     def pad(part: Any) -> Any:
         if not isinstance(part, PackedRows):
-            return buckets.padded(part, [buckets.bucket(len(part))])
+            return buckets.padded(part, [buckets.episodes(len(part))])
         packing = buckets.pad_packing(part.packing, buckets.VIEWS, fills=True)
         return PackedRows(buckets.padded(part.rows, packing.cells.shape), *packing)
 

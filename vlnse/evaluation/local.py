@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from vlnse.base.errors import InputError
+from vlnse.base.gpus import free_gpu_bytes
+from vlnse.bundle.batch_sizes import BatchSizes, measure_batches
 from vlnse.ensemble.engine import Ensemble, EpisodeState, Outcome
 from vlnse.ensemble.instruction import Instruction
 from vlnse.evaluation.walks import Evaluation, final_confidence, follow, read_instructions
@@ -10,8 +12,7 @@ from vlnse.world.features import ViewFeatures, check_features
 from vlnse.world.simulator import Simulator
 from vlnse.world.splits import Split
 
-BATCH = 64  # episodes that step together
-START_TOKENS = 1024  # tokens encoded together; more would only fall out of the cache
+CPU_BATCHES = BatchSizes(steps=64, tokens=1024)  # more would only fall out of the cache
 
 
 def evaluate(
@@ -27,14 +28,17 @@ def evaluate(
     check_features(ensemble.spec.features, features, split)
     world = Simulator(split.graphs, features, split.episodes)
     instructions = read_instructions(ensemble, split)
+    batch = CPU_BATCHES
+    if ensemble.gpu is not None and len(instructions) > batch.steps:
+        batch = measure_batches(ensemble, batch, free_gpu_bytes(ensemble.gpu))
     max_moves = ensemble.spec.max_moves
     # Like lengths share batches, which spares padding. New episodes take the places of finished ones.
     waiting = sorted(range(len(instructions)), key=lambda row: instructions[row].length)
     confidences: list[float | None] = [None] * len(instructions)
     live: dict[int, EpisodeState] = {}
     while waiting or live:
-        while waiting and len(live) <= BATCH * 3 // 4:
-            rows = _take(waiting, instructions, BATCH - len(live))
+        while waiting and len(live) <= batch.steps * 3 // 4:
+            rows = _take(waiting, instructions, batch.steps - len(live), batch.tokens)
             live.update(zip(rows, ensemble.start([instructions[row] for row in rows]), strict=True))
         rows = list(live)
         for row, outcome in zip(rows, ensemble.step(list(live.values()), world.observe(rows)), strict=True):
@@ -60,6 +64,6 @@ def evaluate(
     )
 
 
-def _take(waiting: list[int], instructions: Sequence[Instruction], room: int) -> list[int]:
-    count = min(room, len(waiting), max(1, START_TOKENS // instructions[waiting[-1]].length))
+def _take(waiting: list[int], instructions: Sequence[Instruction], room: int, tokens: int) -> list[int]:
+    count = min(room, len(waiting), max(1, tokens // instructions[waiting[-1]].length))
     return [waiting.pop() for _ in range(count)]

@@ -50,6 +50,14 @@ class Member:
     frozen: Mapping[str, Tensor] = field(default_factory=dict, repr=False)  # ETPNav's encoders: see frozen.py
 
     @property
+    def stacking_shape(self) -> tuple[str, ...] | None:
+        """Equal for members that a GPU can run as one model. None if it must run by itself."""
+        policy = self.policy
+        if not (policy.stackable and policy.batch_kind().pad):
+            return None
+        return policy.arch, policy.config.model_dump_json(exclude={"max_moves"}), self.tokenizer.definition
+
+    @property
     def spec(self) -> MemberSpec:
         policy = self.policy
         fields = {

@@ -9,8 +9,8 @@ from vlnse.base.errors import InputError, some_of
 from vlnse.base.files import key_of
 from vlnse.base.precisions import Precision
 from vlnse.bundle.agreement import agreement_on_scripts
-from vlnse.bundle.scripts import typical_scripts, varied_scripts
-from vlnse.bundle.self_check import TOLERANCE, record, step_errors
+from vlnse.bundle.scripts import typical_scripts
+from vlnse.bundle.stacking import device_ensemble
 from vlnse.ensemble.engine import Ensemble
 from vlnse.members.ensemble_file import EnsembleFile, check_unchanged, read_ensemble_file
 from vlnse.members.frozen import load_senses
@@ -54,13 +54,9 @@ class TorchSource:
                 f"{some_of(whole)} cannot run in fp16 under torch. Use fp32, or export a bundle in fp16."
             )
         calibration = file.valid_calibration()
-        if device.type == "cpu":  # where members are quicker side by side, a core each
-            ensemble = torch_ensemble(members, file.vote, calibration=calibration)
-        else:
-            ensemble = torch_ensemble(
-                members, file.vote, device, calibration=calibration, stacked=True, half=half
-            )
-            self.check(ensemble, torch_ensemble(members, file.vote, device))
+        ensemble = device_ensemble(members, file.vote, device, calibration, half)
+        if half:
+            self.check_agreement(ensemble, torch_ensemble(members, file.vote, device))
         false_arrivals = file.false_arrivals if calibration else []
         loaded = LoadedEnsemble(self._contents_of(file), self.precision, ensemble, None, false_arrivals)
         if senses := load_senses(members, file.waypoints):
@@ -70,21 +66,10 @@ class TorchSource:
             )
         return loaded
 
-    def check(self, stacked: Ensemble, plain: Ensemble) -> None:
-        """Nothing is served from a device on which stacking or recording goes wrong."""
-        scripts = varied_scripts(plain.spec)
-        error = step_errors(
-            stacked, scripts, record(plain, scripts), states_too=self.precision == "fp32"
-        ).max()
-        if error > TOLERANCE and (self.precision == "fp32" or error == float("inf")):
-            raise InputError(
-                f"On {stacked.provider} in {self.precision}, the members miss plain torch's scores by "
-                f"{error:.2g}. Serve a bundle instead, or use --device cpu."
-            )
-        if self.precision != "fp32":
-            agreement = agreement_on_scripts(stacked, plain, typical_scripts(plain.spec))
-            agreement.require(self.min_agreement, "Serve it in fp32.")
-            self.tell("agreement", **agreement.model_dump())
+    def check_agreement(self, half: Ensemble, plain: Ensemble) -> None:
+        agreement = agreement_on_scripts(half, plain, typical_scripts(plain.spec))
+        agreement.require(self.min_agreement, "Serve it in fp32.")
+        self.tell("agreement", **agreement.model_dump())
 
     def _pinned(self) -> EnsembleFile:
         """With every member's checksum, so that loading refuses one that is being replaced."""

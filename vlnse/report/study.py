@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from vlnse.base.terminal import progress
+from vlnse.bundle.stacking import device_ensemble
 from vlnse.ensemble.action_space import Decision
 from vlnse.ensemble.engine import Outcome
 from vlnse.members.member import Member
@@ -17,7 +18,6 @@ from vlnse.report.line import possible_ends, trace_line
 from vlnse.report.record import Agent, Comparison, Report
 from vlnse.report.subject import Subject
 from vlnse.report.walked import Walked, Watcher, walk_split
-from vlnse.runtimes.choice import torch_ensemble
 from vlnse.search.comparison import paired_gain, why_not_held_out
 from vlnse.world.features import ViewFeatures
 from vlnse.world.splits import Split
@@ -44,7 +44,7 @@ def study(
     with progress(split.name, (len(everyone) + len(members) + points) * len(split.episodes)) as advance:
 
         def walk(name: str, team: Sequence[Member], watch: Watcher | None = None) -> Walked:
-            engine = torch_ensemble(team, file.vote, device, calibration=calibration if watch else None)
+            engine = device_ensemble(team, file.vote, device, calibration if watch else None)
             return walk_split(name, engine, split, features, lambda count: advance(count * len(team)), watch)
 
         singles = [walk(member.name, [member]) for member in everyone]

@@ -50,7 +50,8 @@ def onnx_ensemble(
 
         backend, graph, tables = BoundBackend, BoundGraph, OnnxTables(steppers[0])
     backends = map(backend, spec.members, map(graph, encoders), map(graph, steppers))
-    return Ensemble(spec, [_runtime(each, tables) for each in backends], tokenizers, on_device=bool(tables))
+    gpu = int(steppers[0].get_provider_options().get(CUDA, {}).get("device_id", 0)) if tables else None
+    return Ensemble(spec, [_runtime(each, tables) for each in backends], tokenizers, gpu=gpu)
 
 
 def torch_ensemble(
@@ -66,15 +67,13 @@ def torch_ensemble(
     import torch
 
     from vlnse.members.loading import ensemble_spec
-    from vlnse.runtimes.stacked_backend import StackedBackend
+    from vlnse.runtimes.stacked_backend import StackedBackend, StackedTables
     from vlnse.runtimes.torch_backend import TorchBackend, TorchTables
 
     spec, device = ensemble_spec(members, vote, calibration), device or torch.device("cpu")
     groups: dict[object, list[int]] = defaultdict(list)
     for index, member in enumerate(members):
-        policy = member.policy
-        shape = policy.arch, policy.config.model_dump_json(exclude={"max_moves"}), member.tokenizer.definition
-        groups[shape if stacked and policy.stackable and policy.batch_kind().pad else index].append(index)
+        groups[(stacked and member.stacking_shape) or index].append(index)
 
     threads = min(member_threads(len(members))) if len(members) > 1 else None
     runtimes = []
@@ -84,11 +83,12 @@ def torch_ensemble(
             runtimes.append(_runtime(backend, None if backend.on_host else TorchTables()))
         else:
             runtimes.append(
-                _runtime(StackedBackend([members[i] for i in group], device, half), TorchTables())
+                _runtime(StackedBackend([members[i] for i in group], device, half), StackedTables())
             )
     shared: dict[str, Tokenizer] = {}
     tokenizers = [shared.setdefault(member.tokenizer.definition, member.tokenizer) for member in members]
-    return Ensemble(spec, runtimes, tokenizers, list(groups.values()), on_device=device.type != "cpu")
+    gpu = None if device.type == "cpu" else device.index or 0
+    return Ensemble(spec, runtimes, tokenizers, list(groups.values()), gpu)
 
 
 def _runtime(backend: Backend, tables: Tables | None) -> Runtime:

@@ -72,17 +72,17 @@ class TorchTables(Tables):
     def read(self, tables: Sequence[Tensor], rows: Sequence[Ints]) -> Sequence[Tensor]:
         return [
             table.index_select(0, own.flatten()).unflatten(0, own.shape)
-            for table, own in zip(tables, _upload(rows, tables[0]), strict=True)
+            for table, own in zip(tables, upload(rows, tables[0].device), strict=True)
         ]
 
     @torch.inference_mode()
     def write(self, tables: Sequence[Tensor], rows: Sequence[Ints], values: Sequence[Tensor]) -> None:
-        for table, numbers, value in zip(tables, _upload(rows, tables[0]), values, strict=True):
+        for table, numbers, value in zip(tables, upload(rows, tables[0].device), values, strict=True):
             table[numbers] = value
 
 
-def _upload(rows: Sequence[Ints], beside: Tensor) -> list[Tensor]:
+def upload(rows: Sequence[Ints], device: torch.device) -> list[Tensor]:
     """In one transfer."""
-    joined = torch.from_numpy(np.concatenate([each.ravel() for each in rows])).to(beside.device)
+    joined = torch.from_numpy(np.concatenate([each.ravel() for each in rows])).to(device)
     parts = joined.split([each.size for each in rows])
     return [part.view(each.shape) for part, each in zip(parts, rows, strict=True)]

@@ -13,14 +13,17 @@ from vlnse.search.contenders import ContenderBackend
 GB = 10**9
 _PROCESS = 0.6 * GB  # Python, torch, and the split
 _BATCH = 48 * 10**6  # the episode memory that one step gathers
+_GPU_BATCH = GB
 _WORKER = 0.15 * GB  # that, and a batch's activations
 _SLACK = 1.3  # for what the allocator holds back
 # Larger chunks would pad more and be no quicker, and an interruption would lose more.
 _MOST_EPISODES, _MOST_TOKENS = 512, 20_000
 
 
-def step_batch(episode_bytes: int) -> int:
-    return max(8, min(256, _BATCH // max(1, episode_bytes)))
+def step_batch(episode_bytes: int, on_gpu: bool) -> int:
+    """A CPU's batch must fit its cache. A GPU's fills a bucket, and may be far larger."""
+    count = max(8, min(256, (_GPU_BATCH if on_gpu else _BATCH) // max(1, episode_bytes)))
+    return 1 << count.bit_length() - 1 if on_gpu else count
 
 
 def release_freed_memory(budget: float) -> None:

@@ -108,6 +108,8 @@ class Chunk:
                 save_arrays(file, {"memory": memory, "state": state})
         runtime = Runtime(backend, ChunkMemory(), PrefixStates(file, state, spec.ragged))
         runtime.memories.keep(backend.project(memory, tokens), {"tokens": tokens})
-        batch = step_batch(backend.token_bytes * max(tokens) * spec.kind.step_cost)
+        batch = step_batch(
+            backend.token_bytes * max(tokens) * spec.kind.step_cost, backend.device.type != "cpu"
+        )
         self._started[member] = started = _Started(runtime, tokens, batch)
         return started

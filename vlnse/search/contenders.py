@@ -4,16 +4,18 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from vlnse.base.arrays import Ints
+from vlnse.base.arrays import Floats, Ints
 from vlnse.base.errors import InputError
 from vlnse.base.files import key_of, sha256
 from vlnse.base.terminal import note
+from vlnse.bundle.stacking import STACKING_DEVICES
 from vlnse.ensemble.runtime import Named, Runtime
-from vlnse.evaluation.local import START_TOKENS
+from vlnse.evaluation.local import CPU_BATCHES
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member, member_names, shared_features
 from vlnse.members.member import Member
@@ -21,6 +23,7 @@ from vlnse.models.policy import as_tensors
 from vlnse.runtimes.host_store import HostStore
 from vlnse.runtimes.torch_backend import TorchBackend
 from vlnse.search.parking import ParkedWeights
+from vlnse.search.stacks import SharedStack
 from vlnse.world.annotations import NEEDS_HABITAT
 from vlnse.world.observation import TextBatch, packing_of
 from vlnse.world.text import Tokenizer
@@ -36,8 +39,15 @@ class ContenderBackend(TorchBackend):
     Its methods must be called within `in_use`, by one thread at a time.
     """
 
-    def __init__(self, member: Member, device: torch.device, park_in: Path | None = None):
+    def __init__(
+        self,
+        member: Member,
+        device: torch.device,
+        park_in: Path | None = None,
+        stack: SharedStack | None = None,
+    ):
         super().__init__(member, device)
+        self.stack = stack
         self.on_host = True  # what it gives goes to disk
         self.tokenizer, self.weight_bytes = member.tokenizer, weight_bytes(member)
         self.parked = ParkedWeights(self.policy.cpu(), park_in) if park_in else None
@@ -56,9 +66,16 @@ class ContenderBackend(TorchBackend):
             memory, state = self.policy.encode(as_tensors(text, self.device))
         return self.results(memory), self.results(state)
 
+    def step(self, memory: Named, state: Named, seen: Any) -> tuple[Floats, Floats, Named, Named]:
+        return (
+            self.stack.step(self.policy, memory, state, seen)
+            if self.stack
+            else super().step(memory, state, seen)
+        )
+
     def encode_all(self, instructions: Sequence[Ints]) -> tuple[Named, Named]:
         """Memory and first state, as one padded batch."""
-        store, count = HostStore(self.spec.ragged), max(1, START_TOKENS // max(map(len, instructions)))
+        store, count = HostStore(self.spec.ragged), max(1, CPU_BATCHES.tokens // max(map(len, instructions)))
         batches = (instructions[first : first + count] for first in range(0, len(instructions), count))
         handles = [handle for batch in batches for handle in Runtime(self, store, store).start(batch)]
         return store.gather([each.memory for each in handles]), store.gather([each.state for each in handles])
@@ -77,6 +94,7 @@ class Contenders:
         self.members: list[Member] = []  # their weights belong to the backends
         self.backends: list[ContenderBackend] = []
         self.averages: dict[int, tuple[int, ...]] = {}  # the places that the search averaged into each
+        self._stacks: dict[object, SharedStack] = {}
         self._tokenizers: dict[str, Tokenizer] = {}
 
         assumed: dict[tuple[str, ...], list[str]] = {}
@@ -107,7 +125,11 @@ class Contenders:
         tokenizer = self._tokenizers.setdefault(member.tokenizer.definition, member.tokenizer)
         member = replace(member, tokenizer=tokenizer)
         self._room -= weight_bytes(member)
-        backend = ContenderBackend(member, self.device, park_in=self.folder if self._room < 0 else None)
+        shape = member.stacking_shape if self.device.type in STACKING_DEVICES else None
+        if shape and shape not in self._stacks:
+            self._stacks[shape] = SharedStack(member, self.device)
+        park_in = self.folder if self._room < 0 else None
+        backend = ContenderBackend(member, self.device, park_in, self._stacks.get(shape))
         self.entries.append(entry)
         self.members.append(replace(member, policy=backend.policy))
         self.backends.append(backend)

@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass, replace
 
 from vlnse.base.device_names import gpu_number
+from vlnse.base.gpus import visible_gpus
 from vlnse.protocol.limits import Limits
-from vlnse_server.memory import visible_gpus
 
 VARIABLE = "_VLNSE_WORKER"  # holds a worker's Share as JSON
 SUPERVISOR_MB = 96

@@ -51,6 +51,7 @@ def command(
     if plan and recordings:
         raise InputError("Recordings hold single runs. With --plan, give --data, --features and --split.")
     from vlnse.base.devices import choose_device
+    from vlnse.bundle.stacking import device_ensemble
     from vlnse.evaluation import calibration
     from vlnse.evaluation.planned import calibrate_plans, plan_cases
     from vlnse.evaluation.recorded import read_outcomes, recorded_cases
@@ -63,7 +64,6 @@ def command(
     )
     from vlnse.members.loading import load_members
     from vlnse.recordings.episodes import Recordings
-    from vlnse.runtimes.choice import torch_ensemble
     from vlnse.speaker.planning import speaker_digest, torch_planner
     from vlnse.world.features import features_for
     from vlnse.world.routes import routes_of
@@ -72,7 +72,7 @@ def command(
     file = read_ensemble_file(ensemble)
     members, key = load_members(file.members), file.key()
     chosen, cases = choose_device(device), list[Any]()
-    engine = torch_ensemble(members, file.vote, chosen, calibration=None if plan else calibration.UNDECIDED)
+    engine = device_ensemble(members, file.vote, chosen, None if plan else calibration.UNDECIDED)
     gather: Callable[..., list[Any]] = partial(calibration.walk_cases, engine)
     if plan:
         speaker, unfitted = speaker_digest(file), file.model_copy(update={"plan_calibration": None})

@@ -145,13 +145,13 @@ def _load(ensemble: Path | None, bundle: Path | None, device: str, plan: bool) -
         loaded = load_bundle(bundle, device)
         return open_planner(loaded) if plan else Planner(loaded.ensemble)
     from vlnse.base.devices import choose_device
+    from vlnse.bundle.stacking import device_ensemble
     from vlnse.members.ensemble_file import read_ensemble_file
     from vlnse.members.loading import load_members
-    from vlnse.runtimes.choice import torch_ensemble
     from vlnse.speaker.planning import torch_planner
 
     assert ensemble is not None
     file, chosen = read_ensemble_file(ensemble), choose_device(device)
     calibration = None if plan else file.valid_calibration()
-    engine = torch_ensemble(load_members(file.members), file.vote, chosen, calibration=calibration)
+    engine = device_ensemble(load_members(file.members), file.vote, chosen, calibration)
     return torch_planner(file, engine, chosen) if plan else Planner(engine)
