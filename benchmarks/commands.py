@@ -20,7 +20,7 @@ from benchmarks.painting import saved, scenery
 from benchmarks.rows import show
 from benchmarks.servers import serving
 from vlnse.bundle.manifest import read_manifest
-from vlnse.demo.houses import write_world
+from vlnse.demo.houses import World, write_world
 from vlnse.evaluation.remote import to_client
 from vlnse.members.ensemble_file import MemberEntry
 from vlnse.members.loading import load_member
@@ -30,6 +30,7 @@ from vlnse_client import Client
 
 UNSEEN_HOUSES = 78  # 2,340 episodes; R2R's val_unseen has 2,349
 CANDIDATES = 4
+ARCHS = ("prevalent", "hamt", "duet", "duet-reverie")
 PROGRAMS = ("vlnse", "vlnse-export", "vlnse-server", "vlnse-client")
 # A child starts with its parent's peak memory on record, so a small process has to stand in between.
 _MEASURE = (
@@ -44,7 +45,7 @@ def main(
     scales: Annotated[
         list[int] | None, Option("--scale", help="Times R2R's size. By default 1 and 10.")
     ] = None,
-    archs: Annotated[list[str] | None, Option("--arch", help="By default prevalent, hamt and duet.")] = None,
+    archs: Annotated[list[str] | None, Option("--arch", help="By default all of ARCHS.")] = None,
     encoder: Annotated[str, Option(help="For `vlnse features`.")] = "microsoft/resnet-18",
     iterations: Annotated[int, Option(help="Of training.")] = 120,
 ) -> None:
@@ -55,39 +56,60 @@ def main(
         world = write_world(Path(scratch) / "training")
         train = "vlnse", "train", "--data", world.data, "--features", world.features, "--preset", "tiny"
         members = {}
-        for arch in archs or ["prevalent", "hamt", "duet"]:
+        for arch in archs or ARCHS:
             out = Path(scratch) / arch
-            timed(f"{arch}: train", 1, *train, "--arch", arch, "--iterations", iterations, "--out", out)
+            timed(
+                f"{arch}: train",
+                1,
+                *train,
+                *objects_for(arch, world),
+                "--arch",
+                arch,
+                "--iterations",
+                iterations,
+                "--out",
+                out,
+            )
             members[arch] = for_any_houses(out, out.with_suffix(".members"))
         for scale in scales or [1, 10]:
             world = write_world(Path(scratch) / f"houses-{scale}", houses=1, unseen=UNSEEN_HOUSES * scale)
             for label in ("data check, converting features", "data check again"):
                 timed(label, scale, "vlnse", "data", "check", world.data, "--features", world.features)
             for arch, folder in members.items():
-                time_evaluation(arch, world.data, world.features, folder, scale)
+                time_evaluation(arch, world, folder, scale)
             time_features(Path(scratch) / f"pictures-{scale}", encoder, scale)
+
+
+def objects_for(arch: str, world: World) -> list[object]:
+    return ["--objects", world.objects] if arch == "duet-reverie" else []
 
 
 def for_any_houses(run: Path, folder: Path) -> Path:
     """The last snapshots, without their record of the features: other worlds reuse the houses' names."""
     for path in snapshots_of(run)[-CANDIDATES:]:
         member = load_member(MemberEntry(path=str(path)))
-        save_snapshot(
-            folder / path.name, replace(member, features=FeatureIdentity(width=member.features.width))
-        )
+        objects = member.features.objects and FeatureIdentity(width=member.features.objects.width)
+        features = FeatureIdentity(width=member.features.width, objects=objects)
+        save_snapshot(folder / path.name, replace(member, features=features))
     return folder
 
 
-def time_evaluation(arch: str, data: Path, features: Path, members: Path, scale: int) -> None:
+def time_evaluation(arch: str, world: World, members: Path, scale: int) -> None:
     def time_it(label: str, *command: Any) -> None:
         timed(f"{arch}: {label}", scale, *command)
 
-    split, best = ("--data", data, "--split", "val_unseen"), data.parent / f"{arch}.json"
-    inputs, bundle, walks = (*split, "--features", features), best.with_suffix(".bundle"), f"{best}.walks"
+    split, best = ("--data", world.data, "--split", "val_unseen"), world.data.parent / f"{arch}.json"
+    inputs, bundle, walks = (
+        (*split, "--features", world.features, *objects_for(arch, world)),
+        best.with_suffix(".bundle"),
+        f"{best}.walks",
+    )
     time_it("search", "vlnse", "search", members, *inputs, "--size", 2, "--min-size", 2, "--out", best)
     time_it("calibrate", "vlnse", "calibrate", "--ensemble", best, *inputs)
     time_it("export", "vlnse-export", "--ensemble", best)
     time_it("eval --ensemble", "vlnse", "eval", "--ensemble", best, *inputs, "--out", walks)
+    if arch != "duet-reverie":
+        time_it("eval --plan", "vlnse", "eval", "--bundle", bundle, *inputs, "--plan")
     time_it("eval --bundle", "vlnse", "eval", "--bundle", bundle, *inputs)
     with serving(bundle) as server:
         time_it("eval --server", "vlnse", "eval", "--server", server.address, *inputs)

@@ -36,7 +36,7 @@ def main(precision: Precision = "fp32", members: int = 4, episodes: int = 8) -> 
                     with client.episode(script.instruction) as episode:
                         for seen in script.observations:
                             sent, began = (
-                                replace(to_client(seen, served), objects=objects[:count]),
+                                replace(to_client(seen, served), parts=None, objects=objects[:count]),
                                 time.perf_counter(),
                             )
                             episode.step(sent)

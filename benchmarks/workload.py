@@ -28,6 +28,7 @@ def generated(count: int, spec: EnsembleSpec, seed: int) -> list[Script]:
                 spec.features.width,
                 (1 + random.poisson(3.1, random.integers(5, 9))).tolist(),
                 spec.needs_panorama,
+                spec.parts,
             ),
         )
         for _ in range(count)

@@ -22,14 +22,16 @@ from vlnse_export.rewriting import MICROSOFT, Linear, Rewriter
 INTEGER_PRODUCT = "MatMulIntegerToFloat"
 _OPSET = 21  # the first that rounds with a scale for each row. No operator that torch writes changes in it
 _ZERO = np.uint8(128)  # x86 multiplies unsigned inputs by signed weights
+_NARROW = 64  # channels
 
 
 class _Input(NamedTuple):
     """Layers that read the same rows share one, as queries, keys and values do."""
 
-    factors: Floats | None  # (inputs,), if the rows are scaled and rotated
+    factors: Floats | None  # (inputs,), if the rows are scaled
     levels: str  # (..., inputs) uint8
     steps: str  # (..., 1), from one level to the next
+    is_signed: bool  # and so rotated, if it is scaled. Otherwise its zero is level 0
 
 
 def to_int8(
@@ -63,16 +65,18 @@ def to_int8(
         if not is_batched and (pixels := _patches_of(graph, rows)):
             inputs[layer.rows] = _add_patches(graph, rows, pixels, weight, usual)
         elif layer.rows not in inputs:
-            factors = None
+            factors, is_signed = None, is_batched or not _is_wide_and_rectified(graph, rows, width)
             if not (attention and attention.gives(rows)):  # means of values have no outliers to spread
                 factors = channel_factors([each[:, :width] for each in readers[layer.rows]], usual)
-                rows = _add_rotation(graph, rows, factors, layer.flat)
-            inputs[layer.rows] = _Input(factors, *_add_rounding(graph, rows, width, layer.flat))
-        factors, levels, steps = inputs[layer.rows]
-        integers, scales = integer_weights(weight, factors, usual)
+                factors, rows = _add_evening(graph, rows, factors, layer.flat, is_signed)
+            inputs[layer.rows] = _Input(
+                factors, *_add_rounding(graph, rows, width, layer.flat, is_signed), is_signed
+            )
+        factors, levels, steps, is_signed = inputs[layer.rows]
+        integers, scales = integer_weights(weight, factors, usual, rotated=is_signed)
         constants = graph.constant(integers), steps, graph.constant(scales)
         # The weights' zero is optional, but without it ONNX Runtime 1.26 aborts when it makes them unsigned.
-        zeros = graph.constant(_ZERO), graph.constant(np.int8(0))
+        zeros = graph.constant(_ZERO * is_signed), graph.constant(np.int8(0))
         graph.finish(layer, graph.add(INTEGER_PRODUCT, levels, *constants, *zeros, domain=MICROSOFT))
 
     def other(node: onnx.NodeProto) -> None:
@@ -84,22 +88,45 @@ def to_int8(
     graph.rewrite(linear, other)
 
 
-def _add_rotation(graph: Rewriter, rows: str, factors: Floats, flat: bool) -> str:
+def _is_wide_and_rectified(graph: Rewriter, rows: str, width: int) -> bool:
+    """Whether they come from a ReLU, and have only been moved about since.
+
+    Such rows get twice the levels, and their zeros stay exact. That does as well as a rotation, which costs a
+    ResNet a fifth of its time. Only its first, narrow layers need one.
+    """
+    while (maker := graph.makers.get(rows)) and maker.op_type in ("Transpose", "Reshape", "MaxPool", "Pad"):
+        rows = maker.input[0]
+    return width > _NARROW and bool(graph.made_by("Relu", rows))
+
+
+def _add_evening(
+    graph: Rewriter, rows: str, factors: Floats, flat: bool, is_signed: bool
+) -> tuple[Floats, str]:
+    """Scales the channels, and rotates signed rows. Returns the factors that it used, and the new rows."""
+    if not is_signed:
+        return np.abs(factors), graph.add("Mul", rows, graph.constant(np.abs(factors)))
     matrix = rotation(len(factors))
     blocks = graph.add(
         "Reshape", graph.add("Mul", rows, graph.constant(factors)), graph.constant([-1, len(matrix)])
     )
     shape = graph.constant([-1, len(factors)]) if flat else graph.add("Shape", rows)
-    return graph.add("Reshape", graph.add("MatMul", blocks, graph.constant(matrix)), shape)
+    return factors, graph.add("Reshape", graph.add("MatMul", blocks, graph.constant(matrix)), shape)
 
 
-def _add_rounding(graph: Rewriter, rows: str, width: int, flat: bool) -> tuple[str, str]:
+def _add_steps(graph: Rewriter, rows: str, is_signed: bool, *axes: str, **settings: int) -> tuple[str, str]:
+    """The largest values, and the steps from one level to the next."""
+    peaks = graph.add("ReduceMax", graph.add("Abs", rows) if is_signed else rows, *axes, **settings)  # type: ignore[arg-type]
+    return peaks, graph.add("Mul", peaks, graph.constant(np.float32(1 / (LEVELS if is_signed else 255))))
+
+
+def _add_rounding(graph: Rewriter, rows: str, width: int, flat: bool, is_signed: bool) -> tuple[str, str]:
     """The levels and the steps."""
     # With no rows at all, as at HAMT's first step, ONNX Runtime 1.26 mistakes an axis of -1.
-    peaks = graph.add("ReduceMax", graph.add("Abs", rows), graph.constant([1 if flat else -1]))
-    steps = graph.add("Mul", peaks, graph.constant(np.float32(1 / LEVELS)))
+    peaks, steps = _add_steps(graph, rows, is_signed, graph.constant([1 if flat else -1]))
     # Each row must also have its own zero. This makes them in one operator.
-    zeros = graph.add("QuantizeLinear", peaks, graph.constant(np.float32(np.inf)), graph.constant(_ZERO))
+    zeros = graph.add(
+        "QuantizeLinear", peaks, graph.constant(np.float32(np.inf)), graph.constant(_ZERO * is_signed)
+    )
     # A row of zeros gets arbitrary levels, which its step of zero then cancels.
     return graph.add("QuantizeLinear", rows, steps, zeros, axis=-1, block_size=width), steps
 
@@ -121,12 +148,12 @@ def _add_patches(
     """Each pixel is in nine patches, so it is rounded before they are cut. They must then share one step."""
     pixels, numbers, channels = source
     factors = channel_factors([weight.reshape(-1, channels)], usual.reshape(-1, channels))
-    pixels = _add_rotation(graph, pixels, factors, flat=True)
-    peak = graph.add("ReduceMax", graph.add("Abs", pixels), keepdims=0)
-    step = graph.add("Mul", peak, graph.constant(np.float32(1 / LEVELS)))
-    levels = graph.add("Gather", graph.add("QuantizeLinear", pixels, step, graph.constant(_ZERO)), numbers)
-    levels = graph.add("Reshape", levels, graph.makers[rows].input[1])
-    return _Input(np.tile(factors, weight.shape[1] // channels), levels, step)
+    is_signed = not _is_wide_and_rectified(graph, pixels, channels)
+    factors, pixels = _add_evening(graph, pixels, factors, True, is_signed)
+    _, step = _add_steps(graph, pixels, is_signed, keepdims=0)
+    levels = graph.add("QuantizeLinear", pixels, step, graph.constant(_ZERO * is_signed))
+    levels = graph.add("Reshape", graph.add("Gather", levels, numbers), graph.makers[rows].input[1])
+    return _Input(np.tile(factors, weight.shape[1] // channels), levels, step, is_signed)
 
 
 def _joined_with_angles(graph: Rewriter, rows: str) -> tuple[str, str] | None:

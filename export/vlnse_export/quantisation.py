@@ -43,14 +43,18 @@ def rotation(width: int) -> Floats:
     return np.asarray(hadamard(block) / math.sqrt(block), np.float32)
 
 
-def integer_weights(weight: Floats, factors: Floats | None, samples: Floats) -> tuple[np.ndarray, Floats]:
+def integer_weights(
+    weight: Floats, factors: Floats | None, samples: Floats, rotated: bool = True
+) -> tuple[np.ndarray, Floats]:
     """(outputs, inputs) to int8 (inputs, outputs), and each output's scale.
 
-    They are for rows that are scaled by `factors` and rotated, or else for rows as they come.
+    They are for rows that are scaled by `factors` and perhaps `rotated`, or else for rows as they come.
     """
     usual = samples[:: 1 + len(samples) // _MOST_SAMPLES]
     if factors is not None:
-        weight, usual = _rotated(weight / factors), _rotated(usual * factors)
+        weight, usual = weight / factors, usual * factors
+        if rotated:
+            weight, usual = _rotated(weight), _rotated(usual)
     scales = np.maximum(np.abs(weight).max(1) / LEVELS, 1e-30)
     usual = usual / np.maximum(np.linalg.norm(usual, axis=1, keepdims=True), 1e-30)
     return _rounded((weight / scales[:, None]).T, usual), scales

@@ -11,6 +11,7 @@ from vlnse.base.arrays import Floats
 from vlnse.bundle.self_check import Script
 from vlnse.ensemble.parts import MAX_ROWS, PartSpec
 from vlnse.ensemble.spec import EnsembleSpec
+from vlnse.world.objects import GEOMETRY, OBJECTS
 from vlnse.world.observation import VIEWS, Observation, Part
 
 _SENTENCE = "Walk past the sofa , turn left at the stairs , enter the kitchen and stop by the door ."
@@ -64,6 +65,13 @@ def random_walk(
         if count > 1 and walk and walk[-1].viewpoint and walk[-1].positions is not None:
             ids[0], positions[1] = walk[-1].viewpoint, walk[-1].positions[0]
         own = {name: random_part(random, spec, count) for name, spec in (parts or {}).items()}
+        if objects := own.get(OBJECTS):
+            geometry = random.uniform(
+                (-np.pi, -0.5, 20, 20), (np.pi, 0.5, 300, 300), (len(objects.ids), GEOMETRY)
+            )
+            own[OBJECTS] = Part(
+                np.hstack([objects.values[:, :-GEOMETRY], geometry], dtype=np.float32), objects.ids
+            )
         walk.append(replace(seen, ids=ids, viewpoint=viewpoint, positions=positions, parts=own))
         viewpoint, position = (ids[-1], positions[-1]) if count else (f"{step}.off", position + 1)
     return walk
