@@ -35,10 +35,8 @@ def main(precision: Precision = "fp32", members: int = 4, episodes: int = 8) -> 
                 for count in COUNTS:
                     with client.episode(script.instruction) as episode:
                         for seen in script.observations:
-                            sent, began = (
-                                replace(to_client(seen, served), parts=None, objects=objects[:count]),
-                                time.perf_counter(),
-                            )
+                            sent = replace(to_client(seen, served), parts=None, objects=objects[:count])
+                            began = time.perf_counter()
                             episode.step(sent)
                             times[count].append(1000 * (time.perf_counter() - began))
     for count, own in times.items():

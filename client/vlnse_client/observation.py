@@ -69,9 +69,7 @@ class Observation:
     objects: Sequence[Object] | None = None  # those in view, if the members name one. It may be empty
     # For members that walk on no graph, as ETPNav does. Their `ring` has square views, 90 degrees wide.
     depths: ArrayLike | None = None  # (12, 256, 256) metres, for the same views
-    attempted: str | None = (
-        None  # the option that the agent set out for: by default the last choice; "" for none
-    )
+    attempted: str | None = None  # the option it set out for: by default the last choice; "" for none
     own_waypoints: bool = False  # predict none, even if `candidates` is empty
 
 

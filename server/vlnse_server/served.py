@@ -36,8 +36,7 @@ from vlnse_server.memory import MB
 from vlnse_server.metrics import Metrics
 from vlnse_server.scheduler import Workload
 
-# The most steps, tokens and views, however quick they are. On a GPU the first two are measured, from these
-# up.
+# The most steps, tokens and views, however quick they are. A GPU may measure more of the first two.
 CPU_BATCHES, ENCODE_BATCH = BatchSizes(steps=32, tokens=320), 4
 WAITING_VIEWS = 96  # between decoding and encoding
 
@@ -49,10 +48,8 @@ USUAL_CANDIDATES = 8
 GPU_SHARE = 0.8  # of what is free on the GPU, for episodes' tables
 MEMBER_BYTES = 4 * MB  # beyond its weights: ONNX Runtime's sessions and threads
 STARTS_A_PLAN = 30  # about what a plan costs, until some have been timed
-SPEAKERS_AT_ONCE, SPEAKER_BYTES = (
-    2,
-    32 * MB,
-)  # plans whose routes are being ranked, and each one's activations
+# Plans whose routes are being ranked, and each one's activations.
+SPEAKERS_AT_ONCE, SPEAKER_BYTES = 2, 32 * MB
 QUESTION_SECONDS = 0.05  # about what an Understand call takes, until some have been timed
 QUESTION_BYTES, VECTOR_BYTES = 32 * MB, 4096  # while one runs, and for each text that a model remembers
 TOKEN_BYTES = 256  # for each token of a vocabulary

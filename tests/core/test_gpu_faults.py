@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu import run_stage
 from benchmarks.rows import time_peer
 from tests.members import make_member
 from vlnse.base.devices import choose_device
@@ -178,3 +179,14 @@ def test_a_peer_written_for_a_cpu_runs_on_the_benchmarks_device(tmp_path):
         "print(json.dumps({sys.argv[1]: [each.device.type for each in (model(rows), rows.cuda())]}))"
     )
     assert time_peer(f"{sys.executable} {script} where", "meta") == [{"where": ["meta", "meta"]}]
+
+
+@pytest.mark.parametrize(
+    ("ending", "seconds", "outcome"),
+    [("", 30, "passed"), ("1 / 0", 30, "failed"), ("import time; time.sleep(60)", 2, "out of time")],
+)
+def test_a_stage_keeps_what_it_printed_however_it_ends(tmp_path, ending, seconds, outcome):
+    (tmp_path / "stage.py").write_text(f"""print('{{"step_ms": 3}}\\nloaded', flush=True)\n{ending}""")
+    result = run_stage(["stage"], seconds, {"PYTHONPATH": str(tmp_path)})
+    assert (result["outcome"], result["rows"]) == (outcome, [{"step_ms": 3}])
+    assert result["printed"].startswith("loaded")

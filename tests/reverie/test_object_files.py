@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from vlnse.base.errors import InputError
+from vlnse.data.catalogue import public_files
+from vlnse.data.check import check_folder
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.features import features_for
 from vlnse.world.simulator import Simulator
@@ -151,3 +153,21 @@ def test_the_benchmarks_own_boxes_give_the_same_goals(world, split, tmp_path):
 def test_a_name_that_both_benchmarks_have_is_reveries_only_with_objects(world):
     assert not load_split(world.data, "val_unseen:a").seeks_objects
     assert load_split(world.data, "val_unseen:a", objects=world.objects).name == "REVERIE_val_unseen:a"
+
+
+def test_a_folder_laid_out_as_duets_is_checked_with_its_objects(world, records, tmp_path):
+    shutil.copytree(world.data / "connectivity", tmp_path / "R2R/connectivity")
+    (annotations := tmp_path / "REVERIE/annotations").mkdir(parents=True)
+    for name in ("BBoxes.json", "REVERIE_val_unseen.json", "REVERIE_train.json"):
+        shutil.copy(world.data / name, annotations)
+    (annotations / "REVERIE_val_seen.json").write_text('[{"scan": ')
+    unseen_only = write_hdf5(tmp_path / "objects.h5", records)
+    found = check_folder(tmp_path / "REVERIE", public_files(), world.features, unseen_only)
+    assert {each.subject: each.status for each in found} == {
+        "Your own graphs": "ok",
+        "--split REVERIE_train": "ok",
+        "--split REVERIE_val_unseen": "ok",
+        "REVERIE_val_seen.json": "broken",
+        world.features.name: "ok",
+        "features of REVERIE_train": "missing",
+    }

@@ -158,6 +158,7 @@ def test_gpu_tables_count_as_doubled_and_as_never_shrinking():
 
 def test_what_is_counted_for_the_gpu_covers_its_real_tables(bundle, monkeypatch):
     monkeypatch.setattr(served, "free_gpu_bytes", lambda _: 1000 * MB)
+    monkeypatch.setattr(served, "measure_batches", lambda ensemble, least, room: least)  # not by the clock
     ensemble = open_graphs(bundle, read_manifest(bundle).ensemble, "cpu", on_device=True)
     source = SimpleNamespace(
         device="cpu",

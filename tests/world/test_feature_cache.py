@@ -74,7 +74,7 @@ def test_a_killed_conversion_leaves_no_lock_and_no_litter(source, cache):
     script = (
         "import os, pathlib, sys\n"
         "from vlnse.world import feature_cache\n"
-        "feature_cache._probe = lambda views: os.kill(os.getpid(), 9)\n"
+        "feature_cache.probe_of = lambda views: os.kill(os.getpid(), 9)\n"
         "feature_cache.cached_features(pathlib.Path(sys.argv[1]), 8)"
     )
     assert subprocess.run([sys.executable, "-c", script, source]).returncode == -9

@@ -16,8 +16,7 @@ from vlnse.world.observation import Observation
 MOST_EPISODES = 512  # in a batch. By then the host's work for each episode is all that counts
 _WORTHWHILE = 1.1  # times the rate, that a batch of twice the size must reach
 _USUAL_TOKENS, _LONG_TOKENS, _CANDIDATES = 32, 2 * buckets.TOKENS, 5
-# Of a batch's KV cache: in the buffers of steps and of starts, which may have grown, and among the
-# activations.
+# Of a batch's KV cache: in the buffers of steps and starts, which may have grown, and in the activations.
 _COPIES = 8
 _SHARE = 0.5  # of the GPU's free memory, for those
 

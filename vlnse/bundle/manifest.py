@@ -25,9 +25,8 @@ from vlnse.base.precisions import Precision
 from vlnse.ensemble.spec import EnsembleSpec
 
 VERSION = 3
-PLAIN_VERSION = (
-    2  # of a bundle with members, and no parts, outputs or int8 encoder, which 0.2.0 can serve too
-)
+# Of a bundle with members, and no parts, outputs or int8 encoder, which 0.2.0 can serve too.
+PLAIN_VERSION = 2
 MANIFEST, SELF_CHECK, TOKENIZER = "manifest.json", "episode.npz", "tokenizer.json"
 DAMAGED = "The bundle is damaged: copy or export it again."
 NO_MEMBERS = (

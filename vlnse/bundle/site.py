@@ -26,10 +26,8 @@ INDEX = "site/site.json"
 _FLOOR, _LEXICON, _NAMES, _SIGHTS = (
     f"site/{name}" for name in ("floor.npz", "lexicon.npz", "names.npy", "sights.npz")
 )
-WORDS, LOOKS = (
-    "words",
-    "looks",
-)  # the folders of the sentence model, and of the one that knows how things look
+# The folders of the sentence model, and of the one that knows how things look.
+WORDS, LOOKS = "words", "looks"
 
 
 class Index(Record):

@@ -11,10 +11,10 @@ from vlnse.world.annotations import ALL_LANGUAGES
 from vlnse.world.feature_files import read_header
 from vlnse.world.features import open_features
 from vlnse.world.graph import load_graph
-from vlnse.world.layout import annotation_files
+from vlnse.world.layout import annotation_files, graphs_home
 from vlnse.world.splits import Split, load_split
 
-_ANNOTATION_PREFIXES = ("r2r_", "fgr2r_", "r4r_", "rxr_", "prevalent_")
+_ANNOTATION_PREFIXES = ("r2r_", "fgr2r_", "r4r_", "rxr_", "prevalent_", "reverie_")
 _GRAPH = "_connectivity.json"
 _FEATURE_SUFFIXES = (".tsv", ".h5", ".hdf5")
 
@@ -26,15 +26,20 @@ class Finding(NamedTuple):
     detail: str
 
 
-def check_folder(data: Path, public: Sequence[PublicFile], features: Path | None = None) -> list[Finding]:
+def check_folder(
+    data: Path, public: Sequence[PublicFile], features: Path | None = None, objects: Path | None = None
+) -> list[Finding]:
+    if objects and not features:
+        raise InputError("--objects is checked together with the views. Give --features too.")
     if not data.is_dir():
         raise InputError(f"{data} is not a folder. `vlnse data fetch {data}` creates and fills it.")
     nearby = {path.name: path for pattern in ("*/*/*", "*/*", "*") for path in data.glob(pattern)}
     published = {Path(file.target).name for file in public if file.target.endswith(_GRAPH)}
-    own = sorted(file for file in data.glob(f"connectivity/[!.]*{_GRAPH}") if file.name not in published)
+    home = graphs_home(data)
+    own = sorted(file for file in home.glob(f"connectivity/[!.]*{_GRAPH}") if file.name not in published)
     # With only the user's own buildings, an R2R_train.json is the user's too.
     only_own = bool(own) and not published & nearby.keys()
-    findings = list(_own_graphs(data, own) if own else ())
+    findings = list(_own_graphs(home, own) if own else ())
     findings += () if only_own else _public_files(data, public, nearby)
     splits = []
     for name, file in annotation_files(data).items():
@@ -44,7 +49,10 @@ def check_folder(data: Path, public: Sequence[PublicFile], features: Path | None
     if not splits:
         remedy = "write or correct an R2R_<split>.json" if only_own else f"run `vlnse data fetch {data}`"
         findings.append(Finding("broken", "splits", f"none is usable; {remedy}"))
-    return [*findings, *(_coverage(features, splits) if features else _feature_files(data, only_own))]
+    return [
+        *findings,
+        *(_coverage(features, objects, splits) if features else _feature_files(data, only_own)),
+    ]
 
 
 def _own_graphs(data: Path, files: Sequence[Path]) -> Iterator[Finding]:
@@ -70,16 +78,17 @@ def _own_graphs(data: Path, files: Sequence[Path]) -> Iterator[Finding]:
 def _public_files(data: Path, public: Sequence[PublicFile], nearby: dict[str, Path]) -> Iterator[Finding]:
     for source, group in groupby(public, lambda file: file.source):
         files = list(group)
-        missing = [file.target for file in files if not (data / file.target).is_file()]
-        changed = [f.target for f in files if f.target not in missing and not f.matches(data / f.target)]
+        home = graphs_home(data) if source.pattern.endswith(_GRAPH) else data
+        missing = [file.target for file in files if not (home / file.target).is_file()]
+        changed = [f.target for f in files if f.target not in missing and not f.matches(home / f.target)]
         lines = [
-            f"{len(files) - len(missing)} of {len(files)} at {data / source.pattern}",
+            f"{len(files) - len(missing)} of {len(files)} at {home / source.pattern}",
             f"from https://github.com/{source.repository}",
         ]
         if missing:
-            lines.append(f"lacks {_some(missing)}; `vlnse data fetch {data}` downloads what is missing")
+            lines.append(f"lacks {_some(missing)}; `vlnse data fetch {home}` downloads what is missing")
         if astray := [target for target in missing if Path(target).name in nearby]:
-            lines.append(f"found {nearby[Path(astray[0]).name]}, which belongs at {data / astray[0]}")
+            lines.append(f"found {nearby[Path(astray[0]).name]}, which belongs at {home / astray[0]}")
         if changed:
             lines.append(f"not the same as the published file: {_some(changed)}")
         yield Finding(
@@ -119,16 +128,17 @@ def _feature_files(data: Path, only_own: bool) -> Iterator[Finding]:
         yield Finding("missing", "View features", detail)
 
 
-def _coverage(path: Path, splits: Sequence[Split]) -> Iterator[Finding]:
+def _coverage(path: Path, objects: Path | None, splits: Sequence[Split]) -> Iterator[Finding]:
     try:
         features = open_features(path)
     except InputError as error:
         yield Finding("broken", path.name, str(error))
         return
+    with_objects = features.with_object_file(objects)
     gaps = []
     for split in splits:
         try:
-            features.require(split)
+            (with_objects if split.seeks_objects else features).require(split)
         except InputError as error:
             gaps.append(Finding("missing", f"features of {split.name}", str(error)))
     covered = len(splits) - len(gaps)

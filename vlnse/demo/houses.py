@@ -33,14 +33,17 @@ SPACING = 4.5  # metres. More than the success radius, so only the right room co
 class World:
     data: Path
     features: Path
-    objects: Path
+
+    @property
+    def objects(self) -> Path:
+        return self.features.with_name("objects.hdf5")
 
 
 def write_world(folder: Path, houses: int = 120, unseen: int = 10, seed: int = 0) -> World:
     """The splits are train and val_seen in `houses` houses, and val_unseen in `unseen` others."""
     random = np.random.default_rng(seed)
     built = [_build(f"house{number:03}", random) for number in range(houses + unseen)]
-    world = World(folder / "data", folder / "features.tsv", folder / "objects.hdf5")
+    world = World(folder / "data", folder / "features.tsv")
     (world.data / "connectivity").mkdir(parents=True, exist_ok=True)
     for house in built:
         rooms = list(map(Waypoint, house.viewpoints, *house.positions.T[:2].tolist()))

@@ -53,9 +53,8 @@ def _run(folder: Path) -> dict[str, Any]:
     train(set_up(config, world.data, features), folder / "run", torch.device("cpu"), Group())
 
     note("\n3/5  Searching for the best ensemble of at least three of those snapshots.")
-    settings = Settings(
-        min_size=3
-    )  # one snapshot can master these houses, and would have nobody to vote with
+    # One snapshot can master these houses, and would have nobody to vote with.
+    settings = Settings(min_size=3)
     best = folder / "best.json"
     findings = search(
         [folder / "run"], load_split(world.data, "val_seen"), world.features, best, settings, Group()

@@ -17,8 +17,7 @@ from vlnse.ensemble.topological_map import MAX_NODES
 
 Point: TypeAlias = tuple[float, float, float]  # metres, in the map's frame
 
-# Nearer places are one. A predicted waypoint may be exactly 0.5 m away, and rounding must not decide its
-# fate.
+# Nearer places are one. A predicted waypoint may be exactly 0.5 m away, and rounding must not decide.
 SAME_PLACE = 0.5 + 1e-6
 MAX_DETOUR = 3.0  # metres by which an agent may end up beside the route that it says it took
 MAX_JUMP = 100.0  # metres between two steps, otherwise
@@ -106,10 +105,9 @@ class GhostMap:
         way = [self.nodes[-1], *(self.nodes[each] for each in self.route(ghost.front)), ghost.position]
         if (detour := min(_beside(here, *leg) for leg in pairwise(way))) > MAX_DETOUR:
             raise InputError(
-                f"The agent set out for {name}, but its position is {detour:.1f} m from the route there. If "
-                "it "
-                'went elsewhere, say which option it took with `attempted`, or give attempted="". Otherwise '
-                "check the position's frame: metres, with z up."
+                f"The agent set out for {name}, but its position is {detour:.1f} m from the route there. "
+                'If it went elsewhere, say which option it took with `attempted`, or give attempted="". '
+                "Otherwise check the position's frame: metres, with z up."
             )
         return place
 

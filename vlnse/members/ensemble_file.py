@@ -15,9 +15,7 @@ from vlnse.ensemble.confidence import Calibration
 from vlnse.ensemble.vote import Vote
 from vlnse.planning.ranking import PlanCalibration
 
-# 2 added the calibration and a member's no_lang_ca, 3 a member's pretraining, and 4 all that planning and
-# ETPNav need.
-VERSION = 4
+VERSION = 4  # docs/ensembles.md says what each version added
 SETTINGS = {"arch", "subout", "no_lang_ca", "max_tokens", "max_moves"}  # of an entry, that set up its model
 
 

@@ -30,9 +30,7 @@ class CheckpointKeys:
     # Puts a file's weights in the form that `names` describes, or refuses them with an InputError.
     prepare: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
     angle_width: Callable[["Shapes"], int] | None = None  # where their --angleFeatSize repeats the angles
-    frozen: str | None = (
-        None  # a pattern for the keys of encoders that members share. Its group is their name
-    )
+    frozen: str | None = None  # matches the keys of encoders that members share. Its group is their name
 
     def theirs(self, key: str) -> str:
         """Their name for one of our weights; empty where they have none."""

@@ -76,9 +76,8 @@ def divide(
     levels = max(each.spec.max_moves for each in backends) + 1
     nodes = backends[0].spec.kind.nodes_per_step * levels
     width = max(width, nodes)
-    prefix = (
-        4 * (len(backends) + width) + 250 + demand.size * (4 * width + 8) + 6 * nodes**2
-    )  # see tree.Level
+    # See tree.Level.
+    prefix = 4 * (len(backends) + width) + 250 + demand.size * (4 * width + 8) + 6 * nodes**2
     tree = (demand.kept * levels + demand.ensembles * 2) * prefix + demand.ensembles * (16 * levels + 200)
     token = sum(each.token_bytes for each in backends) + workers * max(each.token_bytes for each in backends)
     longest = max(each.spec.max_tokens for each in backends)

@@ -253,9 +253,8 @@ def _limits(
         len(e.token_ids or ()) or tokenizer.encode(e.instruction, _TOKEN_STEP).full_length for e in sample
     ]
     tokens = _TOKEN_STEP * math.ceil(np.percentile(lengths, 98) / _TOKEN_STEP)
-    tokens = (
-        tokens if tokens > _TOKEN_STEP else 0
-    )  # on R2R each architecture keeps its own, such as HAMT's 60
+    # On R2R each architecture keeps its own, such as HAMT's 60.
+    tokens = tokens if tokens > _TOKEN_STEP else 0
     # REVERIE's paths are R2R's, but for a handful.
     moves = 0 if split.seeks_objects else 2 * max(len(episode.path) - 1 for episode in split.episodes)
     return {

@@ -67,9 +67,8 @@ class _Entry(BaseModel):
     language: str | None = None  # RxR
     midstop: str | None = None  # R2R-Back
     target: Id | None = Field(None, alias="objId")  # REVERIE
-    goals: tuple[str, ...] = Field(
-        (), validation_alias=AliasChoices("end_vps", "pos_vps")
-    )  # in augmented data
+    # REVERIE's augmented data lists them.
+    goals: tuple[str, ...] = Field((), validation_alias=AliasChoices("end_vps", "pos_vps"))
     instructions: list[str] | None = Field(None, validation_alias=AliasChoices("instructions", "instruction"))
     instr_encodings: tuple[list[NonNegativeInt], ...] = ()  # for each instruction
     instr_enc: list[NonNegativeInt] | None = Field(  # for the only one

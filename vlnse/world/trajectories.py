@@ -18,10 +18,8 @@ from vlnse.world.metrics import score_walk, summarise
 from vlnse.world.simulator import Pose, follow, start_pose
 from vlnse.world.splits import Split
 
-_ANSWERS = (
-    "predObjId",
-    "pred_objid",
-)  # the object named: as REVERIE's leaderboard calls it, and as DUET does
+# The object named: as REVERIE's leaderboard calls it, and as DUET does.
+_ANSWERS = ("predObjId", "pred_objid")
 
 
 class _Trajectory(BaseModel):
@@ -101,9 +99,8 @@ def write_trajectories(
             midstop = (midstops or {}).get(episode.id)
             entries[-1]["midstop"] = None if midstop is None else names[midstop]
         if episode.seeks_object:
-            is_number = (
-                answer and answer.isdecimal() and str(int(answer)) == answer
-            )  # as all of REVERIE's are
+            # REVERIE's ids are all numbers, and its scorer wants them as such.
+            is_number = answer and answer.isdecimal() and str(int(answer)) == answer
             entries[-1]["predObjId"] = int(answer) if answer and is_number else answer
     write_json(path, entries, indent=None)
 

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option, confirm
 
 from vlnse.base.errors import InputError
 from vlnse.base.terminal import new_app, note, print_json
-from vlnse.cli.options import AsJson, Data
+from vlnse.cli.options import AsJson, Data, Objects
 
 command = new_app("Download, check and build annotations and navigation graphs.")
 
@@ -41,13 +41,14 @@ def fetch(
 def check(
     data: Folder = Path("data"),
     features: Annotated[Path | None, Option(help="Also check that these features cover each split.")] = None,
+    objects: Objects = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a data folder holds and lacks, and where each file belongs and comes from."""
     from vlnse.data.catalogue import public_files
     from vlnse.data.check import check_folder
 
-    findings = check_folder(data, public_files(), features)
+    findings = check_folder(data, public_files(), features, objects)
     usable = all(finding.status != "broken" for finding in findings)
     if as_json:
         print_json({"ok": usable, "findings": [finding._asdict() for finding in findings]})
