@@ -18,7 +18,7 @@ from tests.manual.pages import PAGES, ROOT
 # A block that needs any other program, such as docker or pip, is not for the demo's folder.
 RUNNABLE = re.compile(r"vlnse.*|python|torchrun|cat|cd|cp|echo|export|grep|head|kill|ln|ls|mkdir|mv|rm|tail")
 # These pages train, or start torch many times, so `make test` leaves them to `make test-all`.
-SLOW = {"architectures", "int8", "python", "recordings", "search", "training"}
+SLOW = {"architectures", "int8", "python", "recordings", "reverie", "search", "training"}
 NOT_RUN = {
     "paper": "it needs R2R, and days of training",
     "performance": "it times full-size members",
