@@ -16,7 +16,7 @@ from typer import Option
 
 import vlnse
 from benchmarks import workload
-from benchmarks.painting import saved, scenery
+from benchmarks.painting import write_panoramas
 from benchmarks.rows import show
 from benchmarks.servers import serving
 from vlnse.bundle.manifest import read_manifest
@@ -99,11 +99,8 @@ def time_evaluation(arch: str, world: World, members: Path, scale: int) -> None:
         timed(f"{arch}: {label}", scale, *command)
 
     split, best = ("--data", world.data, "--split", "val_unseen"), world.data.parent / f"{arch}.json"
-    inputs, bundle, walks = (
-        (*split, "--features", world.features, *objects_for(arch, world)),
-        best.with_suffix(".bundle"),
-        f"{best}.walks",
-    )
+    inputs = *split, "--features", world.features, *objects_for(arch, world)
+    bundle, walks = best.with_suffix(".bundle"), f"{best}.walks"
     time_it("search", "vlnse", "search", members, *inputs, "--size", 2, "--min-size", 2, "--out", best)
     time_it("calibrate", "vlnse", "calibrate", "--ensemble", best, *inputs)
     time_it("export", "vlnse-export", "--ensemble", best)
@@ -134,10 +131,7 @@ def step_ms(navigator: Any, bundle: Path) -> float:
 
 
 def time_features(folder: Path, encoder: str, scale: int) -> None:
-    (scan := folder / "scan").mkdir(parents=True)
-    photo = saved(scenery(2048, 1024), "JPEG")
-    for number in range(3 * scale):
-        (scan / f"viewpoint{number}.jpg").write_bytes(photo)
+    write_panoramas(folder, 3 * scale)
     timed(
         "features",
         scale,

@@ -106,7 +106,8 @@ def main(ensemble: Path, episodes: int = 3, keep: Path | None = None) -> None:
                 attempted, position = [*answers["plain"][-1][0].items()][-1]
 
     for name, own in times.items():
-        exact = answers["plain" if name.endswith("-1") else f"fp32-{len(members)}" if "-" in name else name]
+        is_one_member = name == "plain" or name.endswith("-1")
+        exact = answers["plain" if is_one_member else f"fp32-{len(members)}"]
         pairs = list(zip(answers[name], exact, strict=True))
         show(
             {

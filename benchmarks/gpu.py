@@ -18,7 +18,7 @@ import transformers
 from typer import Exit, Option
 
 from benchmarks.members import make_full_size, make_member
-from benchmarks.painting import saved, scenery
+from benchmarks.painting import write_panoramas
 from vlnse import __version__
 from vlnse.base.devices import choose_device
 from vlnse.base.files import check_output, holds_keys, write_json
@@ -97,17 +97,12 @@ def _stages(folder: Path, device: str, tiny: bool, peers: dict[str, str | None])
     files = {arch: _write_members(folder / arch, arch, tiny) for arch in peers}
     in_houses = _write_members(folder / "houses", "duet", tiny, world.data)
 
-    def serving(arch: str, *forms: str) -> list[object]:
-        flags = [word for form in forms for word in ("--form", form)]
-        flags += (
-            ["--peer", peer]
-            if (peer := peers[arch]) and "torch" in forms[0]
-            else ["--no-plain"] * (forms == ("fp32",))
-        )
+    def serving(arch: str, *flags: str, peer: str | None = None) -> list[object]:
+        flags += ("--peer", peer) if peer else ()
         load = ["--episodes", 4, "--passes", 2] if tiny else ["--episodes", 32, "--passes", 12]
         return ["benchmarks", "serving", "--ensemble", files[arch], "--device", device, *load, *flags]
 
-    forms = ("torch-fp32", "torch-fp16") if device == "cuda" else ("torch-fp32",)
+    forms = ["--form", "torch-fp32"] + (["--form", "torch-fp16"] if device == "cuda" else [])
     tests = ["-m", "gpu"] if device == "cuda" else ["-k", "cpu and few_recordings"]
     training = (
         "--arch",
@@ -119,11 +114,11 @@ def _stages(folder: Path, device: str, tiny: bool, peers: dict[str, str | None])
         "--set",
         "periods=1",
     )
-    pictures = _write_photos(folder / "photos"), "--encoder", _write_encoder(folder / "encoder", tiny)
+    pictures = write_panoramas(folder / "photos", 3), "--encoder", _write_encoder(folder / "encoder", tiny)
     return [
         Stage("tests", 5, ["pytest", "-q", "--tb=short", "-n", 2, *tests, "tests"]),
-        Stage("serving PREVALENT", 5, serving("prevalent", *forms)),
-        Stage("serving DUET", 6, serving("duet", *forms)),
+        Stage("serving PREVALENT", 5, serving("prevalent", *forms, peer=peers["prevalent"])),
+        Stage("serving DUET", 6, serving("duet", *forms, peer=peers["duet"])),
         Stage(
             "eval", 2, ["vlnse", "eval", "--ensemble", in_houses, *given, "--split", "val_unseen", "--json"]
         ),
@@ -135,7 +130,7 @@ def _stages(folder: Path, device: str, tiny: bool, peers: dict[str, str | None])
         Stage(
             "pictures", 1, ["vlnse", "features", *pictures, "--device", device, "--out", folder / "photos.h5"]
         ),
-        Stage("serving a bundle", 3, serving("prevalent", "fp32")),
+        Stage("serving a bundle", 3, serving("prevalent", "--form", "fp32", "--no-plain")),
     ]
 
 
@@ -150,14 +145,6 @@ def _write_members(folder: Path, arch: str, tiny: bool, data: Path | None = None
     save_snapshot(folder / f"member{SUFFIX}", replace(member, tokenizer=tokenizer) if data else member)
     write_json(file := folder / "four.json", {"members": [f"member{SUFFIX}"] * 4})
     return file
-
-
-def _write_photos(folder: Path) -> Path:
-    (folder / "house").mkdir(parents=True)
-    photo = saved(scenery(2048, 1024), "JPEG")
-    for number in range(3):
-        (folder / "house" / f"room{number}.jpg").write_bytes(photo)
-    return folder
 
 
 def _write_encoder(folder: Path, tiny: bool) -> Path:

@@ -32,6 +32,15 @@ def saved(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
     return file.getvalue()
 
 
+def write_panoramas(folder: Path, count: int) -> Path:
+    """Of one building, as `vlnse features` reads them."""
+    (scan := folder / "scan").mkdir(parents=True)
+    photo = saved(scenery(2048, 1024), "JPEG")
+    for number in range(count):
+        (scan / f"viewpoint{number}.jpg").write_bytes(photo)
+    return folder
+
+
 def make_picture_bundle(
     bundle: Path,
     encoder: EncoderSpec,

@@ -91,8 +91,8 @@ def to_int8(
 def _is_wide_and_rectified(graph: Rewriter, rows: str, width: int) -> bool:
     """Whether they come from a ReLU, and have only been moved about since.
 
-    Such rows get twice the levels, and their zeros stay exact. That does as well as a rotation, which costs a
-    ResNet a fifth of its time. Only its first, narrow layers need one.
+    Such rows get twice the levels, and their zeros stay exact. That does nearly as well as a rotation, which
+    costs a ResNet a fifth of its time. Only its first, narrow layers need one.
     """
     while (maker := graph.makers.get(rows)) and maker.op_type in ("Transpose", "Reshape", "MaxPool", "Pad"):
         rows = maker.input[0]

@@ -148,10 +148,10 @@ class ServedEnsemble(ServedBundle):
         self.ensemble, spec = loaded.ensemble, loaded.spec
         cores, parts = usable_cores(), len(self.ensemble.runtimes)
         side_by_side = min(cores, parts)
-        self.batches = batches = CPU_BATCHES
+        batches = CPU_BATCHES
         if (gpu := self.ensemble.gpu) is not None:
             room = (free_gpu_bytes(gpu) or 0) / limits.gpu_sharers
-            self.batches = batches = measure_batches(self.ensemble, CPU_BATCHES, room)
+            batches = measure_batches(self.ensemble, CPU_BATCHES, room)
             warm_up(self.ensemble, batches)
         # By Ensemble.size_class. A map or history of twice the length takes up to four times the memory.
         longest = MAX_NODES if spec.keeps_map else limits.max_steps if self.ensemble.keeps_history else 1

@@ -81,9 +81,8 @@ class Etpnav(MapPolicy):
         views = self.panorama_rows(
             functional.embedding(seen.sources, looks) + self.views.angles(seen.angles), seen
         )
-        sums = self.carried(state, seen) + functional.embedding(seen.added, self.additions(views, seen)).sum(
-            1
-        )
+        added = functional.embedding(seen.added, self.additions(views, seen))  # (K, R, H)
+        sums = self.carried(state, seen) + added.sum(1)
         nodes, word_scores = self.map(*self.map_rows(sums, seen), self.words(memory))
         scores = functional.embedding(seen.option_rows, self.map.head(nodes))[:, :, 0] + bias_of(seen.mask)
         state = {"sums": functional.embedding(seen.nodes.slots, sums)}

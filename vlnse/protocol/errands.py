@@ -4,9 +4,10 @@ import math
 
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import Refused, invalid
-from vlnse.protocol.requests import MAX_HEADING, check_instruction
+from vlnse.protocol.requests import check_instruction
 from vlnse.protocol.sources import Loaded
 from vlnse.understanding.answers import Spot
+from vlnse.world.observation import MAX_HEADING
 from vlnse_client import navigator_pb2 as wire
 
 _FARTHEST = 1e9  # metres

@@ -12,9 +12,9 @@ from vlnse.pictures.projection import cut_panorama
 from vlnse.pictures.spec import PictureEncoder, Pixels, Preprocessing
 from vlnse.protocol.limits import Limits
 from vlnse.protocol.refusals import invalid
-from vlnse.protocol.requests import FLOAT32, MAX_HEADING, read_observation
+from vlnse.protocol.requests import FLOAT32, read_observation
 from vlnse.protocol.sources import LoadedEnsemble
-from vlnse.world.observation import RING, VIEWS, nearest_view
+from vlnse.world.observation import MAX_HEADING, RING, VIEWS, nearest_view
 from vlnse_client import navigator_pb2 as wire
 
 

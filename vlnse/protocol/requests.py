@@ -17,7 +17,17 @@ from vlnse.protocol.refusals import Refused, invalid
 from vlnse.protocol.sources import Loaded, LoadedEnsemble
 from vlnse.world.feature_identity import FeatureIdentity
 from vlnse.world.objects import GEOMETRY, MAX_OBJECTS, OBJECTS, geometry_fault
-from vlnse.world.observation import RING, RING_FEATURES, VIEW_ANGLE, VIEWS, Observation, Part, nearest_view
+from vlnse.world.observation import (
+    MAX_ELEVATION,
+    MAX_HEADING,
+    RING,
+    RING_FEATURES,
+    VIEW_ANGLE,
+    VIEWS,
+    Observation,
+    Part,
+    nearest_view,
+)
 from vlnse_client import navigator_pb2 as wire
 
 FLOAT32 = np.dtype("<f4")
@@ -26,8 +36,6 @@ MAX_REACH = 100  # metres to a candidate, along any axis. R2R's longest edge is 
 MAX_WAYPOINT_REACH = 10  # metres. ETPNav's own are at most 3 m away
 MAX_TILT = 0.1  # radians
 MAX_AXES = 32  # of a part. A longer shape is not quoted in its refusal
-ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
-MAX_HEADING, MAX_ELEVATION = 4 * math.pi + ROUNDING, math.pi / 2 + ROUNDING
 
 
 def read_request(data: bytes, limits: Limits) -> wire.Request:
@@ -157,10 +165,8 @@ def read_waypoints(seen: wire.Observation, limits: Limits) -> Observation:
                 f"Waypoint {each.id!r} has heading {each.heading:.2f}, but its position lies at {turn:.2f}. "
                 "Its heading is from the agent's, clockwise, and positions are in the map's frame, with z up."
             )
-    ids, headings = (
-        [each.id for each in seen.candidates],
-        np.array([each.heading for each in seen.candidates]),
-    )
+    ids = [each.id for each in seen.candidates]
+    headings = np.array([each.heading for each in seen.candidates])
     blank = np.zeros((len(ids), 0), np.float32)
     return Observation(
         seen.heading, 0.0, ids, blank, headings, 0 * headings, None, None, positions, {}, seen.attempted

@@ -80,9 +80,8 @@ class Chunk:
                     )
                 scores[part, : own.shape[1]], tickets[part] = own, [handle.state for handle in following]
                 if OBJECT_SCORES in spec.outputs:
-                    own = np.where(seen.parts[OBJECTS].mask, stepped.outputs[OBJECT_SCORES][0], -np.inf)[
-                        :, 1:
-                    ]
+                    [with_blank] = stepped.outputs[OBJECT_SCORES]
+                    own = np.where(seen.parts[OBJECTS].mask, with_blank, -np.inf)[:, 1:]
                     wider = max(0, own.shape[1] - objects.shape[1])
                     objects = np.pad(objects, [(0, 0), (0, wider)], constant_values=-np.inf)
                     objects[part, : own.shape[1]] = own

@@ -93,9 +93,8 @@ def _endings(tree: PrefixTree, depth: int, ended: Sequence[_Cohort]) -> tuple[li
     # A walk has no revisits, so walkers at one prefix whose STOP peaked at the same step go back together.
     nodes, stops = np.concatenate([each.nodes for each in ended]), np.hstack([each.stops for each in ended])
     peaks = stops.argmax(0) if len(nodes) else 0
-    found = (
-        np.hstack([each.found for each in ended])[peaks, np.arange(len(nodes))] if len(nodes) else nodes > 0
-    )
+    at_each_step = np.hstack([each.found for each in ended])
+    found = at_each_step[peaks, np.arange(len(nodes))] if len(nodes) else np.zeros(0, bool)
     walks = 2 * (nodes.astype(np.int64) * (depth + 1) + peaks) + found
     _, first, numbers = np.unique(walks, return_index=True, return_inverse=True)
     ways = [tree.space(depth, nodes.item(each)).way_back(stops[:, each].tolist()) for each in first]
@@ -112,7 +111,7 @@ def _cohorts(teams: Sequence[Team], episodes: int) -> Iterator[_Cohort]:
         for first in range(0, count, COHORT):
             nodes, own = np.divmod(np.arange(first, min(first + COHORT, count), dtype=np.int32), len(places))
             stops = np.empty((0, len(nodes)), np.float32)
-            yield _Cohort(places[own], members.take(own, axis=1), nodes, stops, stops > 0)
+            yield _Cohort(places[own], members.take(own, axis=1), nodes, stops, np.empty(stops.shape, bool))
 
 
 def _cells(level: Level, cohort: _Cohort) -> Places:
@@ -142,7 +141,7 @@ def _finds(level: Level, cohort: _Cohort) -> Bools:
     targets = level.targets[cohort.nodes]
     found: Bools = targets != UNKNOWN
     if not (found.any() and level.object_scores.size):
-        return found & False
+        return np.zeros_like(found)
     scores = level.object_scores.take(level.rows.take(_cells(level, cohort)[:, found]), axis=0)
     reads = np.isfinite(scores[:, :, :1])
     found[found] = reads[:, :, 0].any(0) & (best_option(np.where(reads, scores, 0).sum(0)) == targets[found])

@@ -61,9 +61,9 @@ class Teacher:
                 zip(live, ensemble.run(ensemble.step_work([*live.values()], spaces)), strict=True)
             )
             for row, outcome in outcomes.items():
-                step, seen = firsts[row] + live[row].steps, outcome.outputs.get(OBJECT_SCORES)
+                step, scored = firsts[row] + live[row].steps, outcome.outputs.get(OBJECT_SCORES)
                 targets[step, : len(outcome.probabilities)] = outcome.probabilities
-                if width and seen and seen.ids:
-                    objects[step, : len(seen.ids)] = probabilities(seen.values, len(self.members), "sum")
+                if width and scored and scored.ids:
+                    objects[step, : len(scored.ids)] = probabilities(scored.values, len(self.members), "sum")
             live = {row: o.state for row, o in outcomes.items() if o.state.steps < len(rollout.spaces[row])}
         return Taught(targets, objects)

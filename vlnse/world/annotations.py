@@ -40,7 +40,7 @@ _SOON = "SOON episodes, where an agent must point at an object in the panorama"
 _CVDN = "CVDN dialogues, where an agent is scored on its progress towards a room"
 _HABITAT = "Habitat episodes (such as VLN-CE's), which move through free space and not on a graph"
 _OTHER_BENCHMARKS = {
-    **dict.fromkeys(["bboxes"], _SOON),
+    "bboxes": _SOON,
     **dict.fromkeys(["dialog_history", "planner_path", "start_pano"], _CVDN),
     **dict.fromkeys(["episodes", "scene_id"], _HABITAT),
 }
@@ -165,11 +165,10 @@ def _refuse_other_kinds(value: dict[str, Any], path: Path) -> None:
     for field in _OTHER_BENCHMARKS.keys() & value.keys():
         # A converted file may keep a Habitat field beside its path.
         if "path" not in value or "scan" not in value:
+            remedy = f" {NEEDS_HABITAT}" if _OTHER_BENCHMARKS[field] is _HABITAT else ""
             raise InputError(
                 f"{path} holds {_OTHER_BENCHMARKS[field]}. They are not supported: vlnse reads R2R, R4R, "
-                "RxR, REVERIE and files in their layouts."
-                + f" {NEEDS_HABITAT}"
-                * (_OTHER_BENCHMARKS[field] is _HABITAT)
+                f"RxR, REVERIE and files in their layouts.{remedy}"
             )
     if "scan" not in value and value and all(isinstance(each, dict | list) for each in value.values()):
         raise InputError(

@@ -14,6 +14,8 @@ VIEWS = 36
 VIEW_ANGLE = np.pi / 6  # between columns, and between rows
 VIEW_HEADINGS: Doubles = np.tile(np.arange(12) * np.pi / 6, 3)
 VIEW_ELEVATIONS: Doubles = np.repeat(np.arange(-1, 2) * np.pi / 6, 12)
+_ROUNDING = 1e-6  # pi / 2 as a float32 is a little more than pi / 2
+MAX_HEADING, MAX_ELEVATION = 4 * np.pi + _ROUNDING, np.pi / 2 + _ROUNDING  # more is probably degrees
 RING = 12  # level views around an agent: straight ahead, and then clockwise
 RING_FEATURES = "ring_features"  # the part that has their colour and depth features, for ETPNav
 

@@ -65,10 +65,9 @@ def _pack(spaces: Sequence[GhostActionSpace], panoramas: bool) -> GhostBatch[np.
             carried[own] = 0 if ghost.before is None else steps + ghost.before
             added[own, : len(ghost.waypoints)] = [first_waypoint + each for each in ghost.waypoints]
             shares[own] = 1 / len(ghost.seen_from)
-        places[stop + 1 : stop + space.nodes], distances[row, 1 : space.nodes, 1 : space.nodes] = _geometry(
-            space
-        )
-        option_rows[row, : len(ghosts)] = range(stop + steps + 1, stop + space.nodes)
+        end = space.nodes
+        places[stop + 1 : stop + end], distances[row, 1:end, 1:end] = _geometry(space)
+        option_rows[row, : len(ghosts)] = range(stop + steps + 1, stop + end)
     angles = angle_features(np.array(headings), np.zeros(len(headings)))
     return GhostBatch(
         np.array(sources),
